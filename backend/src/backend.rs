@@ -1,0 +1,213 @@
+//! The seam between bufferry and a device. A backend checks nothing and tracks nothing: the layers above do.
+
+use std::any::Any;
+use std::fmt;
+
+use crate::Fault;
+
+/// An address in a device's memory, or in pinned host memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(transparent)]
+pub struct Address(pub u64);
+
+impl Address {
+    /// The address of host memory.
+    pub fn of_host(pointer: *const u8) -> Self {
+        Self(pointer.expose_provenance() as u64)
+    }
+
+    /// The address as a pointer, which is usable only if the CPU can address that memory.
+    pub fn as_ptr(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.0 as usize)
+    }
+
+    /// The address `bytes` further on.
+    #[must_use]
+    pub fn offset(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes as u64))
+    }
+}
+
+/// A backend's own name for a stream. On CUDA it is the `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawStream(pub u64);
+
+/// A backend's own name for an event. On CUDA it is the `CUevent`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawEvent(pub u64);
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The device's own memory.
+    #[default]
+    Device,
+    /// Host memory that the device's copy engines can reach.
+    PinnedHost,
+    /// Ordinary host memory. It never reaches a [`Backend`].
+    UnpinnedHost,
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Device => "device",
+            Self::PinnedHost => "pinned host",
+            Self::UnpinnedHost => "unpinned host",
+        })
+    }
+}
+
+/// How a stream's work ranks against other streams'.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Priority {
+    /// Runs when nothing else wants to.
+    Lowest,
+    /// The driver's default.
+    #[default]
+    Default,
+    /// Runs first.
+    Highest,
+}
+
+/// One operation on a stream. Its length is never zero, and its host side is always pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "`from`, `to` and `len` say it all")]
+pub enum Op {
+    /// Pinned host memory to the device.
+    Upload { from: Address, to: Address, len: usize },
+    /// The device to pinned host memory.
+    Download { from: Address, to: Address, len: usize },
+    /// Device memory to device memory that does not overlap it.
+    Copy { from: Address, to: Address, len: usize },
+    /// Sets every byte of a range of device memory.
+    Fill { byte: u8, to: Address, len: usize },
+}
+
+/// Why [`Backend::enqueue`] stopped, and where.
+#[derive(Clone, Debug)]
+pub struct EnqueueFault {
+    /// The position of the operation that was refused. Those before it will run.
+    pub position: usize,
+    /// The cause.
+    pub fault: Fault,
+}
+
+/// Facts about a device that never change.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The kind of backend: `host` or `cuda` for ours.
+    pub platform: &'static str,
+    /// The device's number within its platform.
+    pub ordinal: usize,
+    /// The name that the driver gives it.
+    pub name: String,
+    /// The size of its memory.
+    pub memory_bytes: usize,
+    /// Every allocation starts at a multiple of this power of two, and so does every leaf.
+    pub alignment: usize,
+    /// Whether the CPU may read and write the device's memory through [`Address::as_ptr`].
+    pub host_addressable: bool,
+}
+
+impl DeviceInfo {
+    /// A discrete device that aligns its allocations to 256 bytes.
+    pub fn new(platform: &'static str, ordinal: usize, name: String, memory_bytes: usize) -> Self {
+        Self { platform, ordinal, name, memory_bytes, alignment: 256, host_addressable: false }
+    }
+}
+
+impl fmt::Display for DeviceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.platform, self.ordinal)
+    }
+}
+
+/// A closure that a stream runs on the host when its turn comes.
+pub type HostFn = Box<dyn FnOnce() + Send>;
+
+/// One device, as its driver presents it.
+///
+/// Any thread may call any method. Calls that add work to one stream never overlap. No method panics.
+///
+/// # Safety
+///
+/// Memory is freed and reused on this trait's word. An implementation must:
+/// - run each stream's work in the order given;
+/// - report an event as reached only when all work before it on its stream has stopped for good;
+/// - return allocations that are aligned as [`DeviceInfo`] says and overlap no others, and that hold
+///   initialised bytes wherever the CPU may address them;
+/// - touch no memory but what an [`Op`] names.
+pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
+    /// Facts about the device.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Allocates `len` bytes, never zero, which any stream may use at once.
+    fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Address, Fault>;
+
+    /// Frees an allocation. It may be slow.
+    ///
+    /// # Safety
+    /// The arguments are those of one live allocation, and no work that uses it is unfinished.
+    unsafe fn free(&self, kind: MemoryKind, address: Address, len: usize) -> Result<(), Fault>;
+
+    /// Creates a stream that is ordered with no other.
+    fn create_stream(&self, priority: Priority) -> Result<RawStream, Fault>;
+
+    /// Destroys a stream without waiting. Work already on it still runs.
+    ///
+    /// # Safety
+    /// The stream is live, and is not used again.
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<(), Fault>;
+
+    /// Creates an event.
+    fn create_event(&self) -> Result<RawEvent, Fault>;
+
+    /// Destroys an event without waiting. Waits already issued for it still hold.
+    ///
+    /// # Safety
+    /// The event is live, and is not used again.
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<(), Fault>;
+
+    /// Adds operations to a stream, in order, and stops at the first that it cannot add.
+    ///
+    /// # Safety
+    /// The stream is live. Each range is valid, and free of conflicting use, until its operation has run.
+    unsafe fn enqueue(&self, stream: RawStream, ops: &[Op]) -> Result<(), EnqueueFault>;
+
+    /// Adds a closure to a stream. It must not call the backend, and a lost device may never run it.
+    ///
+    /// # Safety
+    /// The stream is live.
+    unsafe fn enqueue_host_fn(&self, stream: RawStream, function: HostFn) -> Result<(), Fault>;
+
+    /// Makes `event` stand for all work now on `stream`. Waits issued earlier keep its old meaning.
+    ///
+    /// # Safety
+    /// Both are live, and no other call is using the event.
+    unsafe fn record(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault>;
+
+    /// Makes later work on `stream` wait for `event`, which may be of another device of this platform.
+    ///
+    /// # Safety
+    /// Both are live, and the event has been recorded.
+    unsafe fn wait(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault>;
+
+    /// Says, without blocking, whether an event has been reached.
+    ///
+    /// A fault that is not [fatal](Fault::is_fatal) means that it has been reached, and that work between it
+    /// and the stream's previous event failed. A backend that cannot tell must report a fatal fault.
+    ///
+    /// # Safety
+    /// The event is live and has been recorded.
+    unsafe fn query(&self, event: RawEvent) -> Result<bool, Fault>;
+
+    /// Sleeps until an event has been reached. Faults mean what they do for [`query`](Self::query).
+    ///
+    /// # Safety
+    /// The event is live and has been recorded.
+    unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault>;
+}

@@ -1,0 +1,9 @@
+//! Devices, streams, events and memory pools for bufferry, on the host and on CUDA.
+
+mod backend;
+mod fault;
+
+pub use backend::{
+    Address, Backend, DeviceInfo, EnqueueFault, HostFn, MemoryKind, Op, Priority, RawEvent, RawStream,
+};
+pub use fault::{Fault, FaultKind};

@@ -1,0 +1,3 @@
+//! Host-side values of XLA shapes, and the engine that changes their layout.
+
+pub mod relayout;

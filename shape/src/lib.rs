@@ -1,0 +1,1 @@
+//! XLA's shapes and layouts.

@@ -1,0 +1,1 @@
+//! The conformance suite for every bufferry backend.

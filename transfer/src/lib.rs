@@ -1,0 +1,1 @@
+//! Moves trees of arrays between host and device for a compiler runtime.
