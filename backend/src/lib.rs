@@ -4,6 +4,7 @@ mod backend;
 mod fault;
 
 pub use backend::{
-    Address, Backend, DeviceInfo, EnqueueFault, HostFn, MemoryKind, Op, Priority, RawEvent, RawStream,
+    Address, Backend, DeviceInfo, EnqueueFault, HostFn, MemoryKind, Op, Priority, RawEvent,
+    RawStream,
 };
 pub use fault::{Fault, FaultKind};
