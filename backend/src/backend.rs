@@ -174,6 +174,9 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
 
     /// Adds operations to a stream, in order, and stops at the first that it cannot add.
     ///
+    /// Consecutive uploads in one call may run in any order, and so may consecutive downloads. Their
+    /// destinations must therefore not overlap.
+    ///
     /// # Safety
     /// The stream is live. Each range is valid, and free of conflicting use, until its operation has run.
     unsafe fn enqueue(&self, stream: RawStream, ops: &[Op]) -> Result<(), EnqueueFault>;

@@ -1,6 +1,8 @@
 //! Devices, streams, events and memory pools for bufferry, on the host and on CUDA.
 
 mod backend;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod fault;
 
 pub use backend::{

@@ -1,0 +1,141 @@
+//! The driver functions that we call, looked up once.
+//!
+//! cudarc's own wrappers panic on a missing symbol, and return a closed enum, which makes an error code
+//! newer than cudarc undefined behaviour. Ours return a plain number.
+
+#![allow(non_snake_case, reason = "functions keep the driver's names")]
+
+use std::ffi::{c_char, c_int, c_uchar, c_uint, c_void};
+
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUhostFn, CUresult, CUstream,
+    CUstreamCaptureMode,
+};
+
+use super::Unavailable;
+
+/// The `CUresult` values that we act on.
+pub(super) mod code {
+    pub const SUCCESS: u32 = 0;
+    pub const OUT_OF_MEMORY: u32 = 2;
+    pub const DEINITIALIZED: u32 = 4;
+    pub const STUB_LIBRARY: u32 = 34;
+    pub const NO_DEVICE: u32 = 100;
+    pub const NOT_READY: u32 = 600;
+    pub const NOT_SUPPORTED: u32 = 801;
+
+    const ECC_UNCORRECTABLE: u32 = 214;
+    const CONTEXT_IS_DESTROYED: u32 = 709;
+    /// After these, `cuda.h` says, the process must restart to use CUDA again.
+    const STICKY: [u32; 13] = [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+
+    /// Whether nothing in the context can be trusted after this code.
+    pub fn is_fatal(code: u32) -> bool {
+        STICKY.contains(&code)
+            || matches!(code, DEINITIALIZED | ECC_UNCORRECTABLE | CONTEXT_IS_DESTROYED)
+    }
+}
+
+/// A driver call that did not succeed. Making one costs nothing, since "not ready" is one too.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Refusal {
+    pub symbol: &'static str,
+    pub code: u32,
+}
+
+pub(super) fn check(symbol: &'static str, code: u32) -> Result<(), Refusal> {
+    if code == code::SUCCESS { Ok(()) } else { Err(Refusal { symbol, code }) }
+}
+
+/// Proof that the driver library can be loaded, without which `sys::culib` panics.
+#[derive(Clone, Copy)]
+pub(super) struct Library(());
+
+impl Library {
+    pub fn find() -> Result<Self, Unavailable> {
+        // SAFETY: this runs the initialisers of the library that the system offers as the CUDA driver.
+        let present = unsafe { sys::is_culib_present() };
+        present.then_some(Self(())).ok_or(Unavailable::NoDriver)
+    }
+
+    /// # Safety
+    /// `F` is the function pointer type of that symbol.
+    pub unsafe fn function<F: Copy>(self, symbol: &'static str) -> Result<F, Unavailable> {
+        // SAFETY: the library is present and cudarc never unloads it. The caller vouches for `F`.
+        let found = unsafe { sys::culib().get::<F>(symbol.as_bytes()) };
+        found.map(|function| *function).map_err(|_| Unavailable::MissingSymbol { symbol })
+    }
+}
+
+/// Declares the table, and checks each signature against cudarc's.
+///
+/// `ours as theirs` marks an argument where cudarc has an enum and we pass the number behind it.
+macro_rules! driver_api {
+    (@theirs $ours:ty) => { $ours };
+    (@theirs $ours:ty, $theirs:ty) => { $theirs };
+    ($(fn $name:ident($($argument:ident: $ours:ty $(as $theirs:ty)?),*);)*) => {
+        /// Functions that every driver since CUDA 12.0 has. Each is as unsafe as `cuda.h` says.
+        pub(super) struct Api {
+            $($name: unsafe extern "C" fn($($ours),*) -> u32,)*
+        }
+
+        impl Api {
+            pub fn resolve(library: Library) -> Result<Self, Unavailable> {
+                // SAFETY: each field has the signature that cudarc generated from `cuda.h`.
+                unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
+            }
+
+            $(pub unsafe fn $name(&self, $($argument: $ours),*) -> Result<(), Refusal> {
+                // SAFETY: the caller meets the driver's terms.
+                check(stringify!($name), unsafe { (self.$name)($($argument),*) })
+            })*
+        }
+
+        $(const _: unsafe fn($(driver_api!(@theirs $ours $(, $theirs)?)),*) -> CUresult = sys::$name;)*
+    };
+}
+
+driver_api! {
+    fn cuInit(flags: c_uint);
+    fn cuGetErrorName(code: u32 as CUresult, text: *mut *const c_char);
+    fn cuGetErrorString(code: u32 as CUresult, text: *mut *const c_char);
+
+    fn cuDeviceGetCount(count: *mut c_int);
+    fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
+    fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
+    fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
+
+    fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
+    fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
+    fn cuCtxPushCurrent_v2(context: CUcontext);
+    fn cuCtxPopCurrent_v2(context: *mut CUcontext);
+    fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32 as *mut CUstreamCaptureMode);
+
+    fn cuMemAlloc_v2(address: *mut CUdeviceptr, len: usize);
+    fn cuMemFree_v2(address: CUdeviceptr);
+    fn cuMemHostAlloc(pointer: *mut *mut c_void, len: usize, flags: c_uint);
+    fn cuMemFreeHost(pointer: *mut c_void);
+
+    fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
+    fn cuStreamDestroy_v2(stream: CUstream);
+    fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
+    fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void);
+
+    fn cuEventCreate(event: *mut CUevent, flags: c_uint);
+    fn cuEventDestroy_v2(event: CUevent);
+    fn cuEventRecord(event: CUevent, stream: CUstream);
+    fn cuEventQuery(event: CUevent);
+    fn cuEventSynchronize(event: CUevent);
+
+    fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream);
+    fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream);
+    fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);
+    fn cuMemsetD8Async(to: CUdeviceptr, byte: c_uchar, len: usize, stream: CUstream);
+}
+
+/// `cuDriverGetVersion`, which is not in the table because its answer explains an incomplete table.
+pub(super) type GetVersion = unsafe extern "C" fn(*mut c_int) -> u32;
+
+const _: unsafe fn(*mut c_int) -> CUresult = sys::cuDriverGetVersion;
+const _: () = assert!(size_of::<CUresult>() == 4 && size_of::<CUstreamCaptureMode>() == 4);

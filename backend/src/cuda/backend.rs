@@ -1,0 +1,241 @@
+//! [`Backend`] on one CUDA device.
+
+use std::ffi::{c_int, c_uint};
+use std::{fmt, ptr};
+
+use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream, CUstream_flags};
+
+use super::api::{Api, Refusal, code};
+use super::context::{ATTEMPTS, Context, relaxed};
+use super::driver::Driver;
+use super::{Unavailable, enqueue};
+use crate::{
+    Address, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, MemoryKind, Op, Priority,
+    RawEvent, RawStream,
+};
+
+/// Not ordered with the null stream, so that others' use of it does not stall our copies.
+const STREAM_FLAGS: c_uint = CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint;
+/// Timing slows every record, and without blocking sync a waiter spins.
+const EVENT_FLAGS: c_uint = CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint
+    | CUevent_flags::CU_EVENT_BLOCKING_SYNC as c_uint;
+/// Pinned for every device. Never write-combined, which the CPU reads very slowly.
+const PINNED_FLAGS: c_uint = sys::CU_MEMHOSTALLOC_PORTABLE;
+
+/// One CUDA device, through its primary context.
+///
+/// Every method leaves the calling thread's current context and capture mode as it found them.
+///
+/// Dropping the backend releases the context. If nothing else in the process holds it, the driver then
+/// destroys all that is left in it, pinned memory included.
+pub struct CudaBackend {
+    context: Context,
+    info: DeviceInfo,
+    lowest_priority: c_int,
+    highest_priority: c_int,
+}
+
+impl CudaBackend {
+    /// Opens the device with this number, counted from zero among those that the process can see.
+    ///
+    /// # Errors
+    /// Says what is missing, and what to do about it.
+    pub fn open(ordinal: usize) -> Result<Self, Unavailable> {
+        let driver = Driver::get()?;
+        let count = driver.device_count()?;
+        if ordinal >= count {
+            return Err(Unavailable::NoSuchDevice { ordinal, count });
+        }
+        Self::open_existing(driver, ordinal).map_err(Unavailable::CallFailed)
+    }
+
+    fn open_existing(driver: &'static Driver, ordinal: usize) -> Result<Self, Fault> {
+        let (mut device, mut name, mut memory_bytes) = (0, [0u8; 256], 0);
+        // SAFETY: each call writes only to the local that it is given, the name within its length.
+        driver.call(|api| unsafe {
+            // The ordinal is below a count that came from a `c_int`.
+            api.cuDeviceGet(&mut device, ordinal as c_int)?;
+            api.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device)?;
+            api.cuDeviceTotalMem_v2(&mut memory_bytes, device)
+        })?;
+        let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
+        let name = String::from_utf8_lossy(name).into_owned();
+        let info = DeviceInfo::new("cuda", ordinal, name, memory_bytes);
+
+        let context = Context::retain(driver, device)?;
+        let (mut lowest_priority, mut highest_priority) = (0, 0);
+        // SAFETY: it writes two integers.
+        context.enter(|api| unsafe {
+            api.cuCtxGetStreamPriorityRange(&mut lowest_priority, &mut highest_priority)
+        })?;
+        Ok(Self { context, info, lowest_priority, highest_priority })
+    }
+
+    /// The newest CUDA version that the driver supports: 12080 is 12.8.
+    pub fn driver_version(&self) -> u32 {
+        self.context.driver.version
+    }
+}
+
+impl fmt::Debug for CudaBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CudaBackend")
+            .field("info", &self.info)
+            .field("driver_version", &self.driver_version())
+            .finish_non_exhaustive()
+    }
+}
+
+// SAFETY: CUDA streams run in order, and a batch reorders only copies that the trait calls independent.
+// An event counts as reached only when the driver says so: every other answer is fatal. Alignment is
+// checked. Pinned pages come mapped from the driver, so their bytes, though arbitrary, are initialised.
+unsafe impl Backend for CudaBackend {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Address, Fault> {
+        let address = match kind {
+            MemoryKind::Device => {
+                let mut address = 0;
+                // SAFETY: it writes one address.
+                let allocate = |api: &Api| unsafe { api.cuMemAlloc_v2(&mut address, len) };
+                self.context.enter_relaxed(allocate)?;
+                Address(address)
+            }
+            MemoryKind::PinnedHost => {
+                let mut pointer = ptr::null_mut();
+                // SAFETY: it writes one pointer.
+                self.context.enter_relaxed(|api| unsafe {
+                    api.cuMemHostAlloc(&mut pointer, len, PINNED_FLAGS)
+                })?;
+                Address::of_host(pointer.cast())
+            }
+            MemoryKind::UnpinnedHost => return Err(not_ours(kind)),
+        };
+        // `cuda.h` itself promises no particular alignment.
+        let alignment = self.info.alignment;
+        if !address.0.is_multiple_of(alignment as u64) {
+            // SAFETY: it was allocated just now, and never used.
+            unsafe { self.free(kind, address, len) }?;
+            let message =
+                format!("the CUDA driver gave {kind} memory not aligned to {alignment} bytes");
+            return Err(Fault::new(FaultKind::Failed, message));
+        }
+        Ok(address)
+    }
+
+    unsafe fn free(&self, kind: MemoryKind, address: Address, _len: usize) -> Result<(), Fault> {
+        match kind {
+            MemoryKind::Device => {
+                // SAFETY: the caller says that the allocation is live and idle.
+                self.context.release(|api| unsafe { api.cuMemFree_v2(address.0) })
+            }
+            MemoryKind::PinnedHost => {
+                // SAFETY: as above.
+                self.context.release(|api| unsafe { api.cuMemFreeHost(address.as_ptr().cast()) })
+            }
+            MemoryKind::UnpinnedHost => Err(not_ours(kind)),
+        }
+    }
+
+    fn create_stream(&self, priority: Priority) -> Result<RawStream, Fault> {
+        let priority = match priority {
+            Priority::Lowest => self.lowest_priority,
+            Priority::Default => 0,
+            Priority::Highest => self.highest_priority,
+        };
+        let mut stream = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        self.context.enter_relaxed(|api| unsafe {
+            api.cuStreamCreateWithPriority(&mut stream, STREAM_FLAGS, priority)
+        })?;
+        Ok(RawStream(stream.expose_provenance() as u64))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<(), Fault> {
+        // SAFETY: the caller gives up a live stream.
+        self.context.release(|api| unsafe { api.cuStreamDestroy_v2(cu_stream(stream)) })
+    }
+
+    fn create_event(&self) -> Result<RawEvent, Fault> {
+        let mut event = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        self.context.enter_relaxed(|api| unsafe { api.cuEventCreate(&mut event, EVENT_FLAGS) })?;
+        Ok(RawEvent(event.expose_provenance() as u64))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<(), Fault> {
+        // SAFETY: the caller gives up a live event.
+        self.context.release(|api| unsafe { api.cuEventDestroy_v2(cu_event(event)) })
+    }
+
+    unsafe fn enqueue(&self, stream: RawStream, ops: &[Op]) -> Result<(), EnqueueFault> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { enqueue::ops(&self.context, cu_stream(stream), ops) }
+    }
+
+    unsafe fn enqueue_host_fn(&self, stream: RawStream, function: HostFn) -> Result<(), Fault> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { enqueue::host_fn(&self.context, cu_stream(stream), function) }
+    }
+
+    unsafe fn record(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault> {
+        // SAFETY: the caller says that both are live.
+        self.context.enter(|api| unsafe { api.cuEventRecord(cu_event(event), cu_stream(stream)) })
+    }
+
+    unsafe fn wait(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault> {
+        // SAFETY: the caller says that both are live.
+        self.context
+            .enter(|api| unsafe { api.cuStreamWaitEvent(cu_stream(stream), cu_event(event), 0) })
+    }
+
+    unsafe fn query(&self, event: RawEvent) -> Result<bool, Fault> {
+        // SAFETY: the caller says that the event is live.
+        let poll = |api: &Api| match unsafe { api.cuEventQuery(cu_event(event)) } {
+            Ok(()) => Ok(true),
+            Err(Refusal { code: code::NOT_READY, .. }) => Ok(false),
+            Err(refusal) => Err(refusal),
+        };
+        // A query is not documented to need a context, so only a second try pays for one.
+        let first = self.context.driver.call(|api| relaxed(api, || poll(api)));
+        insist(first, || self.context.enter_relaxed(poll))
+    }
+
+    unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault> {
+        // SAFETY: the caller says that the event is live.
+        let sleep =
+            || self.context.enter_relaxed(|api| unsafe { api.cuEventSynchronize(cu_event(event)) });
+        insist(sleep(), sleep)
+    }
+}
+
+/// Gets an answer about an event, or a fatal fault. An ordinary error says nothing about the work, yet
+/// would be taken to mean that the work has stopped.
+fn insist<T>(first: Result<T, Fault>, again: impl Fn() -> Result<T, Fault>) -> Result<T, Fault> {
+    let cause = match first {
+        Err(fault) if !fault.is_fatal() => fault,
+        settled => return settled,
+    };
+    for _ in 1..ATTEMPTS {
+        std::thread::yield_now();
+        match again() {
+            Err(fault) if !fault.is_fatal() => {}
+            settled => return settled,
+        }
+    }
+    Err(cause.into_fatal())
+}
+
+fn not_ours(kind: MemoryKind) -> Fault {
+    Fault::new(FaultKind::Failed, format!("the CUDA backend does not manage {kind} memory"))
+}
+
+fn cu_stream(stream: RawStream) -> CUstream {
+    ptr::with_exposed_provenance_mut(stream.0 as usize)
+}
+
+fn cu_event(event: RawEvent) -> CUevent {
+    ptr::with_exposed_provenance_mut(event.0 as usize)
+}

@@ -1,0 +1,127 @@
+//! A device's primary context, and the state that we borrow from the calling thread and give back.
+
+use std::ptr;
+use std::sync::Once;
+
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
+
+use super::api::{Api, Refusal, code};
+use super::driver::Driver;
+use super::process;
+use crate::Fault;
+
+/// How often a call that must not fail is tried, as long as its errors are not fatal.
+pub(super) const ATTEMPTS: usize = 4;
+
+const RELAXED: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
+
+/// One reference to a primary context, which the CUDA runtime and most other libraries share.
+pub(super) struct Context {
+    pub driver: &'static Driver,
+    device: CUdevice,
+    handle: CUcontext,
+}
+
+// SAFETY: the handle is only ever passed to the driver, and a context may be current on many threads.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn retain(driver: &'static Driver, device: CUdevice) -> Result<Self, Fault> {
+        let mut handle = ptr::null_mut();
+        driver.call(|api| {
+            // SAFETY: it writes one handle, and checks the device.
+            relaxed(api, || unsafe { api.cuDevicePrimaryCtxRetain(&mut handle, device) })
+        })?;
+        // The driver may register more exit handlers with its first context.
+        static FIRST: Once = Once::new();
+        FIRST.call_once(process::watch_for_exit);
+        Ok(Self { driver, device, handle })
+    }
+
+    /// Runs `calls` with this context current. An error from outside `calls` means that they did not run.
+    ///
+    /// Push and pop are two calls whatever the thread had. Get, set and set back would be up to three.
+    pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Refusal>) -> Result<T, Fault> {
+        self.driver.call(|api| {
+            // SAFETY: we hold a reference to the context.
+            unsafe { api.cuCtxPushCurrent_v2(self.handle) }?;
+            let outcome = calls(api);
+            let mut popped = ptr::null_mut();
+            // SAFETY: it writes one handle, and undoes the push above.
+            restore(|| unsafe { api.cuCtxPopCurrent_v2(&mut popped) });
+            outcome
+        })
+    }
+
+    /// As [`enter`](Self::enter), for calls that a graph capture would forbid.
+    pub fn enter_relaxed<T>(
+        &self,
+        calls: impl FnOnce(&Api) -> Result<T, Refusal>,
+    ) -> Result<T, Fault> {
+        self.enter(|api| relaxed(api, || calls(api)))
+    }
+
+    /// Runs a call that gives a resource back.
+    pub fn release(&self, call: impl FnOnce(&Api) -> Result<(), Refusal>) -> Result<(), Fault> {
+        forgive_shutdown(self.enter_relaxed(call))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if process::is_forked_child() {
+            return;
+        }
+        // SAFETY: this gives back the one reference that `retain` took.
+        let released = self
+            .driver
+            .call(|api| relaxed(api, || unsafe { api.cuDevicePrimaryCtxRelease_v2(self.device) }));
+        if let Err(fault) = forgive_shutdown(released) {
+            tracing::warn!(%fault, "the CUDA context was not released");
+        }
+    }
+}
+
+/// Runs `calls` in relaxed capture mode. Otherwise, while any thread captures a graph in global mode, an
+/// allocation, query or wait of ours would fail and ruin that capture.
+pub(super) fn relaxed<T>(
+    api: &Api,
+    calls: impl FnOnce() -> Result<T, Refusal>,
+) -> Result<T, Refusal> {
+    let exchange = |mut mode| {
+        // SAFETY: the mode is ours or one that the driver gave.
+        unsafe { api.cuThreadExchangeStreamCaptureMode(&mut mode) }.map(|()| mode)
+    };
+    let callers_mode = exchange(RELAXED)?;
+    let outcome = calls();
+    if callers_mode != RELAXED {
+        restore(|| exchange(callers_mode).map(drop));
+    }
+    outcome
+}
+
+/// Gives thread state back. A failure is only logged: the work before it has been done, and must be
+/// reported as done.
+fn restore(mut call: impl FnMut() -> Result<(), Refusal>) {
+    for attempt in 1..=ATTEMPTS {
+        // A long wait can outlast its pass.
+        if process::is_exiting() {
+            return;
+        }
+        let Err(Refusal { symbol, code }) = call() else { return };
+        if code::is_fatal(code) || attempt == ATTEMPTS {
+            tracing::warn!(symbol, code, "the thread's CUDA state was not restored");
+            return;
+        }
+    }
+}
+
+/// A driver that is shutting down takes everything back by itself.
+fn forgive_shutdown(outcome: Result<(), Fault>) -> Result<(), Fault> {
+    match outcome {
+        Err(fault) if fault.code() == Some(code::DEINITIALIZED) => Ok(()),
+        other => other,
+    }
+}

@@ -1,0 +1,98 @@
+//! Puts copies, fills and host functions on a stream.
+
+use std::ffi::c_void;
+use std::mem;
+use std::panic::{self, AssertUnwindSafe};
+
+use cudarc::driver::sys::CUstream;
+
+use super::api::{Api, Refusal};
+use super::batch::LONGEST_RUN;
+use super::context::Context;
+use crate::{EnqueueFault, Fault, HostFn, Op};
+
+/// # Safety
+/// As [`Backend::enqueue`](crate::Backend::enqueue), for a stream of `context`.
+pub(super) unsafe fn ops(
+    context: &Context,
+    stream: CUstream,
+    ops: &[Op],
+) -> Result<(), EnqueueFault> {
+    if ops.is_empty() {
+        return Ok(());
+    }
+    let runs = ops
+        .chunk_by(|a, b| mem::discriminant(a) == mem::discriminant(b))
+        .flat_map(|run| run.chunks(LONGEST_RUN));
+    let mut position = 0;
+    let outcome = context.enter(|api| {
+        for run in runs {
+            if let Some(batch) = &context.driver.batch
+                // SAFETY: the context is current, and the caller vouches for the rest.
+                && unsafe { batch.try_issue(stream, run) }?
+            {
+                position += run.len();
+                continue;
+            }
+            for &op in run {
+                // SAFETY: as above.
+                unsafe { issue(api, stream, op) }?;
+                position += 1;
+            }
+        }
+        Ok(())
+    });
+    outcome.map_err(|fault| EnqueueFault { position, fault })
+}
+
+/// # Safety
+/// As [`ops`], with the stream's context current.
+unsafe fn issue(api: &Api, stream: CUstream, op: Op) -> Result<(), Refusal> {
+    // SAFETY: the caller keeps each range valid until the operation has run.
+    unsafe {
+        match op {
+            Op::Upload { from, to, len } => {
+                api.cuMemcpyHtoDAsync_v2(to.0, from.as_ptr().cast(), len, stream)
+            }
+            Op::Download { from, to, len } => {
+                api.cuMemcpyDtoHAsync_v2(to.as_ptr().cast(), from.0, len, stream)
+            }
+            Op::Copy { from, to, len } => api.cuMemcpyDtoDAsync_v2(to.0, from.0, len, stream),
+            Op::Fill { byte, to, len } => api.cuMemsetD8Async(to.0, byte, len, stream),
+        }
+    }
+}
+
+/// # Safety
+/// The stream is a live one of `context`.
+pub(super) unsafe fn host_fn(
+    context: &Context,
+    stream: CUstream,
+    function: HostFn,
+) -> Result<(), Fault> {
+    let data = Box::into_raw(Box::new(function));
+    // SAFETY: the stream is live, and `data` is what `run_host_fn` expects.
+    let outcome = context
+        .enter(|api| unsafe { api.cuLaunchHostFunc(stream, Some(run_host_fn), data.cast()) });
+    if outcome.is_err() {
+        // SAFETY: the driver did not take the function, so the box is still ours.
+        let function = unsafe { Box::from_raw(data) };
+        contain_panic(|| drop(function));
+    }
+    outcome
+}
+
+/// # Safety
+/// `data` is a `Box<HostFn>` that nothing else uses again.
+unsafe extern "C" fn run_host_fn(data: *mut c_void) {
+    // SAFETY: the driver runs each host function at most once, with the pointer that it was given.
+    contain_panic(unsafe { Box::from_raw(data.cast::<HostFn>()) });
+}
+
+/// The panic hook has reported the panic by the time that it is caught here.
+fn contain_panic(user_code: impl FnOnce()) {
+    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(user_code)) {
+        // Dropping the payload is user code too.
+        panic::catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(mem::forget);
+    }
+}
