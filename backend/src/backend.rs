@@ -140,7 +140,8 @@ pub type HostFn = Box<dyn FnOnce() + Send>;
 /// - report an event as reached only when all work before it on its stream has stopped for good;
 /// - return allocations that are aligned as [`DeviceInfo`] says and overlap no others, and that hold
 ///   initialised bytes wherever the CPU may address them;
-/// - touch no memory but what an [`Op`] names.
+/// - touch no memory but what an [`Op`] names;
+/// - share a [platform](DeviceInfo::platform) name only with backends that understand each other's events.
 pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
     /// Facts about the device.
     fn info(&self) -> &DeviceInfo;

@@ -1,12 +1,38 @@
 //! Devices, streams, events and memory pools for bufferry, on the host and on CUDA.
+//!
+//! This crate knows bytes, never shapes. A [`Backend`] is a thin, unchecked view of one device's driver. A
+//! [`Device`] adds what every backend needs: [`Stream`]s whose work is numbered by [`Event`]s, a [`StreamPool`],
+//! and [`MemoryPool`]s that take a block back at once and reuse it only when its work has stopped.
+//!
+//! Most programs want the `bufferry` crate, which re-exports this one.
 
 mod backend;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod device;
+mod driver;
+mod error;
+mod event;
 mod fault;
+mod host;
+mod memory;
+#[doc(hidden)]
+pub mod runtime;
+mod stream;
+mod stream_pool;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod timeline;
 
 pub use backend::{
     Address, Backend, DeviceInfo, EnqueueFault, HostFn, MemoryKind, Op, Priority, RawEvent,
     RawStream,
 };
+pub use device::{Device, DeviceOptions, DeviceStats, Platform};
+pub use error::{DeviceError, OutOfMemory};
+pub use event::{Event, Frontier};
 pub use fault::{Fault, FaultKind};
+pub use host::HostBackend;
+pub use memory::{Block, MemoryLimits, MemoryPool, MemoryStats};
+pub use stream::{Stream, StreamId, SubmitError};
+pub use stream_pool::{StreamLease, StreamPool, StreamPoolStats};

@@ -1,0 +1,315 @@
+//! An open device with its pools.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use crate::driver::Driver;
+use crate::memory::pages;
+use crate::runtime::WorkQueue;
+use crate::{
+    Address, Backend, DeviceError, DeviceInfo, Fault, HostBackend, MemoryKind, MemoryLimits,
+    MemoryPool, MemoryStats, Priority, Stream, StreamPool, StreamPoolStats,
+};
+
+const BACKEND_VARIABLE: &str = "BUFFERRY_BACKEND";
+
+/// The backends that come with bufferry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Platform {
+    /// The host's own memory and threads.
+    Host,
+    /// NVIDIA GPUs, through a driver that is loaded at run time.
+    Cuda,
+}
+
+impl Platform {
+    /// The platform that `BUFFERRY_BACKEND` forces, if it is set and not blank.
+    pub fn from_env() -> Result<Option<Self>, DeviceError> {
+        let value = std::env::var_os(BACKEND_VARIABLE).unwrap_or_default();
+        let value = value.to_string_lossy();
+        (!value.trim().is_empty()).then(|| Self::parse(BACKEND_VARIABLE, &value)).transpose()
+    }
+
+    fn parse(name: &'static str, text: &str) -> Result<Self, DeviceError> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "host" => Ok(Self::Host),
+            "cuda" => Ok(Self::Cuda),
+            _ => Err(DeviceError::InvalidSetting {
+                name,
+                value: text.into(),
+                expected: "`host` or `cuda`".into(),
+            }),
+        }
+    }
+
+    /// Opens the bare backend of one device, to wrap it or pass it to [`Device::new`].
+    pub fn backend(self, ordinal: usize) -> Result<Arc<dyn Backend>, DeviceError> {
+        let no_cuda = |reason| DeviceError::Unavailable { platform: "cuda", reason };
+        match self {
+            Self::Host => Ok(Arc::new(HostBackend::new(ordinal))),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Ok(Arc::new(
+                crate::cuda::CudaBackend::open(ordinal).map_err(|why| no_cuda(why.to_string()))?,
+            )),
+            #[cfg(not(feature = "cuda"))]
+            Self::Cuda => Err(no_cuda("bufferry was built without its `cuda` feature".into())),
+        }
+    }
+}
+
+impl FromStr for Platform {
+    type Err = DeviceError;
+
+    fn from_str(text: &str) -> Result<Self, DeviceError> {
+        Self::parse("the backend", text)
+    }
+}
+
+/// The bounds of a [`Device`]'s pools.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DeviceOptions {
+    memory_limit: Option<usize>,
+    pinned_limit: Option<usize>,
+    host_limit: Option<usize>,
+    cache_limit: Option<usize>,
+    max_streams: usize,
+    allocation_patience: Duration,
+}
+
+impl Default for DeviceOptions {
+    fn default() -> Self {
+        Self {
+            memory_limit: None,
+            pinned_limit: None,
+            host_limit: None,
+            cache_limit: None,
+            max_streams: 16,
+            allocation_patience: Duration::from_secs(10),
+        }
+    }
+}
+
+impl DeviceOptions {
+    /// The most device memory to hold. By default, all of it.
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// The most pinned memory for literals and buffers, staging aside. By default, a quarter of the host's memory.
+    pub fn pinned_limit(self, bytes: usize) -> Self {
+        Self { pinned_limit: Some(bytes), ..self }
+    }
+
+    /// The most ordinary host memory for downloaded literals and buffers. By default, all of the host's.
+    pub fn host_limit(self, bytes: usize) -> Self {
+        Self { host_limit: Some(bytes), ..self }
+    }
+
+    /// The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB.
+    pub fn cache_limit(self, bytes: usize) -> Self {
+        Self { cache_limit: Some(bytes), ..self }
+    }
+
+    /// The bound of [`Device::streams`]. By default 16.
+    pub fn max_streams(self, count: usize) -> Self {
+        Self { max_streams: count, ..self }
+    }
+
+    /// How long a full pool waits for dropped memory that unfinished work still uses. By default 10 seconds.
+    pub fn allocation_patience(self, patience: Duration) -> Self {
+        Self { allocation_patience: patience, ..self }
+    }
+
+    fn limits(&self, bytes: usize, setting: &'static str) -> MemoryLimits {
+        let cached_bytes = self.cache_limit.unwrap_or((bytes / 8).max(1 << 30));
+        MemoryLimits { bytes, cached_bytes, patience: self.allocation_patience, setting }
+    }
+}
+
+/// What a [`Device`]'s pools hold and have done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceStats {
+    /// Device memory.
+    pub memory: MemoryStats,
+    /// Pinned host memory, staging aside.
+    pub pinned: MemoryStats,
+    /// Ordinary host memory.
+    pub host: MemoryStats,
+    /// The streams of [`Device::streams`].
+    pub streams: StreamPoolStats,
+    /// Waits between streams that were handed to the device.
+    pub waits_issued: u64,
+    /// Waits left out because the event was complete, on the same stream, or covered by an earlier wait.
+    pub waits_skipped: u64,
+}
+
+/// An open device. Clones share it and compare equal.
+///
+/// Opening the same hardware again gives another *logical* device, with its own streams, limits and buffers.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    id: u64,
+    driver: Arc<Driver>,
+    streams: StreamPool,
+    memory: MemoryPool,
+    pinned: MemoryPool,
+    host: MemoryPool,
+    callbacks: WorkQueue,
+}
+
+impl Device {
+    /// Opens CUDA's first device if it is usable, and the host otherwise. `BUFFERRY_BACKEND=host|cuda` forces one.
+    pub fn open_default() -> Result<Self, DeviceError> {
+        match Platform::from_env()? {
+            Some(platform) => Self::open(platform, 0),
+            None => Self::open(Platform::Cuda, 0).or_else(|reason| {
+                tracing::debug!(%reason, "using the host backend");
+                Self::open(Platform::Host, 0)
+            }),
+        }
+    }
+
+    /// Opens one device with the default options.
+    pub fn open(platform: Platform, ordinal: usize) -> Result<Self, DeviceError> {
+        Ok(Self::new(platform.backend(ordinal)?, DeviceOptions::default()))
+    }
+
+    /// A device over any backend. It allocates nothing and starts no thread until it is used.
+    pub fn new(backend: Arc<dyn Backend>, options: DeviceOptions) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let driver = Arc::new(Driver::new(backend));
+        let pool = |kind, limit: Option<usize>, default, setting| {
+            MemoryPool::on(&driver, kind, options.limits(limit.unwrap_or(default), setting))
+        };
+        let (device_bytes, host_bytes) = (driver.info.memory_bytes, pages::physical_bytes());
+        Self(Arc::new(Inner {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            streams: StreamPool::on(&driver, options.max_streams),
+            memory: pool(
+                MemoryKind::Device,
+                options.memory_limit,
+                device_bytes,
+                "DeviceOptions::memory_limit",
+            ),
+            pinned: pool(
+                MemoryKind::PinnedHost,
+                options.pinned_limit,
+                host_bytes / 4,
+                "DeviceOptions::pinned_limit",
+            ),
+            host: pool(
+                MemoryKind::UnpinnedHost,
+                options.host_limit,
+                host_bytes,
+                "DeviceOptions::host_limit",
+            ),
+            callbacks: WorkQueue::new("bufferry-notify"),
+            driver,
+        }))
+    }
+
+    pub(crate) fn driver(&self) -> &Arc<Driver> {
+        &self.0.driver
+    }
+
+    /// Facts about the hardware.
+    #[inline]
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.driver.info
+    }
+
+    /// Fails if the device is lost, or was opened before this process was forked.
+    #[inline]
+    pub fn check(&self) -> Result<(), DeviceError> {
+        self.0.driver.check()
+    }
+
+    /// Creates a stream outside any pool.
+    pub fn create_stream(&self, priority: Priority) -> Result<Stream, DeviceError> {
+        Stream::new(&self.0.driver, priority)
+    }
+
+    /// Whether `stream` was made on this logical device.
+    pub fn owns(&self, stream: &Stream) -> bool {
+        Arc::ptr_eq(&self.0.driver, stream.driver())
+    }
+
+    /// Streams to borrow.
+    pub fn streams(&self) -> &StreamPool {
+        &self.0.streams
+    }
+
+    /// The pool for one kind of memory.
+    #[inline]
+    pub fn memory(&self, kind: MemoryKind) -> &MemoryPool {
+        match kind {
+            MemoryKind::Device => &self.0.memory,
+            MemoryKind::PinnedHost => &self.0.pinned,
+            MemoryKind::UnpinnedHost => &self.0.host,
+        }
+    }
+
+    /// Whether a host range lies within one piece of memory that this device has pinned.
+    pub fn is_pinned(&self, start: Address, len: usize) -> bool {
+        self.0.driver.is_pinned(start, len)
+    }
+
+    /// Frees the idle memory of every pool, and returns the bytes freed. On CUDA this may wait for the device.
+    pub fn trim(&self) -> usize {
+        self.0.memory.trim() + self.0.pinned.trim() + self.0.host.trim()
+    }
+
+    /// What the pools hold and have done.
+    pub fn stats(&self) -> DeviceStats {
+        DeviceStats {
+            memory: self.0.memory.stats(),
+            pinned: self.0.pinned.stats(),
+            host: self.0.host.stats(),
+            streams: self.0.streams.stats(),
+            waits_issued: self.0.driver.waits_issued.load(Ordering::Relaxed),
+            waits_skipped: self.0.driver.waits_skipped.load(Ordering::Relaxed),
+        }
+    }
+
+    /// Takes the faults met while freeing memory, streams and events, which are never blamed on another call.
+    pub fn take_cleanup_faults(&self) -> Vec<Fault> {
+        self.0.driver.take_cleanup_faults()
+    }
+
+    /// The thread on which users' callbacks and destructors run.
+    #[doc(hidden)]
+    pub fn callbacks(&self) -> &WorkQueue {
+        &self.0.callbacks
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+/// Prints the hardware, such as `cuda:0`. The alternate form also tells logical devices apart.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.info())?;
+        if f.alternate() { write!(f, " (logical device {})", self.0.id) } else { Ok(()) }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self:#}")
+    }
+}

@@ -1,0 +1,152 @@
+//! A backend with the state that all of a device's streams and pools share.
+
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crate::runtime::{Mutex, Process, WorkQueue};
+use crate::{Address, Backend, DeviceError, DeviceInfo, Fault, RawEvent};
+
+/// Idle events kept for reuse. A burst may make more, which are destroyed as they finish.
+const MAX_IDLE_EVENTS: usize = 1024;
+/// Clean-up faults kept for the user to collect. The first ones tell the most.
+const MAX_CLEANUP_FAULTS: usize = 64;
+
+#[derive(Debug)]
+pub(crate) struct Driver {
+    /// Taken by `drop`, so that the last reference goes on the clean-up thread.
+    backend: ManuallyDrop<Arc<dyn Backend>>,
+    pub info: DeviceInfo,
+    pub process: Process,
+    /// Runs what may be slow and has nobody waiting for it.
+    pub cleanup: WorkQueue,
+    pub waits_issued: AtomicU64,
+    pub waits_skipped: AtomicU64,
+    lost: OnceLock<Fault>,
+    idle_events: Mutex<Vec<RawEvent>>,
+    cleanup_faults: Mutex<Vec<Fault>>,
+    /// The length of each pinned range, by its start.
+    pinned: Mutex<BTreeMap<Address, usize>>,
+}
+
+impl Driver {
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        Self {
+            info: backend.info().clone(),
+            backend: ManuallyDrop::new(backend),
+            process: Process::current(),
+            cleanup: WorkQueue::new("bufferry-cleanup"),
+            waits_issued: 0.into(),
+            waits_skipped: 0.into(),
+            lost: OnceLock::new(),
+            idle_events: Mutex::default(),
+            cleanup_faults: Mutex::default(),
+            pinned: Mutex::default(),
+        }
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &**self.backend
+    }
+
+    #[inline]
+    pub fn lost(&self) -> Option<&Fault> {
+        self.lost.get()
+    }
+
+    /// Refuses new work on a device that is lost or belongs to another process.
+    #[inline]
+    pub fn check(&self) -> Result<(), DeviceError> {
+        if self.process.has_forked() {
+            return Err(DeviceError::Forked);
+        }
+        self.lost().map_or(Ok(()), |fault| Err(fault.clone().into()))
+    }
+
+    /// Every fault passes through here, so that all who meet a lost device are told its first cause.
+    pub fn observe(&self, fault: Fault) -> Fault {
+        if fault.is_fatal() { self.lost.get_or_init(|| fault).clone() } else { fault }
+    }
+
+    /// Keeps the fault of a release, which has no caller to go to and must not be blamed on the next one.
+    pub fn note_cleanup(&self, result: Result<(), Fault>) {
+        let Err(fault) = result else { return };
+        tracing::warn!(device = %self.info, %fault, "clean-up failed");
+        let fault = self.observe(fault);
+        let mut faults = self.cleanup_faults.lock();
+        if faults.len() < MAX_CLEANUP_FAULTS {
+            faults.push(fault);
+        }
+    }
+
+    pub fn take_cleanup_faults(&self) -> Vec<Fault> {
+        std::mem::take(&mut *self.cleanup_faults.lock())
+    }
+
+    pub fn note_wait(&self, issued: bool) {
+        if issued { &self.waits_issued } else { &self.waits_skipped }
+            .fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn take_event(self: &Arc<Self>) -> Result<PooledEvent, Fault> {
+        let idle = self.idle_events.lock().pop();
+        let raw = idle
+            .map_or_else(|| self.backend.create_event(), Ok)
+            .map_err(|fault| self.observe(fault))?;
+        Ok(PooledEvent { raw, driver: Arc::clone(self) })
+    }
+
+    pub fn note_pinned(&self, start: Address, len: usize) {
+        self.pinned.lock().insert(start, len);
+    }
+
+    pub fn forget_pinned(&self, start: Address) {
+        self.pinned.lock().remove(&start);
+    }
+
+    pub fn is_pinned(&self, start: Address, len: usize) -> bool {
+        let pinned = self.pinned.lock();
+        pinned
+            .range(..=start)
+            .next_back()
+            .is_some_and(|(base, size)| start.offset(len) <= base.offset(*size))
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let backend = unsafe { ManuallyDrop::take(&mut self.backend) };
+        let events = std::mem::take(self.idle_events.get_mut());
+        // Letting go of the backend may tear down a context, which waits for the device.
+        self.cleanup.push(move || {
+            for event in events {
+                // SAFETY: idle events are live, and nobody else has them.
+                _ = unsafe { backend.destroy_event(event) };
+            }
+        });
+    }
+}
+
+/// A backend event that goes back to its pool once nobody can query it or wait on it.
+#[derive(Debug)]
+pub(crate) struct PooledEvent {
+    pub raw: RawEvent,
+    driver: Arc<Driver>,
+}
+
+impl Drop for PooledEvent {
+    fn drop(&mut self) {
+        if self.driver.process.has_forked() {
+            return;
+        }
+        let mut idle = self.driver.idle_events.lock();
+        if idle.len() < MAX_IDLE_EVENTS {
+            return idle.push(self.raw);
+        }
+        drop(idle);
+        // SAFETY: this was the event's only owner.
+        self.driver.note_cleanup(unsafe { self.driver.backend.destroy_event(self.raw) });
+    }
+}

@@ -1,0 +1,143 @@
+//! Points on streams, alone and in sets.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use crate::timeline::Timeline;
+use crate::{Fault, StreamId};
+
+/// How long a wait polls before it sleeps: about what a sleep and a wake-up cost.
+const SPIN: Duration = Duration::from_micros(50);
+
+/// A point on a stream: it is reached when all work submitted before it has stopped.
+///
+/// Only a successful record makes one, so unlike a bare CUDA event it never passes for complete by mistake.
+/// Its outcome is that of the one submission that made it. It can be polled, waited on or awaited.
+#[derive(Clone)]
+pub struct Event {
+    pub(crate) timeline: Arc<Timeline>,
+    pub(crate) seq: u64,
+}
+
+impl Event {
+    /// The stream that it was recorded on.
+    pub fn stream_id(&self) -> StreamId {
+        self.timeline.id
+    }
+
+    /// Whether the host has seen the work stop, well or badly. It asks the device nothing.
+    ///
+    /// Work on a lost device never counts as stopped.
+    #[inline]
+    pub fn is_reached(&self) -> bool {
+        self.seq <= self.timeline.reached()
+    }
+
+    /// The outcome, if there is one yet. It never blocks.
+    pub fn poll(&self) -> Option<Result<(), Fault>> {
+        self.timeline.poll(self.seq)
+    }
+
+    /// Blocks until there is an outcome.
+    pub fn wait(&self) -> Result<(), Fault> {
+        let mut spin_until = None;
+        loop {
+            if let Some(outcome) = self.poll() {
+                return outcome;
+            }
+            let now = Instant::now();
+            if now >= *spin_until.get_or_insert(now + SPIN) {
+                return self.timeline.wait(self.seq);
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// [`poll`](Self::poll) for a future: if there is no outcome yet, the task is woken when there is.
+    pub fn poll_outcome(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        if let Some(outcome) = self.poll() {
+            return Poll::Ready(outcome);
+        }
+        self.timeline.watch(self.seq, cx.waker());
+        Poll::Pending
+    }
+}
+
+impl Future for Event {
+    type Output = Result<(), Fault>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_outcome(cx)
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "point {} of {}", self.seq, self.timeline.id)
+    }
+}
+
+/// What some work must be ordered after: the newest event of each stream.
+#[derive(Clone, Debug, Default)]
+pub struct Frontier(SmallVec<[Event; 2]>);
+
+impl Frontier {
+    /// Adds an event, unless it has been reached or a later one of its stream is here.
+    pub fn insert(&mut self, event: &Event) {
+        if event.is_reached() {
+            return;
+        }
+        match self.0.iter_mut().find(|known| known.stream_id() == event.stream_id()) {
+            Some(known) => known.seq = known.seq.max(event.seq),
+            None => {
+                self.0.retain(|known| !known.is_reached());
+                self.0.push(event.clone());
+            }
+        }
+    }
+
+    /// Adds all of another frontier.
+    pub fn merge(&mut self, other: &Self) {
+        other.iter().for_each(|event| self.insert(event));
+    }
+
+    /// The events, one for each stream.
+    pub fn iter(&self) -> impl Iterator<Item = &Event> {
+        self.0.iter()
+    }
+
+    /// Whether the host has seen all of them reached. It asks the device nothing.
+    #[inline]
+    pub fn is_reached(&self) -> bool {
+        self.0.iter().all(Event::is_reached)
+    }
+
+    /// Asks the device about each, without blocking, and says whether all have been reached.
+    #[inline]
+    pub fn poll(&self) -> bool {
+        self.0.iter().for_each(|event| _ = event.poll());
+        self.is_reached()
+    }
+
+    /// Ready once all have been reached. Only order matters here, so the one error is a lost device.
+    pub fn poll_reached(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        for event in &self.0 {
+            match ready!(event.poll_outcome(cx)) {
+                Err(fault) if fault.is_fatal() => return Poll::Ready(Err(fault)),
+                _ => {}
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl From<Event> for Frontier {
+    fn from(event: Event) -> Self {
+        Self(smallvec::smallvec![event])
+    }
+}

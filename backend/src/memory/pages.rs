@@ -1,0 +1,84 @@
+//! Zeroed host memory from the operating system.
+
+use std::alloc::Layout;
+
+use crate::{Address, Fault, FaultKind};
+
+const ALIGNMENT: usize = 256;
+/// Blocks from this size up are mapped on huge pages, which makes their first touch several times cheaper.
+#[cfg(target_os = "linux")]
+const HUGE_PAGE: usize = 2 << 20;
+
+/// The machine's memory.
+pub(crate) fn physical_bytes() -> usize {
+    #[cfg(unix)]
+    {
+        // SAFETY: `sysconf` has no preconditions.
+        let (pages, page) =
+            unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
+        if let (Ok(pages), Ok(page)) = (usize::try_from(pages), usize::try_from(page)) {
+            return pages.saturating_mul(page);
+        }
+    }
+    isize::MAX as usize
+}
+
+pub(crate) fn allocate(len: usize) -> Result<Address, Fault> {
+    let refused = || Fault::new(FaultKind::OutOfMemory, format!("the system refused {len} bytes"));
+    let layout = Layout::from_size_align(len.max(1), ALIGNMENT).map_err(|_| refused())?;
+    #[cfg(target_os = "linux")]
+    if len >= HUGE_PAGE {
+        return map_huge(len).ok_or_else(refused);
+    }
+    // SAFETY: the layout is not empty.
+    let start = unsafe { std::alloc::alloc_zeroed(layout) };
+    if start.is_null() { Err(refused()) } else { Ok(Address::of_host(start)) }
+}
+
+#[cfg(target_os = "linux")]
+fn map_huge(len: usize) -> Option<Address> {
+    use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE};
+
+    let len = len.checked_next_multiple_of(HUGE_PAGE)?;
+    let padded = len.checked_add(HUGE_PAGE)?;
+    // SAFETY: this maps fresh memory, and unmaps only the parts of it that lie before and after the aligned block.
+    unsafe {
+        let mapped = libc::mmap(
+            std::ptr::null_mut(),
+            padded,
+            PROT_READ | PROT_WRITE,
+            MAP_PRIVATE | MAP_ANONYMOUS,
+            -1,
+            0,
+        );
+        if mapped == MAP_FAILED {
+            return None;
+        }
+        let before = mapped.addr().next_multiple_of(HUGE_PAGE) - mapped.addr();
+        let start = mapped.byte_add(before);
+        if before > 0 {
+            libc::munmap(mapped, before);
+        }
+        libc::munmap(start.byte_add(len), HUGE_PAGE - before);
+        libc::madvise(start, len, libc::MADV_HUGEPAGE);
+        Some(Address::of_host(start.cast()))
+    }
+}
+
+/// # Safety
+/// `allocate(len)` returned `start`, and nothing uses that memory any more.
+pub(crate) unsafe fn free(start: Address, len: usize) {
+    #[cfg(target_os = "linux")]
+    if len >= HUGE_PAGE {
+        // SAFETY: this is the range that `map_huge` left mapped.
+        unsafe { libc::munmap(start.as_ptr().cast(), len.next_multiple_of(HUGE_PAGE)) };
+        return;
+    }
+    // SAFETY: `allocate` made the block with this layout, having checked it.
+    unsafe {
+        std::alloc::dealloc(
+            start.as_ptr(),
+            Layout::from_size_align_unchecked(len.max(1), ALIGNMENT),
+        )
+    };
+}

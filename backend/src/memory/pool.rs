@@ -1,0 +1,385 @@
+//! A caching allocator that never hands out memory which queued work may still touch.
+//!
+//! A request takes, in order: an idle block of its size, new memory within the limit, room made by freeing idle
+//! blocks, and room made by waiting for busy ones. No backend call is made under the lock.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::cache::{Cache, Extent, size_class};
+use super::pages;
+use crate::driver::Driver;
+use crate::runtime::{Mutex, Wakers, block_on_until};
+use crate::{
+    Address, Device, DeviceError, Event, Fault, FaultKind, Frontier, MemoryKind, OutOfMemory,
+};
+
+/// The bounds of a [`MemoryPool`].
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryLimits {
+    /// The most that the pool may hold, in use and cached together.
+    pub bytes: usize,
+    /// The most that it keeps for reuse.
+    pub cached_bytes: usize,
+    /// How long a request waits for dropped blocks that unfinished work still uses.
+    pub patience: Duration,
+    /// The option that sets `bytes`, for error messages.
+    pub setting: &'static str,
+}
+
+/// What a [`MemoryPool`] holds and has done. Sizes include rounding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// The most that the pool may hold.
+    pub limit: usize,
+    /// Bytes in live blocks.
+    pub in_use: usize,
+    /// Bytes in dropped blocks that unfinished work may still touch.
+    pub busy: usize,
+    /// Bytes ready for reuse.
+    pub idle: usize,
+    /// All bytes held from the backend.
+    pub reserved: usize,
+    /// The most that `in_use` has been.
+    pub peak_in_use: usize,
+    /// The most that `reserved` has been.
+    pub peak_reserved: usize,
+    /// Requests met.
+    pub allocations: u64,
+    /// Requests that had to go to the backend.
+    pub backend_allocations: u64,
+}
+
+/// A caching allocator for one kind of memory. Clones share the pool, and blocks may outlive it.
+#[derive(Clone, Debug)]
+pub struct MemoryPool(Arc<Pool>);
+
+#[derive(Debug)]
+struct Pool {
+    driver: Arc<Driver>,
+    kind: MemoryKind,
+    limits: MemoryLimits,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    cache: Cache,
+    stats: MemoryStats,
+    /// Bytes that some thread is giving back to the backend.
+    freeing: usize,
+    /// A clean-up task is bringing the cache down to its limit.
+    shrinking: bool,
+    wakers: Wakers,
+}
+
+impl State {
+    fn lend(&mut self, len: usize) {
+        let stats = &mut self.stats;
+        stats.allocations += 1;
+        stats.in_use += len;
+        stats.peak_in_use = stats.peak_in_use.max(stats.in_use);
+    }
+}
+
+impl MemoryPool {
+    /// An empty pool, apart from the device's own.
+    pub fn new(device: &Device, kind: MemoryKind, limits: MemoryLimits) -> Self {
+        Self::on(device.driver(), kind, limits)
+    }
+
+    pub(crate) fn on(driver: &Arc<Driver>, kind: MemoryKind, limits: MemoryLimits) -> Self {
+        Self(Arc::new(Pool { driver: Arc::clone(driver), kind, limits, state: Mutex::default() }))
+    }
+
+    /// A block of `len` bytes that no queued work can touch. It may hold an earlier block's bytes.
+    ///
+    /// At the limit it waits, for at most [`MemoryLimits::patience`], for dropped blocks that are still busy.
+    pub fn allocate(&self, len: usize) -> Result<Block, DeviceError> {
+        let pool = &self.0;
+        pool.driver.check()?;
+        let class = size_class(len).filter(|_| len <= pool.limits.bytes);
+        let class =
+            class.ok_or_else(|| pool.out_of_memory(len, None))?.min(pool.limits.bytes).max(1);
+        let extent = match pool.reuse(class) {
+            Some(extent) => extent,
+            None => pool.obtain(class, len)?,
+        };
+        Ok(Block { pool: Arc::clone(pool), extent, len, uses: Mutex::default() })
+    }
+
+    /// Frees every idle block, and returns the bytes freed. On CUDA this may wait for the device.
+    pub fn trim(&self) -> usize {
+        if self.0.driver.process.has_forked() {
+            return 0;
+        }
+        self.0.reclaim();
+        std::iter::from_fn(|| self.0.free_one(0)).sum()
+    }
+
+    /// What the pool holds and has done.
+    pub fn stats(&self) -> MemoryStats {
+        let State { cache, stats, .. } = &*self.0.state.lock();
+        MemoryStats {
+            limit: self.0.limits.bytes,
+            busy: cache.busy_bytes,
+            idle: cache.idle_bytes,
+            ..*stats
+        }
+    }
+}
+
+impl Pool {
+    fn reuse(&self, class: usize) -> Option<Extent> {
+        let mut state = self.state.lock();
+        let extent = state.cache.take(class)?;
+        state.lend(class);
+        Some(extent)
+    }
+
+    fn obtain(&self, class: usize, requested: usize) -> Result<Extent, DeviceError> {
+        let mut look_at_busy = self.state.lock().cache.note_miss();
+        let mut deadline = None;
+        loop {
+            if look_at_busy {
+                self.reclaim();
+                if let Some(extent) = self.reuse(class) {
+                    return Ok(extent);
+                }
+            }
+            let refusal = match self.grow(class) {
+                Ok(extent) => return Ok(extent),
+                Err(Some(fault)) if fault.kind() != FaultKind::OutOfMemory => {
+                    return Err(fault.into());
+                }
+                Err(refusal) => refusal,
+            };
+            // Emptying the cache for a request that cannot fit would only slow the next ones.
+            let can_fit = class <= self.limits.bytes.saturating_sub(self.state.lock().stats.in_use);
+            look_at_busy = self.free_one(if can_fit { 0 } else { usize::MAX }).is_none();
+            if look_at_busy {
+                let deadline = *deadline
+                    .get_or_insert_with(|| Instant::now().checked_add(self.limits.patience));
+                let relief = poll_fn(|cx| self.poll_relief(cx, refusal.is_none().then_some(class)));
+                if !can_fit || block_on_until(relief, deadline) != Some(true) {
+                    self.driver.check()?;
+                    return Err(self.out_of_memory(requested, refusal));
+                }
+            }
+        }
+    }
+
+    /// Asks the backend for memory. The error is `None` if the limit forbids asking.
+    fn grow(&self, len: usize) -> Result<Extent, Option<Fault>> {
+        {
+            let stats = &mut self.state.lock().stats;
+            if len > self.limits.bytes.saturating_sub(stats.reserved) {
+                return Err(None);
+            }
+            stats.reserved += len;
+        }
+        let allocated = match self.kind {
+            MemoryKind::UnpinnedHost => pages::allocate(len),
+            kind => self.driver.backend().allocate(kind, len),
+        };
+        let start = allocated.map_err(|fault| {
+            self.update(|state| state.stats.reserved -= len);
+            self.driver.observe(fault)
+        })?;
+        if self.kind == MemoryKind::PinnedHost {
+            self.driver.note_pinned(start, len);
+        }
+        let mut state = self.state.lock();
+        state.lend(len);
+        state.stats.backend_allocations += 1;
+        state.stats.peak_reserved = state.stats.peak_reserved.max(state.stats.reserved);
+        Ok(Extent { start, len })
+    }
+
+    /// Changes the state in a way that may make room, and tells those who wait for it.
+    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let wakers = state.wakers.take();
+        drop(state);
+        wakers.wake();
+        result
+    }
+
+    /// Asks the device which busy blocks have become idle.
+    fn reclaim(&self) {
+        let mut all = Frontier::default();
+        self.state.lock().cache.busy_uses().for_each(|uses| all.merge(uses));
+        all.poll();
+        self.state.lock().cache.promote();
+    }
+
+    /// Ready with `true` when another try may find room for `wanted` bytes, and with `false` when none will.
+    fn poll_relief(&self, cx: &mut Context<'_>, wanted: Option<usize>) -> Poll<bool> {
+        let mut state = self.state.lock();
+        state.cache.promote();
+        let room = self.limits.bytes.saturating_sub(state.stats.reserved);
+        if state.cache.idle_bytes > 0 || wanted.is_some_and(|len| len <= room) {
+            return Poll::Ready(true);
+        }
+        if state.cache.busy_bytes + state.freeing == 0 {
+            return Poll::Ready(false);
+        }
+        state.wakers.register(cx.waker());
+        // Each stream's oldest use is the next chance for a block to become idle.
+        let mut oldest: Vec<Event> = Vec::new();
+        for event in
+            state.cache.busy_uses().flat_map(Frontier::iter).filter(|event| !event.is_reached())
+        {
+            match oldest.iter_mut().find(|known| known.stream_id() == event.stream_id()) {
+                Some(known) => known.seq = known.seq.min(event.seq),
+                None => oldest.push(event.clone()),
+            }
+        }
+        let missed = state.cache.busy_uses().any(Frontier::is_reached);
+        drop(state);
+        match oldest.iter().find(|event| event.poll_outcome(cx).is_ready()) {
+            Some(event) => Poll::Ready(event.is_reached()),
+            None if missed => Poll::Ready(true),
+            None => Poll::Pending,
+        }
+    }
+
+    /// Frees the oldest idle block if the cache holds more than `keep` bytes, and returns its size.
+    fn free_one(&self, keep: usize) -> Option<usize> {
+        let mut state = self.state.lock();
+        let extent = (state.cache.bytes() > keep).then(|| state.cache.evict())??;
+        state.freeing += extent.len;
+        drop(state);
+        // SAFETY: the block was idle, and has left the cache.
+        unsafe { release(&self.driver, self.kind, extent) };
+        self.update(|state| {
+            state.freeing -= extent.len;
+            state.stats.reserved -= extent.len;
+        });
+        Some(extent.len)
+    }
+
+    /// Brings the cache down to its limit, waiting for busy blocks if it must.
+    async fn shrink(self: Arc<Self>) {
+        let keep = self.limits.cached_bytes;
+        loop {
+            self.reclaim();
+            while self.free_one(keep).is_some() {}
+            {
+                let mut state = self.state.lock();
+                state.shrinking = state.cache.bytes() > keep && self.driver.lost().is_none();
+                if !state.shrinking {
+                    return;
+                }
+            }
+            if !poll_fn(|cx| self.poll_relief(cx, None)).await {
+                self.state.lock().shrinking = false;
+                return;
+            }
+        }
+    }
+
+    fn out_of_memory(&self, requested: usize, refusal: Option<Fault>) -> DeviceError {
+        let state = self.state.lock();
+        DeviceError::OutOfMemory(Box::new(OutOfMemory {
+            device: self.driver.info.to_string(),
+            kind: self.kind,
+            requested,
+            in_use: state.stats.in_use + state.cache.busy_bytes,
+            limit: self.limits.bytes,
+            setting: self.limits.setting,
+            refusal,
+        }))
+    }
+}
+
+/// # Safety
+/// A pool of this kind allocated the extent, and nothing uses it any more.
+unsafe fn release(driver: &Driver, kind: MemoryKind, Extent { start, len }: Extent) {
+    if kind == MemoryKind::PinnedHost {
+        driver.forget_pinned(start);
+    }
+    match kind {
+        // SAFETY: the caller vouches for the extent.
+        MemoryKind::UnpinnedHost => unsafe { pages::free(start, len) },
+        // SAFETY: as above.
+        _ => driver.note_cleanup(unsafe { driver.backend().free(kind, start, len) }),
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        let mut cache = std::mem::take(&mut self.state.get_mut().cache);
+        if cache.bytes() == 0 {
+            return;
+        }
+        let (driver, kind) = (Arc::clone(&self.driver), self.kind);
+        self.driver.cleanup.spawn(async move {
+            let mut all = Frontier::default();
+            cache.busy_uses().for_each(|uses| all.merge(uses));
+            // What a lost device may still touch stays busy, and is leaked.
+            _ = poll_fn(|cx| all.poll_reached(cx)).await;
+            cache.promote();
+            while let Some(extent) = cache.evict() {
+                // SAFETY: the block was idle, and has left the cache.
+                unsafe { release(&driver, kind, extent) };
+            }
+        });
+    }
+}
+
+/// Memory on loan from a [`MemoryPool`]. Dropping it never waits: it goes back with its unfinished uses.
+#[derive(Debug)]
+pub struct Block {
+    pool: Arc<Pool>,
+    extent: Extent,
+    len: usize,
+    uses: Mutex<Frontier>,
+}
+
+impl Block {
+    /// Where it starts.
+    #[inline]
+    pub fn address(&self) -> Address {
+        self.extent.start
+    }
+
+    /// The length that was asked for.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// The kind of memory.
+    pub fn kind(&self) -> MemoryKind {
+        self.pool.kind
+    }
+
+    /// Keeps the memory from being reused or freed before `event` has been reached.
+    pub fn note_use(&self, event: &Event) {
+        self.uses.lock().insert(event);
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let pool = &self.pool;
+        if pool.driver.process.has_forked() {
+            return;
+        }
+        let uses = std::mem::take(self.uses.get_mut());
+        let start_shrinking = pool.update(|state| {
+            state.stats.in_use -= self.extent.len;
+            state.cache.insert(self.extent, uses);
+            state.cache.bytes() > pool.limits.cached_bytes
+                && !std::mem::replace(&mut state.shrinking, true)
+        });
+        if start_shrinking {
+            pool.driver.cleanup.spawn(Arc::clone(pool).shrink());
+        }
+    }
+}

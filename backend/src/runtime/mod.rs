@@ -1,0 +1,19 @@
+//! The threads, locks and wakers that bufferry's crates share. Not part of the public API.
+
+mod fork;
+mod queue;
+mod sync;
+mod task;
+
+pub use fork::Process;
+pub use queue::WorkQueue;
+pub use sync::{Condvar, Mutex, MutexGuard, Wakers};
+pub use task::{block_on, block_on_until, yield_now};
+
+/// Runs code that is not ours. The panic hook has already reported a panic, and our threads must outlive it.
+pub fn contain_panic(code: impl FnOnce()) {
+    if let Err(payload) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(code)) {
+        // Dropping the payload could panic again.
+        std::mem::forget(payload);
+    }
+}

@@ -1,0 +1,259 @@
+//! An ordered queue of work on a device.
+//!
+//! Waiting, enqueueing, recording and numbering happen under one lock, so the order of the numbers is the
+//! order of the work. Lock order: a stream's issue lock, then any timeline's.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use smallvec::SmallVec;
+
+use crate::driver::{Driver, PooledEvent};
+use crate::runtime::{Mutex, contain_panic};
+use crate::timeline::Timeline;
+use crate::{
+    DeviceError, EnqueueFault, Event, Fault, FaultKind, Frontier, Op, Priority, RawStream,
+};
+
+/// Unretired points that make a submitter look for finished ones, so that unwatched events get reused.
+const RETIRE_AFTER: u64 = 16;
+/// Other streams whose newest awaited point is remembered.
+const MAX_COVERED: usize = 16;
+/// Tries at recording an event before we give up on knowing what the stream is doing.
+const RECORD_ATTEMPTS: usize = 3;
+
+/// Names a stream. No two streams of a process ever have the same one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamId(u64);
+
+impl StreamId {
+    pub(crate) fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+impl fmt::Display for StreamId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stream {}", self.0)
+    }
+}
+
+/// A submission that failed, perhaps after some of its work was enqueued.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[error("{cause}")]
+pub struct SubmitError {
+    /// The first thing that went wrong.
+    pub cause: DeviceError,
+    /// The operation that was refused, or 0 if the failure belongs to no one operation.
+    pub position: usize,
+    /// Follows the work that was enqueued all the same. Its memory is in use until this is reached.
+    pub enqueued: Option<Event>,
+}
+
+/// An ordered queue of work on a device. Clones share it, and dropping the last one does not wait.
+#[derive(Clone)]
+pub struct Stream(Arc<Inner>);
+
+struct Inner {
+    raw: RawStream,
+    priority: Priority,
+    timeline: Arc<Timeline>,
+    issue: Mutex<Covered>,
+}
+
+/// The newest point of each other stream that this one is already ordered after.
+type Covered = SmallVec<[(StreamId, u64); 4]>;
+
+impl Stream {
+    pub(crate) fn new(driver: &Arc<Driver>, priority: Priority) -> Result<Self, DeviceError> {
+        driver.check()?;
+        let raw =
+            driver.backend().create_stream(priority).map_err(|fault| driver.observe(fault))?;
+        let timeline = Arc::new(Timeline::new(Arc::clone(driver)));
+        Ok(Self(Arc::new(Inner { raw, priority, timeline, issue: Mutex::default() })))
+    }
+
+    pub(crate) fn driver(&self) -> &Arc<Driver> {
+        &self.0.timeline.driver
+    }
+
+    /// The stream's name within this process.
+    pub fn id(&self) -> StreamId {
+        self.0.timeline.id
+    }
+
+    /// The backend's handle, for launching your own kernels. It lives as long as this stream.
+    pub fn raw(&self) -> RawStream {
+        self.0.raw
+    }
+
+    /// The priority that it was created with.
+    pub fn priority(&self) -> Priority {
+        self.0.priority
+    }
+
+    /// Whether any work on it is known to have failed.
+    pub fn has_failed(&self) -> bool {
+        self.0.timeline.has_failed() || self.driver().lost().is_some()
+    }
+
+    /// The newest event recorded on it.
+    pub fn tail(&self) -> Event {
+        self.event(self.0.timeline.recorded())
+    }
+
+    /// Whether every event recorded on it has been reached. It never blocks.
+    pub fn is_idle(&self) -> bool {
+        let timeline = &self.0.timeline;
+        let tail = timeline.recorded();
+        tail <= timeline.reached() || (timeline.poll(tail).is_some() && tail <= timeline.reached())
+    }
+
+    /// Whether the device itself can make this stream wait for `event`. If not, the host has to.
+    pub fn can_wait_for(&self, event: &Event) -> bool {
+        self.driver().info.platform == event.timeline.driver.info.platform
+    }
+
+    /// Makes later work on this stream wait for `after`.
+    pub fn wait_for(&self, after: &Frontier) -> Result<(), DeviceError> {
+        self.driver().check()?;
+        Ok(self.issue_waits(&mut self.0.issue.lock(), after)?)
+    }
+
+    /// Records an event that follows all work now on the stream, including work enqueued through [`raw`](Self::raw).
+    pub fn record(&self) -> Result<Event, SubmitError> {
+        self.submit_with(&Frontier::default(), || Ok(()))
+    }
+
+    /// Waits for `after`, runs `ops` and records one event.
+    ///
+    /// # Safety
+    /// Each operation meets [`Op`]'s rules, and its ranges stay valid and free of conflicting use until the
+    /// event, or [`SubmitError::enqueued`], [is reached](Event::is_reached).
+    pub unsafe fn submit(&self, after: &Frontier, ops: &[Op]) -> Result<Event, SubmitError> {
+        // SAFETY: the stream is live, and the caller vouches for the operations.
+        self.submit_with(after, || unsafe { self.driver().backend().enqueue(self.0.raw, ops) })
+    }
+
+    /// Waits for `after`, runs a closure on the host in stream order, and records one event.
+    ///
+    /// On CUDA the closure must not call the driver, and does not run once the device is lost.
+    pub fn run_on_host(
+        &self,
+        after: &Frontier,
+        code: impl FnOnce() + Send + 'static,
+    ) -> Result<Event, SubmitError> {
+        // Shared, so that a closure that never runs is dropped here, outside the issue lock.
+        let code = Arc::new(Mutex::new(Some(code)));
+        let queued = Arc::clone(&code);
+        let function = Box::new(move || {
+            let code = queued.lock().take();
+            code.into_iter().for_each(contain_panic);
+        });
+        self.submit_with(after, || {
+            // SAFETY: the stream is live.
+            let enqueued = unsafe { self.driver().backend().enqueue_host_fn(self.0.raw, function) };
+            enqueued.map_err(|fault| EnqueueFault { position: 0, fault })
+        })
+    }
+
+    fn submit_with(
+        &self,
+        after: &Frontier,
+        enqueue: impl FnOnce() -> Result<(), EnqueueFault>,
+    ) -> Result<Event, SubmitError> {
+        let (driver, timeline) = (self.driver(), &self.0.timeline);
+        let refused = |cause| SubmitError { cause, position: 0, enqueued: None };
+        driver.check().map_err(refused)?;
+        let recorded = timeline.recorded();
+        if recorded >= timeline.reached() + RETIRE_AFTER {
+            timeline.poll(recorded);
+        }
+        // Taken first: once work is enqueued, nothing must stand between it and its point.
+        let event = driver.take_event().map_err(|fault| refused(fault.into()))?;
+
+        let mut covered = self.0.issue.lock();
+        self.issue_waits(&mut covered, after).map_err(|fault| refused(fault.into()))?;
+        let enqueued =
+            enqueue().map_err(|EnqueueFault { position, fault }| (position, driver.observe(fault)));
+        let recorded = self.record_into(&event).map_err(|fault| (0, fault));
+        let point = self.event(timeline.push(event));
+        drop(covered);
+
+        match enqueued.and(recorded) {
+            Ok(()) => Ok(point),
+            Err((position, fault)) => {
+                timeline.mark_failed();
+                Err(SubmitError { cause: fault.into(), position, enqueued: Some(point) })
+            }
+        }
+    }
+
+    /// On return either the event is recorded or the device counts as lost, even if this reports a fault.
+    fn record_into(&self, event: &PooledEvent) -> Result<(), Fault> {
+        let driver = self.driver();
+        // SAFETY: both are live, and nobody else has the event yet.
+        let record = || unsafe { driver.backend().record(self.0.raw, event.raw) };
+        let Err(first) = record() else { return Ok(()) };
+        if !first.is_fatal() && (1..RECORD_ATTEMPTS).any(|_| record().is_ok()) {
+            return Err(first);
+        }
+        Err(driver.observe(first.into_fatal()))
+    }
+
+    fn issue_waits(&self, covered: &mut Covered, after: &Frontier) -> Result<(), Fault> {
+        for event in after.iter() {
+            let id = event.stream_id();
+            let ordered = id == self.id()
+                || covered.iter().any(|&(other, seq)| other == id && seq >= event.seq);
+            let pending = if ordered { None } else { event.timeline.pending_event(event.seq) };
+            self.driver().note_wait(pending.is_some());
+            let Some(pending) = pending else { continue };
+            // A lost device's newest event may never have been recorded.
+            if let Some(lost) = event.timeline.driver.lost() {
+                return Err(lost.clone());
+            }
+            if !self.can_wait_for(event) {
+                let (ours, theirs) = (&self.driver().info, &event.timeline.driver.info);
+                return Err(Fault::new(
+                    FaultKind::Failed,
+                    format!("{ours} cannot wait for an event of {theirs}"),
+                ));
+            }
+            // SAFETY: both are live, and a pending event of a healthy device has been recorded.
+            unsafe { self.driver().backend().wait(self.0.raw, pending.raw) }.map_err(|fault| {
+                self.0.timeline.mark_failed();
+                self.driver().observe(fault)
+            })?;
+            covered.retain(|(other, _)| *other != id);
+            if covered.len() == MAX_COVERED {
+                covered.remove(0);
+            }
+            covered.push((id, event.seq));
+        }
+        Ok(())
+    }
+
+    fn event(&self, seq: u64) -> Event {
+        Event { timeline: Arc::clone(&self.0.timeline), seq }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let driver = &self.timeline.driver;
+        if !driver.process.has_forked() {
+            // SAFETY: this was the stream's last handle.
+            driver.note_cleanup(unsafe { driver.backend().destroy_stream(self.raw) });
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {}", self.id(), self.driver().info)
+    }
+}

@@ -1,0 +1,340 @@
+//! A bounded set of streams to borrow.
+//!
+//! A stream is on lease, draining (returned with work on it) or idle. Only an idle one is lent exclusively.
+//! The lock is never held across a backend call: whoever finds no stream polls outside it and looks again.
+
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use crate::driver::Driver;
+use crate::runtime::{Mutex, Wakers, block_on};
+use crate::{Device, DeviceError, Frontier, Priority, Stream, StreamId};
+
+/// Lends streams and takes them back. Clones share the pool, and leases may outlive it.
+#[derive(Clone, Debug)]
+pub struct StreamPool(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    driver: Arc<Driver>,
+    limit: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// The most recently returned stream is last.
+    entries: Vec<Entry>,
+    /// The claims of streams that are being created.
+    creating: Vec<Claim>,
+    created: u64,
+    discarded: u64,
+    wakers: Wakers,
+}
+
+#[derive(Debug)]
+struct Entry {
+    stream: Stream,
+    leases: usize,
+    exclusive: bool,
+    /// Other streams' work that this one was lent to wait for.
+    stalled_by: Frontier,
+}
+
+/// What a borrower wants a stream for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Claim {
+    Exclusive,
+    Shared,
+    /// Shared, for work that has to wait for a producer.
+    Stalling,
+}
+
+/// What a [`StreamPool`] holds and has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StreamPoolStats {
+    /// The most streams that it may hold.
+    pub limit: usize,
+    /// The streams that it holds.
+    pub streams: usize,
+    /// Those that are on lease.
+    pub leased: usize,
+    /// Streams created so far.
+    pub created: u64,
+    /// Streams thrown away because they failed.
+    pub discarded: u64,
+}
+
+/// What a search of the pool came to.
+enum Found {
+    Stream(Stream),
+    /// Room for a new stream, perhaps made by evicting an idle one.
+    Room(Option<Entry>),
+}
+
+impl Entry {
+    fn is_free(&self) -> bool {
+        self.leases == 0 && self.stream.tail().is_reached() && !self.stream.has_failed()
+    }
+
+    fn is_shareable(&self, priority: Priority) -> bool {
+        !self.exclusive && self.stream.priority() == priority && !self.stream.has_failed()
+    }
+
+    fn lend(&mut self, claim: Claim) -> Stream {
+        self.leases += 1;
+        self.exclusive = claim == Claim::Exclusive;
+        self.stream.clone()
+    }
+}
+
+impl StreamPool {
+    /// An empty pool that will hold at most `limit` streams, and at least one.
+    pub fn new(device: &Device, limit: usize) -> Self {
+        Self::on(device.driver(), limit)
+    }
+
+    pub(crate) fn on(driver: &Arc<Driver>, limit: usize) -> Self {
+        Self(Arc::new(Inner {
+            driver: Arc::clone(driver),
+            limit: limit.max(1),
+            state: Mutex::default(),
+        }))
+    }
+
+    /// Borrows an idle stream that nobody else has. At the bound it waits for a returned stream to drain.
+    ///
+    /// # Errors
+    /// [`DeviceError::StreamsExhausted`] if all are on lease, since waiting for that might never end.
+    #[doc(alias = "BorrowStream")]
+    pub fn borrow(&self, priority: Priority) -> Result<StreamLease, DeviceError> {
+        loop {
+            if let Some(lease) = self.try_borrow(priority)? {
+                return Ok(lease);
+            }
+            block_on(poll_fn(|cx| self.poll_drained(cx)))?;
+        }
+    }
+
+    /// Like [`borrow`](Self::borrow), but gives `None` rather than wait or fail at the bound.
+    pub fn try_borrow(&self, priority: Priority) -> Result<Option<StreamLease>, DeviceError> {
+        self.take_idle(priority, Claim::Exclusive, &Frontier::default())
+    }
+
+    /// Borrows a stream, perhaps along with others, for work that must follow `after`. It never waits.
+    ///
+    /// Work behind other streams' unfinished work gets at most half of the pool and is never mixed with other
+    /// work, so a slow producer delays nobody else. `None` means: come back when `after` has been reached.
+    pub fn share(
+        &self,
+        priority: Priority,
+        after: &Frontier,
+    ) -> Result<Option<StreamLease>, DeviceError> {
+        self.0.driver.check()?;
+        let mut unreached = after.iter().filter(|event| !event.is_reached());
+        let Some(producer) = unreached.next().map(|event| event.stream_id()) else {
+            let idle = self.take_idle(priority, Claim::Shared, after)?;
+            return Ok(idle.or_else(|| self.join(priority, |entry| entry.stalled_by.is_reached())));
+        };
+        // On the producer's own stream the wait is free.
+        if unreached.next().is_none()
+            && let Some(lease) = self.join(priority, |entry| entry.stream.id() == producer)
+        {
+            return Ok(Some(lease));
+        }
+        self.take_idle(priority, Claim::Stalling, after)
+    }
+
+    /// Whether a stream of this pool was lent to wait for other work, which has not finished.
+    pub fn is_stalled(&self, stream: StreamId) -> bool {
+        let state = self.0.state.lock();
+        state
+            .entries
+            .iter()
+            .any(|entry| entry.stream.id() == stream && !entry.stalled_by.is_reached())
+    }
+
+    /// Follows all work so far on the pool's streams.
+    pub fn frontier(&self) -> Frontier {
+        let mut frontier = Frontier::default();
+        self.0.state.lock().entries.iter().for_each(|entry| frontier.insert(&entry.stream.tail()));
+        frontier
+    }
+
+    /// What the pool holds and has done.
+    pub fn stats(&self) -> StreamPoolStats {
+        let state = self.0.state.lock();
+        StreamPoolStats {
+            limit: self.0.limit,
+            streams: state.entries.len(),
+            leased: state.entries.iter().filter(|entry| entry.leases > 0).count(),
+            created: state.created,
+            discarded: state.discarded,
+        }
+    }
+
+    /// Shares the stream that was returned longest ago, which is the likeliest to finish first.
+    fn join(&self, priority: Priority, wanted: impl Fn(&Entry) -> bool) -> Option<StreamLease> {
+        let mut state = self.0.state.lock();
+        let entry =
+            state.entries.iter_mut().find(|entry| entry.is_shareable(priority) && wanted(entry))?;
+        Some(self.lease(entry.lend(Claim::Shared)))
+    }
+
+    fn take_idle(
+        &self,
+        priority: Priority,
+        claim: Claim,
+        after: &Frontier,
+    ) -> Result<Option<StreamLease>, DeviceError> {
+        self.0.driver.check()?;
+        let found = self.search(priority, claim, after, false).or_else(|| {
+            self.refresh();
+            self.search(priority, claim, after, true)
+        });
+        match found {
+            None => Ok(None),
+            Some(Found::Stream(stream)) => Ok(Some(self.lease(stream))),
+            Some(Found::Room(evicted)) => {
+                drop(evicted);
+                self.create(priority, claim, after).map(Some)
+            }
+        }
+    }
+
+    fn search(
+        &self,
+        priority: Priority,
+        claim: Claim,
+        after: &Frontier,
+        may_create: bool,
+    ) -> Option<Found> {
+        let state = &mut *self.0.state.lock();
+        if claim == Claim::Stalling {
+            let stalled =
+                state.entries.iter().filter(|entry| !entry.stalled_by.is_reached()).count();
+            if stalled + state.creating.iter().filter(|other| **other == claim).count()
+                >= self.0.limit / 2
+            {
+                return None;
+            }
+        }
+        let fits = |entry: &&mut Entry| entry.stream.priority() == priority && entry.is_free();
+        if let Some(entry) = state.entries.iter_mut().rfind(fits) {
+            entry.stalled_by.clone_from(after);
+            return Some(Found::Stream(entry.lend(claim)));
+        }
+        if !may_create {
+            return None;
+        }
+        let evicted = match state.entries.len() + state.creating.len() < self.0.limit {
+            true => None,
+            false => Some(state.entries.remove(state.entries.iter().position(Entry::is_free)?)),
+        };
+        state.creating.push(claim);
+        Some(Found::Room(evicted))
+    }
+
+    fn create(
+        &self,
+        priority: Priority,
+        claim: Claim,
+        after: &Frontier,
+    ) -> Result<StreamLease, DeviceError> {
+        let created = Stream::new(&self.0.driver, priority);
+        let mut state = self.0.state.lock();
+        if let Some(ours) = state.creating.iter().position(|other| *other == claim) {
+            state.creating.swap_remove(ours);
+        }
+        let lease = created.map(|stream| {
+            let mut entry =
+                Entry { stream, leases: 0, exclusive: false, stalled_by: after.clone() };
+            let lease = self.lease(entry.lend(claim));
+            state.entries.push(entry);
+            state.created += 1;
+            lease
+        });
+        let wakers = state.wakers.take();
+        drop(state);
+        wakers.wake();
+        lease
+    }
+
+    /// Learns which streams have drained, and discards those that failed.
+    fn refresh(&self) {
+        let mut unfinished = self.frontier();
+        self.0.state.lock().entries.iter().for_each(|entry| unfinished.merge(&entry.stalled_by));
+        unfinished.poll();
+        let mut state = self.0.state.lock();
+        let failed: Vec<_> =
+            state.entries.extract_if(.., |entry| entry.stream.has_failed()).collect();
+        state.discarded += failed.len() as u64;
+        drop(state);
+    }
+
+    fn poll_drained(&self, cx: &mut Context<'_>) -> Poll<Result<(), DeviceError>> {
+        let mut state = self.0.state.lock();
+        if state.entries.len() + state.creating.len() < self.0.limit {
+            return Poll::Ready(Ok(()));
+        }
+        state.wakers.register(cx.waker());
+        let returned = state.entries.iter().filter(|entry| entry.leases == 0);
+        let tails: Vec<_> = returned.map(|entry| entry.stream.tail()).collect();
+        drop(state);
+        if tails.is_empty() {
+            return Poll::Ready(Err(DeviceError::StreamsExhausted { limit: self.0.limit }));
+        }
+        if tails.iter().any(|tail| tail.poll_outcome(cx).is_ready()) {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    fn lease(&self, stream: Stream) -> StreamLease {
+        StreamLease { stream, pool: Arc::clone(&self.0) }
+    }
+}
+
+/// A borrowed stream. Dropping it never waits, and nobody borrows the stream again until its work is done.
+#[derive(Debug)]
+pub struct StreamLease {
+    stream: Stream,
+    pool: Arc<Inner>,
+}
+
+impl Deref for StreamLease {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.stream
+    }
+}
+
+impl Drop for StreamLease {
+    fn drop(&mut self) {
+        if self.pool.driver.process.has_forked() {
+            return;
+        }
+        let mut state = self.pool.state.lock();
+        let Some(ours) =
+            state.entries.iter().position(|entry| entry.stream.id() == self.stream.id())
+        else {
+            return;
+        };
+        let mut entry = state.entries.remove(ours);
+        entry.leases -= 1;
+        entry.exclusive = false;
+        if entry.stream.has_failed() {
+            state.discarded += 1;
+        } else {
+            state.entries.push(entry);
+        }
+        let wakers = state.wakers.take();
+        drop(state);
+        wakers.wake();
+    }
+}

@@ -1,0 +1,179 @@
+//! What a test backend has been asked, what it owes, and which call it is to fail.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::{Address, Fault, FaultKind, MemoryKind, Op};
+
+/// Something that a backend is asked to do, to be counted or failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Call {
+    /// Allocating device memory.
+    AllocateDevice,
+    /// Allocating pinned memory.
+    AllocatePinned,
+    /// Freeing either.
+    Free,
+    /// Creating a stream.
+    CreateStream,
+    /// Destroying a stream.
+    DestroyStream,
+    /// Creating an event.
+    CreateEvent,
+    /// Destroying an event.
+    DestroyEvent,
+    /// Enqueueing one [`Op`].
+    Enqueue,
+    /// Running one [`Op`]. Its fault comes late: the operation is accepted and skipped, and its event fails.
+    Execute,
+    /// Enqueueing a host closure.
+    HostFn,
+    /// Recording an event.
+    Record,
+    /// Making a stream wait for an event.
+    Wait,
+    /// Querying an event, or sleeping on it. Any fault here loses the device.
+    Poll,
+}
+
+impl Call {
+    /// Every kind of call, for sweeps.
+    pub const ALL: &[Self] = &[
+        Self::AllocateDevice,
+        Self::AllocatePinned,
+        Self::Free,
+        Self::CreateStream,
+        Self::DestroyStream,
+        Self::CreateEvent,
+        Self::DestroyEvent,
+        Self::Enqueue,
+        Self::Execute,
+        Self::HostFn,
+        Self::Record,
+        Self::Wait,
+        Self::Poll,
+    ];
+}
+
+/// What a [`TestBackend`](super::TestBackend) has seen.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Counters {
+    calls: HashMap<Call, u64>,
+    /// Bytes of all uploads.
+    pub bytes_uploaded: u64,
+    /// Bytes of all downloads.
+    pub bytes_downloaded: u64,
+    /// Device memory not yet freed.
+    pub live_device_bytes: usize,
+    /// Pinned memory not yet freed.
+    pub live_pinned_bytes: usize,
+    /// The most that `live_pinned_bytes` has been.
+    pub peak_pinned_bytes: usize,
+    /// Streams not yet destroyed.
+    pub live_streams: usize,
+    /// Events not yet destroyed.
+    pub live_events: usize,
+    /// Injected faults that have fired.
+    pub faults_injected: u64,
+}
+
+impl Counters {
+    /// How often a call was made, failed ones included.
+    pub fn calls(&self, call: Call) -> u64 {
+        self.calls.get(&call).copied().unwrap_or(0)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    pub counters: Counters,
+    pub lost: Option<Fault>,
+    /// The count of a call at which it fails.
+    injections: HashMap<(Call, u64), FaultKind>,
+    allocations: BTreeMap<Address, (MemoryKind, usize)>,
+}
+
+impl Ledger {
+    pub fn inject(&mut self, call: Call, nth: u64, kind: FaultKind) {
+        let kind = if call == Call::Poll { FaultKind::Lost } else { kind };
+        self.injections.insert((call, self.counters.calls(call).saturating_add(nth)), kind);
+    }
+
+    pub fn clear_injections(&mut self) {
+        self.injections.clear();
+    }
+
+    /// Counts a call, and gives the fault that is due on it.
+    pub fn count(&mut self, call: Call) -> Option<Fault> {
+        let count = self.counters.calls.entry(call).or_default();
+        *count += 1;
+        let kind = self.injections.remove(&(call, *count))?;
+        self.counters.faults_injected += 1;
+        Some(Fault::new(kind, format!("injected fault in {call:?}")))
+    }
+
+    /// Counts a call, and fails it if a fault is due or the device is lost.
+    pub fn enter(&mut self, call: Call) -> Result<(), Fault> {
+        let due = self.count(call);
+        self.lost.clone().or(due).map_or(Ok(()), |fault| Err(self.raise(fault)))
+    }
+
+    pub fn raise(&mut self, fault: Fault) -> Fault {
+        if fault.is_fatal() { self.lost.get_or_insert(fault).clone() } else { fault }
+    }
+
+    pub fn allocated(&mut self, kind: MemoryKind, start: Address, len: usize) {
+        self.allocations.insert(start, (kind, len));
+        *self.live_bytes(kind) += len;
+        self.counters.peak_pinned_bytes =
+            self.counters.peak_pinned_bytes.max(self.counters.live_pinned_bytes);
+    }
+
+    pub fn freed(&mut self, start: Address) {
+        if let Some((kind, len)) = self.allocations.remove(&start) {
+            *self.live_bytes(kind) -= len;
+        }
+    }
+
+    fn live_bytes(&mut self, kind: MemoryKind) -> &mut usize {
+        match kind {
+            MemoryKind::Device => &mut self.counters.live_device_bytes,
+            _ => &mut self.counters.live_pinned_bytes,
+        }
+    }
+
+    /// Counts an operation's bytes, and refuses one that is empty or leaves the memory that it may use.
+    pub fn admit(&mut self, op: Op) -> Result<(), Fault> {
+        use MemoryKind::{Device, PinnedHost};
+        let within = |kind, start: Address, len| {
+            let found = self.allocations.range(..=start).next_back();
+            len > 0
+                && found.is_some_and(|(base, &(of, size))| {
+                    of == kind && start.offset(len) <= base.offset(size)
+                })
+        };
+        let valid = match op {
+            Op::Upload { from, to, len } => {
+                within(PinnedHost, from, len) && within(Device, to, len)
+            }
+            Op::Download { from, to, len } => {
+                within(Device, from, len) && within(PinnedHost, to, len)
+            }
+            Op::Copy { from, to, len } => within(Device, from, len) && within(Device, to, len),
+            Op::Fill { to, len, .. } => within(Device, to, len),
+        };
+        match op {
+            _ if !valid => {
+                return Err(Fault::new(
+                    FaultKind::Failed,
+                    format!("{op:x?} is empty or out of bounds"),
+                ));
+            }
+            Op::Upload { len, .. } => self.counters.bytes_uploaded += len as u64,
+            Op::Download { len, .. } => self.counters.bytes_downloaded += len as u64,
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! How far one stream has got.
+//!
+//! Points are numbered from 1 and retired in order, by whichever thread asks. `reached` moves only when the
+//! backend has said that the work has stopped, so on a lost device it stands still and memory stays quarantined.
+//! The waiter thread runs only while somebody has left a waker. No backend call is made under the lock.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::task::Waker;
+
+use crate::driver::{Driver, PooledEvent};
+use crate::runtime::{Mutex, Wakers, WorkQueue};
+use crate::{Fault, FaultKind, StreamId};
+
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    pub id: StreamId,
+    pub driver: Arc<Driver>,
+    recorded: AtomicU64,
+    reached: AtomicU64,
+    failed: AtomicBool,
+    state: Mutex<State>,
+    waiter: WorkQueue,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// The points after `reached`, oldest first.
+    pending: VecDeque<Mark>,
+    /// The points whose work failed, in order.
+    faults: Vec<(u64, Fault)>,
+    /// The newest point that has a waker, while the waiter thread is on duty.
+    watched: Option<u64>,
+}
+
+#[derive(Debug)]
+struct Mark {
+    event: Arc<PooledEvent>,
+    wakers: Wakers,
+}
+
+impl Timeline {
+    pub fn new(driver: Arc<Driver>) -> Self {
+        Self {
+            id: StreamId::next(),
+            driver,
+            recorded: 0.into(),
+            reached: 0.into(),
+            failed: false.into(),
+            state: Mutex::default(),
+            waiter: WorkQueue::new("bufferry-waiter"),
+        }
+    }
+
+    pub fn recorded(&self) -> u64 {
+        self.recorded.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub fn reached(&self) -> u64 {
+        self.reached.load(Ordering::Acquire)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Acquire)
+    }
+
+    pub fn mark_failed(&self) {
+        self.failed.store(true, Ordering::Release);
+    }
+
+    /// Adds a point. The caller holds the stream's issue lock.
+    pub fn push(&self, event: PooledEvent) -> u64 {
+        let mut state = self.state.lock();
+        state.pending.push_back(Mark { event: Arc::new(event), wakers: Wakers::default() });
+        self.recorded.fetch_add(1, Ordering::AcqRel) + 1
+    }
+
+    /// What is known of a point without asking the backend.
+    pub fn outcome(&self, seq: u64) -> Option<Result<(), Fault>> {
+        if self.driver.process.has_forked() {
+            return Some(Err(Fault::new(
+                FaultKind::Lost,
+                "it belongs to the parent of this forked process",
+            )));
+        }
+        if seq > self.reached() {
+            return self.driver.lost().cloned().map(Err);
+        }
+        if !self.has_failed() {
+            return Some(Ok(()));
+        }
+        let faults = &self.state.lock().faults;
+        Some(
+            faults
+                .binary_search_by_key(&seq, |(at, _)| *at)
+                .map_or(Ok(()), |found| Err(faults[found].1.clone())),
+        )
+    }
+
+    /// The backend's event for a point, until it is retired.
+    pub fn pending_event(&self, seq: u64) -> Option<Arc<PooledEvent>> {
+        let state = self.state.lock();
+        state.pending.get(self.position(seq)?).map(|mark| Arc::clone(&mark.event))
+    }
+
+    /// Where a point stands in `pending`. The caller holds the lock.
+    fn position(&self, seq: u64) -> Option<usize> {
+        seq.checked_sub(self.reached() + 1).map(|position| position as usize)
+    }
+
+    /// Retires the points up to `seq` that have been reached, and gives its outcome if that is now known.
+    pub fn poll(&self, seq: u64) -> Option<Result<(), Fault>> {
+        // SAFETY: a pending event has been recorded, and the reference keeps it out of the pool.
+        self.advance(seq, |event| unsafe { self.driver.backend().query(event.raw) })
+    }
+
+    /// Sleeps in the backend until `seq` has an outcome.
+    pub fn wait(&self, seq: u64) -> Result<(), Fault> {
+        loop {
+            let sleep = |event: &PooledEvent| {
+                // SAFETY: as in `poll`.
+                unsafe { self.driver.backend().synchronize(event.raw) }.map(|()| true)
+            };
+            if let Some(outcome) = self.advance(seq, sleep) {
+                return outcome;
+            }
+        }
+    }
+
+    fn advance(
+        &self,
+        seq: u64,
+        ask: impl Fn(&PooledEvent) -> Result<bool, Fault>,
+    ) -> Option<Result<(), Fault>> {
+        loop {
+            let oldest = self.reached() + 1;
+            if let Some(outcome) = self.outcome(seq) {
+                return Some(outcome);
+            }
+            let Some(event) = self.pending_event(oldest) else { continue };
+            match ask(&event) {
+                Ok(false) => return None,
+                Ok(true) => self.retire(oldest, None),
+                Err(fault) if fault.is_fatal() => _ = self.driver.observe(fault),
+                Err(fault) => self.retire(oldest, Some(fault)),
+            }
+        }
+    }
+
+    fn retire(&self, seq: u64, fault: Option<Fault>) {
+        let mut state = self.state.lock();
+        if self.reached() >= seq {
+            return;
+        }
+        if let Some(fault) = fault {
+            state.faults.push((seq, fault));
+            self.mark_failed();
+        }
+        let mark = state.pending.pop_front();
+        self.reached.store(seq, Ordering::Release);
+        drop(state);
+        if let Some(Mark { event, wakers }) = mark {
+            drop(event);
+            wakers.wake();
+        }
+    }
+
+    /// Wakes `waker` when `seq` has an outcome, which may be at once.
+    pub fn watch(self: &Arc<Self>, seq: u64, waker: &Waker) {
+        let mut state = self.state.lock();
+        let Some(mark) = self.position(seq).and_then(|position| state.pending.get_mut(position))
+        else {
+            drop(state);
+            return waker.wake_by_ref();
+        };
+        mark.wakers.register(waker);
+        let on_duty = state.watched.is_some();
+        state.watched = state.watched.max(Some(seq));
+        drop(state);
+        if !on_duty {
+            let timeline = Arc::clone(self);
+            self.waiter.push(move || timeline.serve_watchers());
+        }
+    }
+
+    fn serve_watchers(&self) {
+        let mut state = self.state.lock();
+        while let Some(seq) =
+            state.watched.filter(|seq| *seq > self.reached() && self.driver.lost().is_none())
+        {
+            drop(state);
+            _ = self.wait(seq);
+            state = self.state.lock();
+        }
+        state.watched = None;
+        // Only a lost device leaves wakers behind.
+        let stranded: Vec<_> = match self.driver.lost() {
+            Some(_) => state.pending.iter_mut().map(|mark| mark.wakers.take()).collect(),
+            None => Vec::new(),
+        };
+        drop(state);
+        stranded.into_iter().for_each(Wakers::wake);
+    }
+}
