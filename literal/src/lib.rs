@@ -1,3 +1,48 @@
 //! Host-side values of XLA shapes, and the engine that changes their layout.
+//!
+//! | Type | Memory | Use |
+//! |---|---|---|
+//! | [`Literal`] | borrowed | a source |
+//! | [`LiteralMut`] | borrowed exclusively | a destination |
+//! | [`OwnedLiteral`] | one block of [`HostMemory`] | either |
+//!
+//! All three pair a host shape with one run of bytes for each of the shape's leaves.
+//!
+//! ```
+//! use bufferry_literal::{Literal, OwnedLiteral};
+//!
+//! let weights = [1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0];
+//! let input = Literal::tuple([Literal::array(&weights, [2, 3])?, Literal::scalar(&7u32)])?;
+//! assert_eq!(input.shape().to_string(), "(f32[2,3]{1,0}, u32[])");
+//!
+//! let mut copy = OwnedLiteral::from_literal(&input)?;
+//! assert_eq!(copy, input);
+//! copy.set(&[0], &[1, 2], 0.5f32)?;
+//! assert_eq!(copy.to_vec::<f32>(&[0])?, [1.0, 2.0, 3.0, 4.0, 5.0, 0.5]);
+//! # Ok::<(), bufferry_literal::LiteralError>(())
+//! ```
 
+mod access;
+mod check;
+mod compare;
+mod copy;
+mod element;
+mod error;
+mod grid;
+mod leaf;
+mod literal;
+mod literal_mut;
+mod memory;
+mod owned;
 pub mod relayout;
+mod strides;
+mod table;
+
+pub use element::Element;
+pub use error::{LeafError, LiteralError};
+pub use leaf::{Leaf, LeafMut};
+pub use literal::Literal;
+pub use literal_mut::LiteralMut;
+pub use memory::HostMemory;
+pub use owned::OwnedLiteral;
+pub use strides::Strides;

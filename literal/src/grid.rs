@@ -1,0 +1,110 @@
+//! The positions of an array's elements in its bytes, in logical row-major order.
+
+use std::ops::Range;
+
+use bufferry_shape::ArrayShape;
+use smallvec::SmallVec;
+
+use crate::{Leaf, LeafError, Strides, check};
+
+/// The elements within an array's current sizes.
+///
+/// Offsets wrap: the stride of a dimension of size 1 may be anything, and is added and taken off
+/// again. Every offset that names an element is in bounds once the strides have been checked.
+pub(crate) struct Grid {
+    sizes: SmallVec<[usize; 4]>,
+    strides: Strides,
+    width: usize,
+}
+
+/// The elements whose indices differ only in the last dimension.
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
+    start: usize,
+    stride: isize,
+    length: usize,
+    width: usize,
+}
+
+impl Grid {
+    pub(crate) fn at_bounds(array: &ArrayShape, strides: Option<&Strides>) -> Self {
+        Self {
+            sizes: SmallVec::from_slice(array.dimensions()),
+            strides: strides.cloned().unwrap_or_else(|| Strides::dense(array)),
+            width: array.element_type().byte_width(),
+        }
+    }
+
+    /// The grid of `leaf` within its dynamic sizes, which anyone may have written.
+    pub(crate) fn of(array: &ArrayShape, leaf: &Leaf<'_>) -> Result<Self, LeafError> {
+        let grid = Self::at_bounds(array, leaf.strides());
+        let Some(sizes) = leaf.dynamic_sizes() else { return Ok(grid) };
+        check::dynamic_sizes(array, sizes)?;
+        Ok(Self { sizes: sizes.iter().map(|&size| size as usize).collect(), ..grid })
+    }
+
+    pub(crate) fn sizes(&self) -> &[usize] {
+        &self.sizes
+    }
+
+    pub(crate) fn element_count(&self) -> usize {
+        if self.sizes.contains(&0) { 0 } else { self.sizes.iter().product() }
+    }
+
+    /// The bytes of the element at a multi-index.
+    pub(crate) fn element(&self, element: &[usize]) -> Result<Range<usize>, LeafError> {
+        let inside = element.iter().zip(&self.sizes).all(|(index, size)| index < size);
+        if !inside || element.len() != self.sizes.len() {
+            let sizes = self.sizes().into();
+            return Err(LeafError::NoSuchElement { element: element.into(), sizes });
+        }
+        let steps = element.iter().zip(self.strides.byte_strides());
+        let start = steps.fold(self.strides.origin(), |at, (&by, &stride)| step(at, by, stride));
+        Ok(start..start + self.width)
+    }
+
+    /// Every row, in order. A scalar is one row of one element.
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Row> {
+        let strides = self.strides.byte_strides();
+        let length = self.sizes.last().copied().unwrap_or(1);
+        let stride = strides.last().copied().unwrap_or(0);
+        let mut outer = SmallVec::<[usize; 4]>::from_elem(0, self.sizes.len().saturating_sub(1));
+        let mut next = self.strides.origin();
+        (0..self.element_count() / length.max(1)).map(move |_| {
+            let row = Row { start: next, stride, length, width: self.width };
+            for (dimension, index) in outer.iter_mut().enumerate().rev() {
+                *index += 1;
+                next = step(next, 1, strides[dimension]);
+                if *index < self.sizes[dimension] {
+                    break;
+                }
+                next = step(next, *index, strides[dimension].wrapping_neg());
+                *index = 0;
+            }
+            row
+        })
+    }
+}
+
+impl Row {
+    /// The bytes of each element.
+    #[inline]
+    pub(crate) fn elements(self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.length).map(move |index| {
+            let start = step(self.start, index, self.stride);
+            start..start + self.width
+        })
+    }
+
+    /// The bytes of all elements, if they follow each other.
+    #[inline]
+    pub(crate) fn contiguous(self) -> Option<Range<usize>> {
+        (self.stride == self.width as isize)
+            .then(|| self.start..self.start + self.length * self.width)
+    }
+}
+
+#[inline]
+fn step(offset: usize, count: usize, stride: isize) -> usize {
+    offset.wrapping_add(count.wrapping_mul(stride as usize))
+}

@@ -1,0 +1,120 @@
+//! Where the elements of a host array lie when it is not dense.
+
+use bufferry_shape::ArrayShape;
+use smallvec::SmallVec;
+
+use crate::LeafError;
+use crate::grid::Grid;
+
+/// Where the elements of a host array lie in a slice of bytes.
+///
+/// Element `[i, j]` starts at byte `origin + i * byte_strides[0] + j * byte_strides[1]`, whatever
+/// the shape's dimension order. Strides may be negative or unaligned. In a source they may also be
+/// zero, or make elements overlap.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Strides {
+    origin: usize,
+    byte_strides: SmallVec<[isize; 4]>,
+}
+
+impl Strides {
+    /// Strides in bytes, one a dimension, from the element at byte `origin`.
+    /// They are checked when a literal takes them.
+    pub fn new(origin: usize, byte_strides: impl AsRef<[isize]>) -> Self {
+        Self { origin, byte_strides: SmallVec::from_slice(byte_strides.as_ref()) }
+    }
+
+    /// The strides of a dense host array in its dimension order. Those of an empty array are 0.
+    pub fn dense(array: &ArrayShape) -> Self {
+        let mut byte_strides = SmallVec::from_elem(0, array.rank());
+        if array.element_count() > 0 {
+            let mut stride = array.element_type().byte_width();
+            for &dimension in array.layout().minor_to_major() {
+                byte_strides[dimension] = stride as isize;
+                stride *= array.dimensions()[dimension];
+            }
+        }
+        Self { origin: 0, byte_strides }
+    }
+
+    /// The byte at which the element whose indices are all 0 starts.
+    #[inline]
+    pub fn origin(&self) -> usize {
+        self.origin
+    }
+
+    /// The distance in bytes between neighbours, for each dimension.
+    #[inline]
+    pub fn byte_strides(&self) -> &[isize] {
+        &self.byte_strides
+    }
+
+    /// Checks that every element of `array` lies in a slice of `length` bytes.
+    pub(crate) fn check_bounds(&self, array: &ArrayShape, length: usize) -> Result<(), LeafError> {
+        if self.byte_strides.len() != array.rank() {
+            let given = self.byte_strides.len();
+            return Err(LeafError::StrideCount { expected: array.rank(), given });
+        }
+        let (start, end) = self.reach(array);
+        if start >= 0 && end <= length as i128 {
+            return Ok(());
+        }
+        let saturate = |byte: i128| byte.clamp(isize::MIN as i128, isize::MAX as i128) as isize;
+        Err(LeafError::StridesOutOfBounds { start: saturate(start), end: saturate(end), length })
+    }
+
+    /// The lowest byte of any element, and one past the highest.
+    fn reach(&self, array: &ArrayShape) -> (i128, i128) {
+        let (mut start, mut end) = (self.origin as i128, self.origin as i128);
+        if array.element_count() > 0 {
+            // The steps sum to less than the element count, so this stays below 2^127.
+            for (&size, &stride) in array.dimensions().iter().zip(&self.byte_strides) {
+                let distance = (size - 1) as i128 * stride as i128;
+                start += distance.min(0);
+                end += distance.max(0);
+            }
+            end += array.element_type().byte_width() as i128;
+        }
+        (start, end)
+    }
+
+    /// Checks that no two elements share a byte. The bounds must have been checked.
+    pub(crate) fn check_disjoint(&self, array: &ArrayShape) -> Result<(), LeafError> {
+        if array.element_count() == 0 || self.nests(array) || self.interleaves(array) {
+            Ok(())
+        } else {
+            Err(LeafError::OverlappingStrides)
+        }
+    }
+
+    /// Whether each stride steps over all that the smaller ones span, as in any sliced array.
+    fn nests(&self, array: &ArrayShape) -> bool {
+        let steps = self.byte_strides.iter().map(|stride| stride.unsigned_abs());
+        let mut steps: SmallVec<[(usize, usize); 8]> =
+            steps.zip(array.dimensions().iter().copied()).filter(|&(_, size)| size > 1).collect();
+        steps.sort_unstable();
+        let mut span = array.element_type().byte_width();
+        steps.into_iter().all(|(stride, size)| {
+            let clears = stride >= span;
+            span += stride * (size - 1);
+            clears
+        })
+    }
+
+    /// Whether elements are disjoint although strides do not nest. No formula decides this, so it
+    /// marks each byte, in time and memory that the slice's length bounds.
+    fn interleaves(&self, array: &ArrayShape) -> bool {
+        let (start, end) = self.reach(array);
+        let (start, span) = (start as usize, (end - start) as usize);
+        let mut taken = Vec::<u8>::new();
+        if array.host_byte_size() > span || taken.try_reserve_exact(span.div_ceil(8)).is_err() {
+            return false;
+        }
+        taken.resize(span.div_ceil(8), 0);
+        let grid = Grid::at_bounds(array, Some(self));
+        grid.rows().flat_map(|row| row.elements()).flatten().all(|byte| {
+            let (slot, bit) = (&mut taken[(byte - start) / 8], 1 << ((byte - start) % 8));
+            std::mem::replace(slot, *slot | bit) & bit == 0
+        })
+    }
+}
