@@ -35,6 +35,8 @@ mod literal_mut;
 mod memory;
 mod owned;
 pub mod relayout;
+#[cfg(feature = "safetensors")]
+mod safetensors;
 mod strides;
 mod table;
 
@@ -45,4 +47,6 @@ pub use literal::Literal;
 pub use literal_mut::LiteralMut;
 pub use memory::HostMemory;
 pub use owned::OwnedLiteral;
+#[cfg(feature = "safetensors")]
+pub use safetensors::{Safetensors, SafetensorsError};
 pub use strides::Strides;
