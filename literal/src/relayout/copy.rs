@@ -1,23 +1,88 @@
 //! Plain copies, which use threads and streaming stores where those pay.
 
 use super::Workers;
+use super::kernels::{LINE, Lookahead};
+use super::tuning::{Runner, Tuning};
 
-/// Copies `src` to `dst` as fast as the machine allows.
+/// Below this, both sides are likely in the caller's own cache, where nothing beats `memcpy`.
+const SHARE_FROM: usize = 2 << 20;
+/// Below this, the fence after streaming stores costs more than they save.
+const STREAM_FROM: usize = 64 << 10;
+
+/// Copies `src` to `dst`: with `memcpy` when small, and on several threads and past the cache when
+/// large.
 ///
 /// # Panics
 ///
 /// If the lengths differ, as [`slice::copy_from_slice`] does.
 #[inline]
-pub fn copy(dst: &mut [u8], src: &[u8], _workers: &Workers) {
-    dst.copy_from_slice(src);
+pub fn copy(dst: &mut [u8], src: &[u8], workers: &Workers) {
+    if src.len() < SHARE_FROM {
+        dst.copy_from_slice(src);
+    } else {
+        copy_large(dst, src, workers, false);
+    }
 }
 
-/// Like [`copy`], for a destination that the CPU will not read soon, such as a staging chunk.
+/// Like [`copy()`], for a destination that the CPU will not read soon, such as a staging chunk or
+/// one part of a large array.
 ///
 /// # Panics
 ///
 /// If the lengths differ.
 #[inline]
-pub fn copy_streaming(dst: &mut [u8], src: &[u8], _workers: &Workers) {
-    dst.copy_from_slice(src);
+pub fn copy_streaming(dst: &mut [u8], src: &[u8], workers: &Workers) {
+    if src.len() < STREAM_FROM {
+        dst.copy_from_slice(src);
+    } else {
+        copy_large(dst, src, workers, true);
+    }
+}
+
+fn copy_large(dst: &mut [u8], src: &[u8], workers: &Workers, cold: bool) {
+    assert_eq!(dst.len(), src.len(), "the two sides of a copy differ in length");
+    let tuning = &Tuning::native();
+    let runner = Runner { tuning, workers, stream: cold || src.len() >= tuning.stream_from };
+    // SAFETY: the slices are equally long, and cannot overlap.
+    unsafe { copy_bytes(Ends { src: src.as_ptr(), dst: dst.as_mut_ptr() }, src.len(), runner) }
+}
+
+/// The two addresses of a copy, in a form that its tasks can share.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ends {
+    pub src: *const u8,
+    pub dst: *mut u8,
+}
+
+// SAFETY: these are only addresses. Code that uses them shows that its tasks do not conflict.
+unsafe impl Sync for Ends {}
+
+impl Ends {
+    #[inline]
+    pub fn offset(self, src: isize, dst: isize) -> Self {
+        Self { src: self.src.wrapping_offset(src), dst: self.dst.wrapping_offset(dst) }
+    }
+}
+
+/// Copies `len` bytes.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub(super) unsafe fn copy_bytes(ends: Ends, len: usize, runner: Runner) {
+    // Tasks meet at the destination's line boundaries, so that no two write one line.
+    let skew = ends.dst.addr() % LINE;
+    runner.share((skew + len).div_ceil(LINE), len, |lines| {
+        let [start, end] =
+            [lines.start, lines.end].map(|l| (l * LINE).saturating_sub(skew).min(len));
+        let Ends { src, dst } = ends.offset(start as isize, start as isize);
+        // SAFETY: tasks have disjoint parts of `0..len`, and `share` fences.
+        unsafe {
+            if runner.stream {
+                (runner.tuning.kernels.stream)(src, dst, end - start, &mut Lookahead::idle());
+            } else {
+                std::ptr::copy_nonoverlapping(src, dst, end - start);
+            }
+        }
+    });
 }

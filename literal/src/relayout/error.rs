@@ -1,0 +1,68 @@
+//! Why a plan cannot be made or run.
+
+use std::ops::Range;
+
+use bufferry_shape::{ArrayShape, ShapeError};
+
+/// Why a [`Plan`](super::Plan) cannot be made or run. Nothing has been written.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RelayoutError {
+    /// No device holds arrays of this form.
+    #[error(transparent)]
+    Shape(Box<ShapeError>),
+    /// The two sides differ in more than their layouts.
+    #[error("host array {host} and device array {device} differ in element type or dimensions")]
+    Incompatible {
+        /// The host's shape.
+        host: Box<ArrayShape>,
+        /// The device's shape.
+        device: Box<ArrayShape>,
+    },
+    /// The host's layout is more than a dimension order.
+    #[error("host array {host} has layout attributes, but a host layout is only a dimension order")]
+    HostLayout {
+        /// The host's shape.
+        host: Box<ArrayShape>,
+    },
+    /// There is not one stride for each dimension.
+    #[error("{strides} strides were given for an array of rank {rank}")]
+    StrideCount {
+        /// The number of strides.
+        strides: usize,
+        /// The number of dimensions.
+        rank: usize,
+    },
+    /// The strides place an element where no slice can hold it.
+    #[error("the strides reach before the start of the host slice, or past isize::MAX bytes")]
+    StridesOutOfRange,
+    /// The strides cannot be written through.
+    #[error("the strides of a destination make its elements overlap")]
+    OverlappingDestination,
+    /// The host slice ends before the array does.
+    #[error("the host slice has {actual} bytes, but the array needs {needed}")]
+    HostTooShort {
+        /// The end of the last element.
+        needed: usize,
+        /// The length of the slice.
+        actual: usize,
+    },
+    /// The range is reversed, passes the end, or cuts an element.
+    #[error("{range:?} is not a range of whole {width}-byte elements within {len} device bytes")]
+    Range {
+        /// The range that was asked for.
+        range: Range<usize>,
+        /// The bytes of an element.
+        width: usize,
+        /// The length of the device payload.
+        len: usize,
+    },
+    /// The slice of device bytes is not as long as its range.
+    #[error("the chunk has {actual} bytes, but its range has {expected}")]
+    ChunkLength {
+        /// The length of the range.
+        expected: usize,
+        /// The length of the slice.
+        actual: usize,
+    },
+}

@@ -1,0 +1,128 @@
+//! The innermost loops, written once over [`vector::Vector`] and compiled for each instruction set.
+
+mod bits;
+mod lookahead;
+mod moves;
+mod portable;
+mod transpose;
+mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub(super) use lookahead::Lookahead;
+pub(super) use moves::STRIDED;
+pub(super) use transpose::suits_vectors;
+
+/// Bytes in a cache line.
+pub(super) const LINE: usize = 64;
+
+/// One loop of a strided copy. Strides are in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Loop {
+    pub extent: usize,
+    pub src: isize,
+    pub dst: isize,
+}
+
+impl Loop {
+    pub const ONCE: Self = Self { extent: 1, src: 0, dst: 0 };
+}
+
+/// The two innermost loops of a strided copy.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plane {
+    pub src: *const u8,
+    pub dst: *mut u8,
+    pub inner: Loop,
+    pub outer: Loop,
+}
+
+/// Copies a plane. Its elements must be readable at `src` and writable at `dst`, the two sides
+/// must not overlap, and its strides must be of the form that the kernel names.
+pub(super) type PlaneKernel = unsafe fn(&Plane, &mut Lookahead);
+
+/// Packs or unpacks `(src, dst, packed bytes, bypass the cache)`. Both sides must be valid for that
+/// many bytes and their elements, and must not overlap.
+pub(super) type BitsKernel = unsafe fn(*const u8, *mut u8, usize, bool);
+
+/// The kernels of one instruction set. Only sets that this CPU can run are handed out.
+///
+/// A thread that has bypassed the cache must call [`fence`] before the bytes are used.
+#[derive(Debug)]
+pub(super) struct Kernels {
+    /// By log2 of the element width. `inner` is dense in `dst`, and `outer` in `src`.
+    pub transpose: [PlaneKernel; 5],
+    /// `inner` is dense on both sides.
+    pub runs: PlaneKernel,
+    /// `copy_nonoverlapping`, but whole lines bypass the cache.
+    pub stream: unsafe fn(*const u8, *mut u8, usize, &mut Lookahead),
+    /// By log2 of the bits in an element.
+    pub pack: [BitsKernel; 3],
+    /// By log2 of the bits in an element.
+    pub unpack: [BitsKernel; 3],
+}
+
+impl Kernels {
+    /// Every set that this CPU can run, fastest first.
+    pub fn available() -> impl Iterator<Item = &'static Self> {
+        #[cfg(target_arch = "x86_64")]
+        let native = x86::available();
+        #[cfg(not(target_arch = "x86_64"))]
+        let native = std::iter::empty();
+        native.chain([&portable::KERNELS])
+    }
+
+    pub fn best() -> &'static Self {
+        Self::available().next().unwrap_or(&portable::KERNELS)
+    }
+}
+
+/// Orders this thread's streaming stores before whatever it does next.
+pub(super) fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+/// The [`Kernels`] for a vector type, compiled with the given target features.
+macro_rules! kernels {
+    ($vector:ty $(, $features:literal)?) => {{
+        use $crate::relayout::kernels::{Kernels, Lookahead, Plane, bits, moves, transpose};
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn tiles<const W: usize, const N: usize>(plane: &Plane, ahead: &mut Lookahead) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { transpose::transpose::<$vector, W, N>(*plane, ahead) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn runs(plane: &Plane, ahead: &mut Lookahead) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { moves::runs(*plane, ahead) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn stream(src: *const u8, dst: *mut u8, len: usize, ahead: &mut Lookahead) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { moves::stream::<$vector>(src, dst, len, ahead) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn pack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, stream: bool) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { bits::pack::<$vector, N>(src, dst, len, stream) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn unpack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, stream: bool) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { bits::unpack::<$vector, N>(src, dst, len, stream) }
+        }
+        Kernels {
+            transpose: [tiles::<1, 16>, tiles::<2, 8>, tiles::<4, 4>, tiles::<8, 2>, tiles::<16, 1>],
+            runs,
+            stream,
+            pack: [pack::<8>, pack::<4>, pack::<2>],
+            unpack: [unpack::<8>, unpack::<4>, unpack::<2>],
+        }
+    }};
+}
+use kernels;

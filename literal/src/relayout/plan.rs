@@ -1,0 +1,212 @@
+//! The checked, safe face of the engine.
+
+use std::ops::Range;
+
+use bufferry_shape::ArrayShape;
+
+use super::grid::Grid;
+use super::host::HostView;
+use super::kernels::LINE;
+use super::pass::{Direction, Pass};
+use super::tiling::Tiling;
+use super::tuning::{Runner, Tuning};
+use super::{RelayoutError, Workers};
+use crate::Strides;
+
+/// How to convert between one host array and the payload of one device array.
+///
+/// On the host each element takes whole bytes, and is placed by a dimension order or by
+/// [`Strides`]. The device's layout may also have tiles, `E(n)` and `L(n)`. A dynamic array is
+/// treated at its bounds, and its sizes are no part of the payload.
+#[derive(Debug)]
+#[doc(alias = "TransposePlan")]
+pub struct Plan {
+    pub(super) host: HostView,
+    pub(super) tiling: Tiling,
+    /// `None` if the layout can only be walked slot by slot.
+    pub(super) grid: Option<Grid>,
+    /// The bytes of an element on the host.
+    pub(super) width: usize,
+    /// Elements in a device byte if they are packed, and otherwise 1.
+    pub(super) per_byte: usize,
+    /// The slots before the tail padding.
+    pub(super) tiled_slots: usize,
+    /// How many leading slots are known to be adjacent on the host too.
+    pub(super) dense_slots: usize,
+    device_len: usize,
+    tuning: Tuning,
+}
+
+impl Plan {
+    /// Plans for two arrays of the same type and dimensions.
+    ///
+    /// `host` must have no layout attributes. `strides`, if given, replace its dimension order.
+    pub fn new(
+        host: &ArrayShape,
+        strides: Option<&Strides>,
+        device: &ArrayShape,
+    ) -> Result<Self, RelayoutError> {
+        device.check_transferable().map_err(|error| RelayoutError::Shape(error.into()))?;
+        if !host.is_compatible(device) {
+            let (host, device) = (host.clone().into(), device.clone().into());
+            return Err(RelayoutError::Incompatible { host, device });
+        }
+        if !host.layout().is_order_only() {
+            return Err(RelayoutError::HostLayout { host: host.clone().into() });
+        }
+        let host = HostView::new(host, strides)?;
+        let width = device.element_type().byte_width();
+        let is_empty = device.element_count() == 0;
+        let tiling = if is_empty { Tiling::default() } else { Tiling::new(device) };
+        let grid = if is_empty { None } else { Grid::new(&tiling, host.strides.byte_strides()) };
+        Ok(Self {
+            width,
+            per_byte: (8 / device.device_element_bits() as usize).max(1),
+            tiled_slots: if is_empty { 0 } else { tiling.slots() },
+            dense_slots: grid.as_ref().and_then(|grid| grid.dense_prefix(width)).unwrap_or(0),
+            device_len: device.payload_byte_size(),
+            tuning: Tuning::native(),
+            host,
+            tiling,
+            grid,
+        })
+    }
+
+    #[cfg(test)]
+    pub(super) fn with_tuning(self, tuning: Tuning) -> Self {
+        Self { tuning, ..self }
+    }
+
+    /// Whether the payload is just the first [`device_len`](Self::device_len) bytes of the host
+    /// slice, so that a plain copy or a DMA can stand in for this plan.
+    #[inline]
+    pub fn is_copy(&self) -> bool {
+        self.device_len == 0
+            || (self.per_byte == 1
+                && self.host.strides.origin() == 0
+                && self.dense_slots * self.width == self.device_len)
+    }
+
+    /// The bytes of the device payload, with all padding.
+    #[inline]
+    pub fn device_len(&self) -> usize {
+        self.device_len
+    }
+
+    /// The length of a prefix of the payload that holds every element below the dynamic `sizes`.
+    ///
+    /// A size that is missing or beyond its bound counts as the bound.
+    pub fn device_len_within(&self, sizes: &[usize]) -> usize {
+        if self.device_len == 0 || sizes.contains(&0) {
+            return 0;
+        }
+        let bounds = self.host.shape.dimensions().iter().enumerate();
+        let last =
+            bounds.map(|(i, &bound)| sizes.get(i).map_or(bound, |&size| size.min(bound)) - 1);
+        (self.tiling.slot_bound(last) + 1).div_ceil(self.per_byte) * self.width
+    }
+
+    /// Where the element at `index` lies on the device, counted in elements and padding slots.
+    ///
+    /// Returns `None` if the array has no such element.
+    #[doc(alias = "LinearIndexForNestedTiling")]
+    pub fn element_offset(&self, index: &[usize]) -> Option<usize> {
+        let dimensions = self.host.shape.dimensions();
+        let exists = index.len() == dimensions.len()
+            && index.iter().zip(dimensions).all(|(i, extent)| i < extent);
+        exists.then(|| self.tiling.slot_of(index.iter().copied()))
+    }
+
+    /// Where best to end a chunk of at most `max_len` device bytes that starts at `start`.
+    ///
+    /// Chunks that end here are whole rows or tiles where those fit. The result is past `start`
+    /// unless that is the end of the payload, or `max_len` is less than an element.
+    pub fn chunk_end(&self, start: usize, max_len: usize) -> usize {
+        let limit = start.saturating_add(max_len);
+        if limit >= self.device_len {
+            return self.device_len;
+        }
+        let slot = limit / self.width * self.per_byte;
+        let axes = self.grid.iter().flat_map(|grid| &grid.axes);
+        let cuts = axes.filter(|_| slot < self.tiled_slots).flat_map(|axis| {
+            // Cutting the host's dense dimension within a line would load that line twice.
+            let together = if axis.host == self.width as isize { LINE / self.width } else { 1 };
+            let index = slot / axis.slots % axis.extent;
+            let index_start = slot - slot % axis.slots;
+            [index_start - index % together * axis.slots, index_start]
+        });
+        let mut ends = cuts.map(|slot| slot / self.per_byte * self.width);
+        let well_filled = |&end: &usize| end > start + max_len / 2;
+        ends.find(well_filled).unwrap_or((limit - limit % self.width).max(start))
+    }
+
+    /// Writes the device bytes in `range` to `out`. Padding and unused packed bits become zeros.
+    ///
+    /// `range` may be any whole elements of the payload, or any bytes if they are packed. `out` is
+    /// as long as `range`, and `host` holds the whole array. Neither needs any alignment.
+    pub fn encode(
+        &self,
+        host: &[u8],
+        range: Range<usize>,
+        out: &mut [u8],
+        workers: &Workers,
+    ) -> Result<(), RelayoutError> {
+        self.check_chunk(&range, out.len())?;
+        self.host.check_source(host.len())?;
+        let pass =
+            self.pass(Direction::Encode, host.as_ptr().cast_mut(), out.as_mut_ptr(), workers);
+        // SAFETY: both sides are checked, and encoding writes only to `out`.
+        unsafe { pass.run(range) };
+        Ok(())
+    }
+
+    /// Writes the elements of `input`, the device bytes in `range`, to their places in `host`.
+    ///
+    /// Nothing else in `host` is touched, and the high bits of unpacked elements are zero. The
+    /// arguments are as for [`encode`](Self::encode), but strides that overlap are refused.
+    pub fn decode(
+        &self,
+        range: Range<usize>,
+        input: &[u8],
+        host: &mut [u8],
+        workers: &Workers,
+    ) -> Result<(), RelayoutError> {
+        self.check_chunk(&range, input.len())?;
+        self.host.check_destination(host.len())?;
+        let (host, input) = (host.as_mut_ptr(), input.as_ptr().cast_mut());
+        // SAFETY: both sides are checked, and decoding writes only disjoint elements of `host`.
+        unsafe { self.pass(Direction::Decode, host, input, workers).run(range) };
+        Ok(())
+    }
+
+    fn check_chunk(&self, range: &Range<usize>, chunk: usize) -> Result<(), RelayoutError> {
+        let (width, len) = (self.width, self.device_len);
+        let is_cut = |at: usize| at <= len && at.is_multiple_of(width);
+        if range.start > range.end || !is_cut(range.start) || !is_cut(range.end) {
+            Err(RelayoutError::Range { range: range.clone(), width, len })
+        } else if chunk != range.len() {
+            Err(RelayoutError::ChunkLength { expected: range.len(), actual: chunk })
+        } else {
+            Ok(())
+        }
+    }
+
+    fn pass<'a>(
+        &'a self,
+        direction: Direction,
+        host: *mut u8,
+        device: *mut u8,
+        workers: &'a Workers,
+    ) -> Pass<'a> {
+        // The whole array decides: a chunk of a large one will not be read before it is evicted.
+        let stream = self.device_len * self.per_byte >= self.tuning.stream_from;
+        let runner = Runner { tuning: &self.tuning, workers, stream };
+        Pass {
+            plan: self,
+            direction,
+            host: host.wrapping_add(self.host.strides.origin()),
+            device,
+            runner,
+        }
+    }
+}
