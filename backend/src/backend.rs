@@ -71,7 +71,7 @@ pub enum Priority {
     Highest,
 }
 
-/// One operation on a stream. Its length is never zero, and its host side is always pinned.
+/// One operation on a stream. Its length is never zero, and its host side is pinned unless pinning failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`from`, `to` and `len` say it all")]

@@ -232,6 +232,13 @@ impl Device {
         self.0.driver.check()
     }
 
+    /// Fails if the device was opened before this process was forked.
+    #[doc(hidden)]
+    #[inline]
+    pub fn check_process(&self) -> Result<(), DeviceError> {
+        if self.0.driver.process.has_forked() { Err(DeviceError::Forked) } else { Ok(()) }
+    }
+
     /// Creates a stream outside any pool.
     pub fn create_stream(&self, priority: Priority) -> Result<Stream, DeviceError> {
         Stream::new(&self.0.driver, priority)

@@ -39,7 +39,7 @@ impl Event {
     }
 
     /// The outcome, if there is one yet. It never blocks.
-    pub fn poll(&self) -> Option<Result<(), Fault>> {
+    pub fn status(&self) -> Option<Result<(), Fault>> {
         self.timeline.poll(self.seq)
     }
 
@@ -47,7 +47,7 @@ impl Event {
     pub fn wait(&self) -> Result<(), Fault> {
         let mut spin_until = None;
         loop {
-            if let Some(outcome) = self.poll() {
+            if let Some(outcome) = self.status() {
                 return outcome;
             }
             let now = Instant::now();
@@ -58,9 +58,14 @@ impl Event {
         }
     }
 
-    /// [`poll`](Self::poll) for a future: if there is no outcome yet, the task is woken when there is.
+    /// The outcome, if the host has already seen it. It asks the device nothing.
+    pub fn known_status(&self) -> Option<Result<(), Fault>> {
+        self.timeline.outcome(self.seq)
+    }
+
+    /// [`status`](Self::status) for a future: if there is no outcome yet, the task is woken when there is.
     pub fn poll_outcome(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
-        if let Some(outcome) = self.poll() {
+        if let Some(outcome) = self.status() {
             return Poll::Ready(outcome);
         }
         self.timeline.watch(self.seq, cx.waker());
@@ -119,8 +124,8 @@ impl Frontier {
 
     /// Asks the device about each, without blocking, and says whether all have been reached.
     #[inline]
-    pub fn poll(&self) -> bool {
-        self.0.iter().for_each(|event| _ = event.poll());
+    pub fn refresh(&self) -> bool {
+        self.0.iter().for_each(|event| _ = event.status());
         self.is_reached()
     }
 

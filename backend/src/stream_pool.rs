@@ -267,7 +267,7 @@ impl StreamPool {
     fn refresh(&self) {
         let mut unfinished = self.frontier();
         self.0.state.lock().entries.iter().for_each(|entry| unfinished.merge(&entry.stalled_by));
-        unfinished.poll();
+        unfinished.refresh();
         let mut state = self.0.state.lock();
         let failed: Vec<_> =
             state.entries.extract_if(.., |entry| entry.stream.has_failed()).collect();

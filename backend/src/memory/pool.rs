@@ -213,7 +213,7 @@ impl Pool {
     fn reclaim(&self) {
         let mut all = Frontier::default();
         self.state.lock().cache.busy_uses().for_each(|uses| all.merge(uses));
-        all.poll();
+        all.refresh();
         self.state.lock().cache.promote();
     }
 

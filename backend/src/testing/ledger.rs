@@ -64,6 +64,8 @@ pub struct Counters {
     pub bytes_uploaded: u64,
     /// Bytes of all downloads.
     pub bytes_downloaded: u64,
+    /// Uploads and downloads whose host side was not pinned.
+    pub pageable_copies: u64,
     /// Device memory not yet freed.
     pub live_device_bytes: usize,
     /// Pinned memory not yet freed.
@@ -154,15 +156,14 @@ impl Ledger {
                 })
         };
         let valid = match op {
-            Op::Upload { from, to, len } => {
-                within(PinnedHost, from, len) && within(Device, to, len)
-            }
-            Op::Download { from, to, len } => {
-                within(Device, from, len) && within(PinnedHost, to, len)
-            }
+            Op::Upload { to, len, .. } => within(Device, to, len),
+            Op::Download { from, len, .. } => within(Device, from, len),
             Op::Copy { from, to, len } => within(Device, from, len) && within(Device, to, len),
             Op::Fill { to, len, .. } => within(Device, to, len),
         };
+        if let Op::Upload { from: host, len, .. } | Op::Download { to: host, len, .. } = op {
+            self.counters.pageable_copies += u64::from(!within(PinnedHost, host, len));
+        }
         match op {
             _ if !valid => {
                 return Err(Fault::new(
