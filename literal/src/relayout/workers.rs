@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -13,11 +13,14 @@ const POLL_TIME: Duration = Duration::from_micros(50);
 
 /// A private pool of threads that help their caller.
 ///
-/// The threads start on first use and sleep when idle. If they cannot be started, callers do all
-/// the work themselves. Any number of callers may share a pool, and dropping it never blocks.
+/// The threads start on first use and sleep when idle. If they cannot be started, or were left
+/// behind by a fork, callers do all the work themselves. Any number of callers may share a pool,
+/// and dropping it never blocks.
 #[derive(Debug)]
 pub struct Workers {
     threads: usize,
+    /// The process that first asked for helpers, or zero.
+    owner: AtomicU32,
     pool: OnceLock<Option<ThreadPool>>,
 }
 
@@ -26,7 +29,8 @@ impl Workers {
     ///
     /// Zero counts as one.
     pub const fn new(threads: usize) -> Self {
-        Self { threads: if threads == 0 { 1 } else { threads }, pool: OnceLock::new() }
+        let threads = if threads == 0 { 1 } else { threads };
+        Self { threads, owner: AtomicU32::new(0), pool: OnceLock::new() }
     }
 
     /// A pool without helpers, which costs nothing to make.
@@ -81,7 +85,24 @@ impl Workers {
                 .build()
                 .ok()
         };
-        self.pool.get_or_init(start).as_ref()
+        if self.is_inherited() { None } else { self.pool.get_or_init(start).as_ref() }
+    }
+
+    /// Whether this is a forked child, which has the pool's locks but not the threads that hold
+    /// them. The system call is nothing beside waking a helper.
+    fn is_inherited(&self) -> bool {
+        let process = std::process::id();
+        let owner = self.owner.compare_exchange(0, process, Ordering::SeqCst, Ordering::SeqCst);
+        owner.is_err_and(|owner| owner != process)
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        if self.pool.get().is_some() && self.is_inherited() {
+            // Telling the threads to stop would take their locks.
+            std::mem::forget(self.pool.take());
+        }
     }
 }
 

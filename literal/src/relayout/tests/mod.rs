@@ -1,16 +1,19 @@
 //! The engine against an index-by-index reference. These are unit tests because they choose the
 //! kernel set, and shrink the thresholds so that small arrays take the paths of large ones.
 
+mod api;
 mod cases;
 mod reference;
+mod workers;
 
 use std::ops::Range;
 
 use bufferry_shape::{ArrayShape, Layout, PrimitiveType};
 
 use self::cases::Random;
+use super::copy::{Ends, copy_bytes};
 use super::kernels::Kernels;
-use super::tuning::Tuning;
+use super::tuning::{Runner, Tuning};
 use super::{Plan, Workers};
 use crate::Strides;
 
@@ -48,6 +51,16 @@ fn chunks(random: &mut Random, plan: &Plan) -> Vec<Range<usize>> {
     chunks
 }
 
+fn tuning(random: &mut Random, kernels: &'static Kernels) -> Tuning {
+    Tuning {
+        kernels,
+        block: random.pick(&[64, 1 << 10, 4 << 10, 32 << 10]),
+        task: random.pick(&[1, 4 << 10, 1 << 20]),
+        stream_from: random.pick(&[0, 0, usize::MAX]),
+        unpacked: random.pick(&[64, 4 << 10, 1 << 20]),
+    }
+}
+
 /// Checks both directions with every kernel set.
 fn check(random: &mut Random, host: &ArrayShape, view: Option<&Strides>, device: &ArrayShape) {
     let strides = view.cloned().unwrap_or_else(|| Strides::dense(host));
@@ -59,14 +72,7 @@ fn check(random: &mut Random, host: &ArrayShape, view: Option<&Strides>, device:
     let decoded = reference::decode(&places, device, &payload, vec![STALE; host_len]);
 
     for (set, kernels) in Kernels::available().enumerate() {
-        let tuning = Tuning {
-            kernels,
-            block: random.pick(&[64, 1 << 10, 4 << 10, 32 << 10]),
-            task: random.pick(&[1, 4 << 10, 1 << 20]),
-            stream_from: random.pick(&[0, 0, usize::MAX]),
-            unpacked: random.pick(&[64, 4 << 10, 1 << 20]),
-        };
-        let plan = Plan::new(host, view, device).unwrap().with_tuning(tuning);
+        let plan = Plan::new(host, view, device).unwrap().with_tuning(tuning(random, kernels));
         let case = format!("seed {}, set {set}: {host} {view:?} and {device}", random.seed);
         let workers = &POOLS[random.below(POOLS.len())];
         assert!(!plan.is_copy() || source[..encoded.len()] == encoded, "is_copy, {case}");
@@ -85,6 +91,8 @@ fn check(random: &mut Random, host: &ArrayShape, view: Option<&Strides>, device:
         if let Some(decoded) = &decoded {
             assert!(buffer[skew..] == decoded[..], "decoding, {case}");
         }
+        let untouched = if decoded.is_some() { &buffer[..skew] } else { &buffer[..] };
+        assert!(untouched.iter().all(|&byte| byte == STALE), "stray write, {case}");
     }
 }
 
@@ -135,6 +143,25 @@ fn long_runs_of_elements_and_of_padding() {
             check(&mut Random::new(seed), &host.parse().unwrap(), None, &device.parse().unwrap());
         }
     }
+}
+
+#[test]
+fn plain_copies_of_any_length_and_alignment() {
+    for_seeds(300, |random| {
+        for kernels in Kernels::available() {
+            let bound = random.pick(&[200, 5_000, 70_000]);
+            let (len, from) = (random.below(bound), random.below(64));
+            let source = random.bytes(from + len);
+            let (mut out, at) = stale(random, len + 1);
+            let (tuning, workers) = (&tuning(random, kernels), &POOLS[random.below(POOLS.len())]);
+            let ends = Ends { src: source[from..].as_ptr(), dst: out[at..].as_mut_ptr() };
+            // SAFETY: both vectors have `len` bytes from these addresses.
+            unsafe { copy_bytes(ends, len, Runner { tuning, workers, stream: random.one_in(2) }) };
+            assert!(out[at..at + len] == source[from..], "seed {}", random.seed);
+            out.drain(at..at + len);
+            assert!(out.iter().all(|&byte| byte == STALE), "stray write, seed {}", random.seed);
+        }
+    });
 }
 
 #[test]
