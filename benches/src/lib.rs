@@ -1,1 +1,5 @@
-//! Benchmarks for bufferry.
+//! What the `measure` program and the criterion benches share.
+
+mod bytes;
+
+pub use bytes::Bytes;
