@@ -20,7 +20,7 @@ fn impossible_plans_are_refused() {
         Plan::new(&shape(host), strides.as_ref(), &shape(device)).unwrap_err()
     };
     let strided = |origin, strides: &[isize]| {
-        refusal("f32[2,3]", Some(Strides::new(origin, strides.to_vec())), "f32[2,3]")
+        refusal("f32[2,3]", Some(Strides::new(origin, strides)), "f32[2,3]")
     };
     assert!(matches!(refusal("f32[2,3]", None, "f32[3,2]"), Incompatible { .. }));
     assert!(matches!(refusal("f32[2,3]", None, "s32[2,3]"), Incompatible { .. }));
