@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 
-use crate::Fault;
+use crate::{Fault, FaultKind};
 
 /// An address in a device's memory, or in pinned host memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -35,6 +35,10 @@ pub struct RawStream(pub u64);
 /// A backend's own name for an event. On CUDA it is the `CUevent`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RawEvent(pub u64);
+
+/// A backend's own name for the memory that its addresses belong to. On CUDA it is the `CUcontext`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct AddressSpace(pub u64);
 
 /// Where memory lives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -82,6 +86,15 @@ pub enum Op {
     Download { from: Address, to: Address, len: usize },
     /// Device memory to device memory that does not overlap it.
     Copy { from: Address, to: Address, len: usize },
+    /// One device's memory to another's, on a stream of either. [`Device::peer_copy`](crate::Device::peer_copy)
+    /// makes it.
+    PeerCopy {
+        from: Address,
+        to: Address,
+        len: usize,
+        from_space: AddressSpace,
+        to_space: AddressSpace,
+    },
     /// Sets every byte of a range of device memory.
     Fill { byte: u8, to: Address, len: usize },
 }
@@ -131,7 +144,8 @@ pub type HostFn = Box<dyn FnOnce() + Send>;
 
 /// One device, as its driver presents it.
 ///
-/// Any thread may call any method. Calls that add work to one stream never overlap. No method panics.
+/// Any thread may call any method. Calls that add work to one stream never overlap, unless the stream was
+/// adopted. No method panics.
 ///
 /// # Safety
 ///
@@ -141,7 +155,8 @@ pub type HostFn = Box<dyn FnOnce() + Send>;
 /// - return allocations that are aligned as [`DeviceInfo`] says and overlap no others, and that hold
 ///   initialised bytes wherever the CPU may address them;
 /// - touch no memory but what an [`Op`] names;
-/// - share a [platform](DeviceInfo::platform) name only with backends that understand each other's events.
+/// - share a [platform](DeviceInfo::platform) name only with backends that understand each other's events and
+///   [address spaces](Self::address_space).
 pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
     /// Facts about the device.
     fn info(&self) -> &DeviceInfo;
@@ -214,4 +229,63 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
     /// # Safety
     /// The event is live and has been recorded.
     unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault>;
+
+    /// Runs `calls`, exactly once. They are calls of this backend, so it may set up the thread once for all.
+    fn enter(&self, calls: &mut dyn FnMut()) {
+        calls();
+    }
+
+    /// Whether work added to a stream would be captured into a graph rather than run. Asking harms no capture.
+    ///
+    /// # Safety
+    /// The stream is live.
+    unsafe fn is_capturing(&self, _stream: RawStream) -> Result<bool, Fault> {
+        Ok(false)
+    }
+
+    /// Refuses a stream made by other code, unless it can stand in for one of this backend's.
+    ///
+    /// # Safety
+    /// The stream is a live one of this platform.
+    unsafe fn check_foreign_stream(&self, _stream: RawStream) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Pins `len` bytes of ordinary host memory, never zero, where they are.
+    ///
+    /// # Safety
+    /// The range stays allocated and writable until it is unpinned.
+    unsafe fn pin(&self, _start: Address, _len: usize) -> Result<(), Fault> {
+        Err(Fault::new(FaultKind::Failed, format!("{} cannot pin memory in place", self.info())))
+    }
+
+    /// Undoes [`pin`](Self::pin). It may be slow.
+    ///
+    /// # Safety
+    /// The arguments are those of one `pin` that succeeded, and no work that uses the range is unfinished.
+    unsafe fn unpin(&self, _start: Address, _len: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Announces memory that operations may name although this backend did not allocate it.
+    fn note_foreign(&self, _kind: MemoryKind, _start: Address, _len: usize) {}
+
+    /// Takes back one [`note_foreign`](Self::note_foreign) with the same arguments.
+    fn forget_foreign(&self, _kind: MemoryKind, _start: Address, _len: usize) {}
+
+    /// What an [`Op::PeerCopy`] calls this device's memory.
+    fn address_space(&self) -> AddressSpace {
+        AddressSpace::default()
+    }
+
+    /// Prepares this device's streams to copy to and from `peer`'s memory, and says whether they can. Only the
+    /// first call for a peer may be slow.
+    fn enable_peer(&self, _peer: &dyn Backend) -> bool {
+        false
+    }
+
+    /// Where a host closure finds device memory, if it can.
+    fn host_view(&self, address: Address) -> Option<*mut u8> {
+        self.info().host_addressable.then(|| address.as_ptr())
+    }
 }

@@ -10,11 +10,13 @@ use crate::driver::Driver;
 use crate::memory::pages;
 use crate::runtime::WorkQueue;
 use crate::{
-    Address, Backend, DeviceError, DeviceInfo, Fault, HostBackend, MemoryKind, MemoryLimits,
-    MemoryPool, MemoryStats, Priority, Stream, StreamPool, StreamPoolStats,
+    Address, Backend, DeviceError, DeviceInfo, DeviceOptions, Fault, HostBackend, MemoryKind,
+    MemoryPool, MemoryStats, Op, Priority, Stream, StreamPool, StreamPoolStats,
 };
 
 const BACKEND_VARIABLE: &str = "BUFFERRY_BACKEND";
+/// Streams kept for adopting and exporting events.
+const RELAY_STREAMS: usize = 4;
 
 /// The backends that come with bufferry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,68 +71,6 @@ impl FromStr for Platform {
     }
 }
 
-/// The bounds of a [`Device`]'s pools.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct DeviceOptions {
-    memory_limit: Option<usize>,
-    pinned_limit: Option<usize>,
-    host_limit: Option<usize>,
-    cache_limit: Option<usize>,
-    max_streams: usize,
-    allocation_patience: Duration,
-}
-
-impl Default for DeviceOptions {
-    fn default() -> Self {
-        Self {
-            memory_limit: None,
-            pinned_limit: None,
-            host_limit: None,
-            cache_limit: None,
-            max_streams: 16,
-            allocation_patience: Duration::from_secs(10),
-        }
-    }
-}
-
-impl DeviceOptions {
-    /// The most device memory to hold. By default, all of it.
-    pub fn memory_limit(self, bytes: usize) -> Self {
-        Self { memory_limit: Some(bytes), ..self }
-    }
-
-    /// The most pinned memory for literals and buffers, staging aside. By default, a quarter of the host's memory.
-    pub fn pinned_limit(self, bytes: usize) -> Self {
-        Self { pinned_limit: Some(bytes), ..self }
-    }
-
-    /// The most ordinary host memory for downloaded literals and buffers. By default, all of the host's.
-    pub fn host_limit(self, bytes: usize) -> Self {
-        Self { host_limit: Some(bytes), ..self }
-    }
-
-    /// The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB.
-    pub fn cache_limit(self, bytes: usize) -> Self {
-        Self { cache_limit: Some(bytes), ..self }
-    }
-
-    /// The bound of [`Device::streams`]. By default 16.
-    pub fn max_streams(self, count: usize) -> Self {
-        Self { max_streams: count, ..self }
-    }
-
-    /// How long a full pool waits for dropped memory that unfinished work still uses. By default 10 seconds.
-    pub fn allocation_patience(self, patience: Duration) -> Self {
-        Self { allocation_patience: patience, ..self }
-    }
-
-    fn limits(&self, bytes: usize, setting: &'static str) -> MemoryLimits {
-        let cached_bytes = self.cache_limit.unwrap_or((bytes / 8).max(1 << 30));
-        MemoryLimits { bytes, cached_bytes, patience: self.allocation_patience, setting }
-    }
-}
-
 /// What a [`Device`]'s pools hold and have done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -153,16 +93,17 @@ pub struct DeviceStats {
 ///
 /// Opening the same hardware again gives another *logical* device, with its own streams, limits and buffers.
 #[derive(Clone)]
-pub struct Device(Arc<Inner>);
+pub struct Device(pub(crate) Arc<Inner>);
 
-struct Inner {
+pub(crate) struct Inner {
     id: u64,
     driver: Arc<Driver>,
     streams: StreamPool,
     memory: MemoryPool,
     pinned: MemoryPool,
     host: MemoryPool,
-    callbacks: WorkQueue,
+    pub relays: StreamPool,
+    pub patience: Duration,
 }
 
 impl Device {
@@ -185,9 +126,9 @@ impl Device {
     /// A device over any backend. It allocates nothing and starts no thread until it is used.
     pub fn new(backend: Arc<dyn Backend>, options: DeviceOptions) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let driver = Arc::new(Driver::new(backend));
+        let driver = Arc::new(Driver::new(backend, options.allocator.clone()));
         let pool = |kind, limit: Option<usize>, default, setting| {
-            MemoryPool::on(&driver, kind, options.limits(limit.unwrap_or(default), setting))
+            MemoryPool::on(&driver, kind, options.limits(kind, limit.unwrap_or(default), setting))
         };
         let (device_bytes, host_bytes) = (driver.info.memory_bytes, pages::physical_bytes());
         Self(Arc::new(Inner {
@@ -211,7 +152,8 @@ impl Device {
                 host_bytes,
                 "DeviceOptions::host_limit",
             ),
-            callbacks: WorkQueue::new("bufferry-notify"),
+            relays: StreamPool::on(&driver, RELAY_STREAMS),
+            patience: options.allocation_patience,
             driver,
         }))
     }
@@ -264,9 +206,34 @@ impl Device {
         }
     }
 
-    /// Whether a host range lies within one piece of memory that this device has pinned.
-    pub fn is_pinned(&self, start: Address, len: usize) -> bool {
-        self.0.driver.is_pinned(start, len)
+    /// Whether streams of either device can copy between the two devices' memory, without the host.
+    ///
+    /// They can on the same hardware, and where there is peer access, which the first call turns on.
+    pub fn can_copy_from(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.0.driver.backend(), other.0.driver.backend());
+        self == other
+            || (self.info().platform == other.info().platform
+                && self.check_process().and(other.check_process()).is_ok()
+                && ours.enable_peer(theirs)
+                && theirs.enable_peer(ours))
+    }
+
+    /// The operation that copies from `source`'s memory to this device's, to submit on a stream of either.
+    /// `None` unless this device [can copy from](Self::can_copy_from) that one.
+    pub fn peer_copy(&self, source: &Self, from: Address, to: Address, len: usize) -> Option<Op> {
+        if self == source {
+            return Some(Op::Copy { from, to, len });
+        }
+        let [from_space, to_space] =
+            [source, self].map(|side| side.0.driver.backend().address_space());
+        self.can_copy_from(source).then_some(Op::PeerCopy { from, to, len, from_space, to_space })
+    }
+
+    /// Where a closure given to [`Stream::run_on_host`] finds this device's memory. `None` on a GPU.
+    ///
+    /// A host device that only acts like a discrete one has a view too, for its kernels alone.
+    pub fn host_view(&self, address: Address) -> Option<*mut u8> {
+        self.0.driver.backend().host_view(address)
     }
 
     /// Frees the idle memory of every pool, and returns the bytes freed. On CUDA this may wait for the device.
@@ -294,7 +261,7 @@ impl Device {
     /// The thread on which users' callbacks and destructors run.
     #[doc(hidden)]
     pub fn callbacks(&self) -> &WorkQueue {
-        &self.0.callbacks
+        &self.0.driver.callbacks
     }
 }
 

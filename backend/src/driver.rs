@@ -1,12 +1,13 @@
 //! A backend with the state that all of a device's streams and pools share.
 
-use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
+use crate::memory::PinnedRanges;
 use crate::runtime::{Mutex, Process, WorkQueue};
-use crate::{Address, Backend, DeviceError, DeviceInfo, Fault, RawEvent};
+use crate::timeline::Timeline;
+use crate::{Allocator, Backend, DeviceError, DeviceInfo, Fault, RawEvent};
 
 /// Idle events kept for reuse. A burst may make more, which are destroyed as they finish.
 const MAX_IDLE_EVENTS: usize = 1024;
@@ -17,24 +18,32 @@ const MAX_CLEANUP_FAULTS: usize = 64;
 pub(crate) struct Driver {
     /// Taken by `drop`, so that the last reference goes on the clean-up thread.
     backend: ManuallyDrop<Arc<dyn Backend>>,
+    /// Where device memory comes from, if not from the backend.
+    pub allocator: Option<Arc<dyn Allocator>>,
     pub info: DeviceInfo,
     pub process: Process,
     /// Runs what may be slow and has nobody waiting for it.
     pub cleanup: WorkQueue,
+    /// Runs users' callbacks and destructors.
+    pub callbacks: WorkQueue,
+    pub pinned: PinnedRanges,
     pub waits_issued: AtomicU64,
     pub waits_skipped: AtomicU64,
     lost: OnceLock<Fault>,
     idle_events: Mutex<Vec<RawEvent>>,
     cleanup_faults: Mutex<Vec<Fault>>,
-    /// The length of each pinned range, by its start.
-    pinned: Mutex<BTreeMap<Address, usize>>,
+    /// The timelines that have had a waker, to be told if the device is lost.
+    watched: Mutex<Vec<Weak<Timeline>>>,
 }
 
 impl Driver {
-    pub fn new(backend: Arc<dyn Backend>) -> Self {
+    pub fn new(backend: Arc<dyn Backend>, allocator: Option<Arc<dyn Allocator>>) -> Self {
         Self {
             info: backend.info().clone(),
             backend: ManuallyDrop::new(backend),
+            allocator,
+            callbacks: WorkQueue::new("bufferry-notify"),
+            pinned: PinnedRanges::default(),
             process: Process::current(),
             cleanup: WorkQueue::new("bufferry-cleanup"),
             waits_issued: 0.into(),
@@ -42,12 +51,19 @@ impl Driver {
             lost: OnceLock::new(),
             idle_events: Mutex::default(),
             cleanup_faults: Mutex::default(),
-            pinned: Mutex::default(),
+            watched: Mutex::default(),
         }
     }
 
     pub fn backend(&self) -> &dyn Backend {
         &**self.backend
+    }
+
+    /// Makes several backend calls for the price of one entry.
+    pub fn enter<R>(&self, calls: impl FnOnce() -> R) -> R {
+        let (mut calls, mut result) = (Some(calls), None);
+        self.backend.enter(&mut || result = calls.take().map(|calls| calls()));
+        result.expect("`Backend::enter` runs its argument exactly once")
     }
 
     #[inline]
@@ -66,7 +82,31 @@ impl Driver {
 
     /// Every fault passes through here, so that all who meet a lost device are told its first cause.
     pub fn observe(&self, fault: Fault) -> Fault {
-        if fault.is_fatal() { self.lost.get_or_init(|| fault).clone() } else { fault }
+        if !fault.is_fatal() {
+            return fault;
+        }
+        let first = self.lost.get_or_init(|| fault).clone();
+        // Their waiter threads may be asleep in the backend. Our caller may hold a lock, and wakers are user code.
+        let watched = std::mem::take(&mut *self.watched.lock());
+        if !watched.is_empty() {
+            self.cleanup.push(move || {
+                watched.iter().filter_map(Weak::upgrade).for_each(|timeline| timeline.wake_all());
+            });
+        }
+        first
+    }
+
+    pub fn note_watched(&self, timeline: &Arc<Timeline>) {
+        let mut watched = self.watched.lock();
+        if watched.len() == watched.capacity() {
+            watched.retain(|timeline| timeline.strong_count() > 0);
+        }
+        watched.push(Arc::downgrade(timeline));
+    }
+
+    /// Keeps the backend for ever, since tearing it down would free memory that a lost device may still touch.
+    pub fn leak_for(self: &Arc<Self>, unfinished: impl Sized) {
+        std::mem::forget((Arc::clone(self), unfinished));
     }
 
     /// Keeps the fault of a release, which has no caller to go to and must not be blamed on the next one.
@@ -96,22 +136,6 @@ impl Driver {
             .map_err(|fault| self.observe(fault))?;
         Ok(PooledEvent { raw, driver: Arc::clone(self) })
     }
-
-    pub fn note_pinned(&self, start: Address, len: usize) {
-        self.pinned.lock().insert(start, len);
-    }
-
-    pub fn forget_pinned(&self, start: Address) {
-        self.pinned.lock().remove(&start);
-    }
-
-    pub fn is_pinned(&self, start: Address, len: usize) -> bool {
-        let pinned = self.pinned.lock();
-        pinned
-            .range(..=start)
-            .next_back()
-            .is_some_and(|(base, size)| start.offset(len) <= base.offset(*size))
-    }
 }
 
 impl Drop for Driver {
@@ -119,12 +143,14 @@ impl Drop for Driver {
         // SAFETY: the field is not used again.
         let backend = unsafe { ManuallyDrop::take(&mut self.backend) };
         let events = std::mem::take(self.idle_events.get_mut());
+        let allocator = self.allocator.take();
         // Letting go of the backend may tear down a context, which waits for the device.
         self.cleanup.push(move || {
             for event in events {
                 // SAFETY: idle events are live, and nobody else has them.
                 _ = unsafe { backend.destroy_event(event) };
             }
+            drop(allocator);
         });
     }
 }

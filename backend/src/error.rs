@@ -1,6 +1,6 @@
 //! Why a device, a stream or memory could not be had.
 
-use crate::{Fault, MemoryKind};
+use crate::{Address, Fault, MemoryKind};
 
 /// Why a device, a stream or memory could not be had.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,6 +34,25 @@ pub enum DeviceError {
     StreamsExhausted {
         /// The pool's bound.
         limit: usize,
+    },
+    /// The stream is capturing a graph, so work on it would be recorded and not run. The capture is unharmed.
+    #[error("the stream is capturing a graph; end the capture, or use another stream")]
+    Capturing,
+    /// Some of a range to be pinned is pinned already.
+    #[error("the {len} bytes at {:#x} overlap memory that is already pinned", start.0)]
+    AlreadyPinned {
+        /// Where the range starts.
+        start: Address,
+        /// Its length.
+        len: usize,
+    },
+    /// A range of foreign memory is null, or runs past the last address.
+    #[error("the {len} bytes at {:#x} are not a range of memory", start.0)]
+    InvalidRange {
+        /// Where the range starts.
+        start: Address,
+        /// Its length.
+        len: usize,
     },
     /// The device or its driver failed.
     #[error(transparent)]

@@ -12,7 +12,7 @@ use crate::timeline::Timeline;
 use crate::{Fault, StreamId};
 
 /// How long a wait polls before it sleeps: about what a sleep and a wake-up cost.
-const SPIN: Duration = Duration::from_micros(50);
+const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 50 });
 
 /// A point on a stream: it is reached when all work submitted before it has stopped.
 ///
@@ -120,6 +120,11 @@ impl Frontier {
     #[inline]
     pub fn is_reached(&self) -> bool {
         self.0.iter().all(Event::is_reached)
+    }
+
+    /// Whether one of them never will be reached, because its device is lost.
+    pub(crate) fn is_stranded(&self) -> bool {
+        self.0.iter().any(|event| event.timeline.driver.lost().is_some() && !event.is_reached())
     }
 
     /// Asks the device about each, without blocking, and says whether all have been reached.

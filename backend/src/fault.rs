@@ -1,7 +1,10 @@
 //! What a backend reports when the device or its driver fails.
 
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
+
+use crate::runtime::contain_panic;
 
 /// How far a [`Fault`] reaches, which decides what the caller can do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +53,17 @@ impl Fault {
     /// Whether the device is unusable from now on.
     pub fn is_fatal(&self) -> bool {
         self.0.kind == FaultKind::Lost
+    }
+
+    /// Runs code that is not ours, and turns a panic into a fault that names `who` and keeps the message.
+    pub(crate) fn catch<T>(who: &str, code: impl FnOnce() -> T) -> Result<T, Self> {
+        panic::catch_unwind(AssertUnwindSafe(code)).map_err(|payload| {
+            let text = payload.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            let fault = Self::new(FaultKind::Failed, format!("{who} panicked: {text}"));
+            contain_panic(|| drop(payload));
+            fault
+        })
     }
 
     /// The same cause, for when it leaves us unable to tell what the device is doing.

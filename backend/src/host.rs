@@ -84,7 +84,8 @@ unsafe fn execute(op: Op) {
     match op {
         Op::Upload { from, to, len }
         | Op::Download { from, to, len }
-        | Op::Copy { from, to, len } => {
+        | Op::Copy { from, to, len }
+        | Op::PeerCopy { from, to, len, .. } => {
             // SAFETY: the caller vouches for the ranges, which do not overlap.
             unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to.as_ptr(), len) }
         }
@@ -170,5 +171,13 @@ unsafe impl Backend for HostBackend {
         let latch = Arc::clone(&unsafe { host_event(event) }.lock());
         latch.wait();
         Ok(())
+    }
+
+    unsafe fn pin(&self, _: Address, _: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn enable_peer(&self, peer: &dyn Backend) -> bool {
+        peer.info().platform == self.info.platform && peer.info().host_addressable
     }
 }

@@ -6,6 +6,7 @@
 //!
 //! Most programs want the `bufferry` crate, which re-exports this one.
 
+mod adopt;
 mod backend;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -16,6 +17,8 @@ mod event;
 mod fault;
 mod host;
 mod memory;
+pub mod nvtx;
+mod options;
 #[doc(hidden)]
 pub mod runtime;
 mod stream;
@@ -24,15 +27,17 @@ mod stream_pool;
 pub mod testing;
 mod timeline;
 
+pub use adopt::ExportedEvent;
 pub use backend::{
-    Address, Backend, DeviceInfo, EnqueueFault, HostFn, MemoryKind, Op, Priority, RawEvent,
-    RawStream,
+    Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, HostFn, MemoryKind, Op, Priority,
+    RawEvent, RawStream,
 };
-pub use device::{Device, DeviceOptions, DeviceStats, Platform};
+pub use device::{Device, DeviceStats, Platform};
 pub use error::{DeviceError, OutOfMemory};
 pub use event::{Event, Frontier};
 pub use fault::{Fault, FaultKind};
 pub use host::HostBackend;
-pub use memory::{Block, MemoryLimits, MemoryPool, MemoryStats};
+pub use memory::{Allocator, Block, MemoryLimits, MemoryPool, MemoryStats, Released};
+pub use options::DeviceOptions;
 pub use stream::{Stream, StreamId, SubmitError};
 pub use stream_pool::{StreamLease, StreamPool, StreamPoolStats};

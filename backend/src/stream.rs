@@ -5,13 +5,13 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
 use crate::driver::{Driver, PooledEvent};
-use crate::runtime::{Mutex, contain_panic};
-use crate::timeline::Timeline;
+use crate::runtime::Mutex;
+use crate::timeline::{PanicSlot, Timeline};
 use crate::{
     DeviceError, EnqueueFault, Event, Fault, FaultKind, Frontier, Op, Priority, RawStream,
 };
@@ -62,7 +62,18 @@ struct Inner {
     priority: Priority,
     timeline: Arc<Timeline>,
     issue: Mutex<Covered>,
+    /// Other code has the handle, so it may add work or begin a capture behind our back.
+    exposed: AtomicBool,
+    origin: Origin,
 }
+
+enum Origin {
+    Created,
+    /// Another's stream, with what keeps it alive if we have been given that.
+    Adopted(Option<Owner>),
+}
+
+pub(crate) type Owner = Box<dyn Send + Sync>;
 
 /// The newest point of each other stream that this one is already ordered after.
 type Covered = SmallVec<[(StreamId, u64); 4]>;
@@ -72,8 +83,35 @@ impl Stream {
         driver.check()?;
         let raw =
             driver.backend().create_stream(priority).map_err(|fault| driver.observe(fault))?;
+        Ok(Self::over(driver, raw, priority, Origin::Created))
+    }
+
+    /// # Safety
+    /// As [`Device::adopt_stream`](crate::Device::adopt_stream).
+    pub(crate) unsafe fn adopt(
+        driver: &Arc<Driver>,
+        raw: RawStream,
+        owner: Option<Owner>,
+    ) -> Result<Self, DeviceError> {
+        let stream = Self::over(driver, raw, Priority::Default, Origin::Adopted(owner));
+        driver.check()?;
+        driver.enter(|| {
+            stream.refuse_capture()?;
+            // SAFETY: the caller says that the stream is live.
+            let checked = unsafe { driver.backend().check_foreign_stream(raw) };
+            checked.map_err(|fault| DeviceError::from(driver.observe(fault)))
+        })?;
+        Ok(stream)
+    }
+
+    fn over(driver: &Arc<Driver>, raw: RawStream, priority: Priority, origin: Origin) -> Self {
         let timeline = Arc::new(Timeline::new(Arc::clone(driver)));
-        Ok(Self(Arc::new(Inner { raw, priority, timeline, issue: Mutex::default() })))
+        let exposed = matches!(origin, Origin::Adopted(_)).into();
+        Self(Arc::new(Inner { raw, priority, timeline, issue: Mutex::default(), exposed, origin }))
+    }
+
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.0.exposed.load(Ordering::Relaxed)
     }
 
     pub(crate) fn driver(&self) -> &Arc<Driver> {
@@ -86,11 +124,14 @@ impl Stream {
     }
 
     /// The backend's handle, for launching your own kernels. It lives as long as this stream.
+    ///
+    /// Such work has no event until the next [`record`](Self::record) or submission.
     pub fn raw(&self) -> RawStream {
+        self.0.exposed.store(true, Ordering::Relaxed);
         self.0.raw
     }
 
-    /// The priority that it was created with.
+    /// The priority that it was created with. An adopted stream counts as having the default.
     pub fn priority(&self) -> Priority {
         self.0.priority
     }
@@ -120,12 +161,25 @@ impl Stream {
     /// Makes later work on this stream wait for `after`.
     pub fn wait_for(&self, after: &Frontier) -> Result<(), DeviceError> {
         self.driver().check()?;
-        Ok(self.issue_waits(&mut self.0.issue.lock(), after)?)
+        let mut covered = self.0.issue.lock();
+        self.refuse_capture()?;
+        Ok(self.issue_waits(&mut covered, after)?)
     }
 
     /// Records an event that follows all work now on the stream, including work enqueued through [`raw`](Self::raw).
     pub fn record(&self) -> Result<Event, SubmitError> {
-        self.submit_with(&Frontier::default(), || Ok(()))
+        self.submit_with(&Frontier::default(), None, || Ok(()))
+    }
+
+    /// Waits for `after`, makes backend calls that add work to the stream, and records one event.
+    pub(crate) fn submit_raw(
+        &self,
+        after: &Frontier,
+        calls: impl FnOnce(RawStream) -> Result<(), Fault>,
+    ) -> Result<Event, SubmitError> {
+        self.submit_with(after, None, || {
+            calls(self.0.raw).map_err(|fault| EnqueueFault { position: 0, fault })
+        })
     }
 
     /// Waits for `after`, runs `ops` and records one event.
@@ -135,10 +189,14 @@ impl Stream {
     /// event, or [`SubmitError::enqueued`], [is reached](Event::is_reached).
     pub unsafe fn submit(&self, after: &Frontier, ops: &[Op]) -> Result<Event, SubmitError> {
         // SAFETY: the stream is live, and the caller vouches for the operations.
-        self.submit_with(after, || unsafe { self.driver().backend().enqueue(self.0.raw, ops) })
+        self.submit_with(after, None, || unsafe {
+            self.driver().backend().enqueue(self.0.raw, ops)
+        })
     }
 
     /// Waits for `after`, runs a closure on the host in stream order, and records one event.
+    ///
+    /// A panic in the closure fails that event, with its message. Later work on the stream still runs.
     ///
     /// On CUDA the closure must not call the driver, and does not run once the device is lost.
     pub fn run_on_host(
@@ -149,11 +207,15 @@ impl Stream {
         // Shared, so that a closure that never runs is dropped here, outside the issue lock.
         let code = Arc::new(Mutex::new(Some(code)));
         let queued = Arc::clone(&code);
+        let panic = PanicSlot::default();
+        let slot = Arc::clone(&panic);
         let function = Box::new(move || {
             let code = queued.lock().take();
-            code.into_iter().for_each(contain_panic);
+            if let Some(Err(fault)) = code.map(|code| Fault::catch("a host closure", code)) {
+                _ = slot.set(fault);
+            }
         });
-        self.submit_with(after, || {
+        self.submit_with(after, Some(panic), || {
             // SAFETY: the stream is live.
             let enqueued = unsafe { self.driver().backend().enqueue_host_fn(self.0.raw, function) };
             enqueued.map_err(|fault| EnqueueFault { position: 0, fault })
@@ -163,6 +225,7 @@ impl Stream {
     fn submit_with(
         &self,
         after: &Frontier,
+        panic: Option<PanicSlot>,
         enqueue: impl FnOnce() -> Result<(), EnqueueFault>,
     ) -> Result<Event, SubmitError> {
         let (driver, timeline) = (self.driver(), &self.0.timeline);
@@ -176,19 +239,35 @@ impl Stream {
         let event = driver.take_event().map_err(|fault| refused(fault.into()))?;
 
         let mut covered = self.0.issue.lock();
-        self.issue_waits(&mut covered, after).map_err(|fault| refused(fault.into()))?;
-        let enqueued =
-            enqueue().map_err(|EnqueueFault { position, fault }| (position, driver.observe(fault)));
-        let recorded = self.record_into(&event).map_err(|fault| (0, fault));
-        let point = self.event(timeline.push(event));
+        let issued = driver.enter(|| {
+            self.refuse_capture()?;
+            self.issue_waits(&mut covered, after)?;
+            let enqueued = enqueue()
+                .map_err(|EnqueueFault { position, fault }| (position, driver.observe(fault)));
+            Ok(enqueued.and(self.record_into(&event).map_err(|fault| (0, fault))))
+        });
+        let outcome = issued.map_err(refused)?;
+        let point = self.event(timeline.push(event, panic));
         drop(covered);
 
-        match enqueued.and(recorded) {
+        match outcome {
             Ok(()) => Ok(point),
             Err((position, fault)) => {
                 timeline.mark_failed();
                 Err(SubmitError { cause: fault.into(), position, enqueued: Some(point) })
             }
+        }
+    }
+
+    fn refuse_capture(&self) -> Result<(), DeviceError> {
+        if !self.is_exposed() {
+            return Ok(());
+        }
+        // SAFETY: the stream is live.
+        match unsafe { self.driver().backend().is_capturing(self.0.raw) } {
+            Ok(false) => Ok(()),
+            Ok(true) => Err(DeviceError::Capturing),
+            Err(fault) => Err(self.driver().observe(fault).into()),
         }
     }
 
@@ -245,9 +324,17 @@ impl Stream {
 impl Drop for Inner {
     fn drop(&mut self) {
         let driver = &self.timeline.driver;
-        if !driver.process.has_forked() {
-            // SAFETY: this was the stream's last handle.
-            driver.note_cleanup(unsafe { driver.backend().destroy_stream(self.raw) });
+        match &mut self.origin {
+            Origin::Adopted(owner) => {
+                if let Some(owner) = owner.take() {
+                    driver.callbacks.push(move || drop(owner));
+                }
+            }
+            Origin::Created if driver.process.has_forked() => {}
+            Origin::Created => {
+                // SAFETY: this was the stream's last handle.
+                driver.note_cleanup(unsafe { driver.backend().destroy_stream(self.raw) });
+            }
         }
     }
 }

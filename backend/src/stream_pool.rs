@@ -181,7 +181,7 @@ impl StreamPool {
         let mut state = self.0.state.lock();
         let entry =
             state.entries.iter_mut().find(|entry| entry.is_shareable(priority) && wanted(entry))?;
-        Some(self.lease(entry.lend(Claim::Shared)))
+        Some(self.lease(entry.lend(Claim::Shared), Claim::Shared))
     }
 
     fn take_idle(
@@ -197,7 +197,7 @@ impl StreamPool {
         });
         match found {
             None => Ok(None),
-            Some(Found::Stream(stream)) => Ok(Some(self.lease(stream))),
+            Some(Found::Stream(stream)) => Ok(Some(self.lease(stream, claim))),
             Some(Found::Room(evicted)) => {
                 drop(evicted);
                 self.create(priority, claim, after).map(Some)
@@ -252,7 +252,7 @@ impl StreamPool {
         let lease = created.map(|stream| {
             let mut entry =
                 Entry { stream, leases: 0, exclusive: false, stalled_by: after.clone() };
-            let lease = self.lease(entry.lend(claim));
+            let lease = self.lease(entry.lend(claim), claim);
             state.entries.push(entry);
             state.created += 1;
             lease
@@ -272,7 +272,9 @@ impl StreamPool {
         let failed: Vec<_> =
             state.entries.extract_if(.., |entry| entry.stream.has_failed()).collect();
         state.discarded += failed.len() as u64;
+        let wakers = if failed.is_empty() { Wakers::default() } else { state.wakers.take() };
         drop(state);
+        wakers.wake();
     }
 
     fn poll_drained(&self, cx: &mut Context<'_>) -> Poll<Result<(), DeviceError>> {
@@ -294,8 +296,8 @@ impl StreamPool {
         }
     }
 
-    fn lease(&self, stream: Stream) -> StreamLease {
-        StreamLease { stream, pool: Arc::clone(&self.0) }
+    fn lease(&self, stream: Stream, claim: Claim) -> StreamLease {
+        StreamLease { stream, claim, pool: Arc::clone(&self.0) }
     }
 }
 
@@ -303,6 +305,7 @@ impl StreamPool {
 #[derive(Debug)]
 pub struct StreamLease {
     stream: Stream,
+    claim: Claim,
     pool: Arc<Inner>,
 }
 
@@ -319,6 +322,10 @@ impl Drop for StreamLease {
         if self.pool.driver.process.has_forked() {
             return;
         }
+        // The borrower may have added work through the raw handle. A stream that we cannot follow is not kept.
+        let untracked = self.claim == Claim::Exclusive
+            && self.stream.is_exposed()
+            && self.stream.record().is_err();
         let mut state = self.pool.state.lock();
         let Some(ours) =
             state.entries.iter().position(|entry| entry.stream.id() == self.stream.id())
@@ -328,7 +335,7 @@ impl Drop for StreamLease {
         let mut entry = state.entries.remove(ours);
         entry.leases -= 1;
         entry.exclusive = false;
-        if entry.stream.has_failed() {
+        if untracked || entry.stream.has_failed() {
             state.discarded += 1;
         } else {
             state.entries.push(entry);

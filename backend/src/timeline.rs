@@ -5,11 +5,11 @@
 //! The waiter thread runs only while somebody has left a waker. No backend call is made under the lock.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use crate::driver::{Driver, PooledEvent};
+use crate::runtime::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::runtime::{Mutex, Wakers, WorkQueue};
 use crate::{Fault, FaultKind, StreamId};
 
@@ -32,10 +32,16 @@ struct State {
     faults: Vec<(u64, Fault)>,
     /// The newest point that has a waker, while the waiter thread is on duty.
     watched: Option<u64>,
+    /// Whether the driver will tell this timeline of a loss.
+    enrolled: bool,
 }
+
+/// Where a host closure leaves its panic, before its point is reached.
+pub(crate) type PanicSlot = Arc<OnceLock<Fault>>;
 
 #[derive(Debug)]
 struct Mark {
+    panic: Option<PanicSlot>,
     event: Arc<PooledEvent>,
     wakers: Wakers,
 }
@@ -71,9 +77,9 @@ impl Timeline {
     }
 
     /// Adds a point. The caller holds the stream's issue lock.
-    pub fn push(&self, event: PooledEvent) -> u64 {
+    pub fn push(&self, event: PooledEvent, panic: Option<PanicSlot>) -> u64 {
         let mut state = self.state.lock();
-        state.pending.push_back(Mark { event: Arc::new(event), wakers: Wakers::default() });
+        state.pending.push_back(Mark { panic, event: Arc::new(event), wakers: Wakers::default() });
         self.recorded.fetch_add(1, Ordering::AcqRel) + 1
     }
 
@@ -154,14 +160,14 @@ impl Timeline {
         if self.reached() >= seq {
             return;
         }
-        if let Some(fault) = fault {
+        let mark = state.pending.pop_front();
+        if let Some(fault) = fault.or_else(|| mark.as_ref()?.panic.as_ref()?.get().cloned()) {
             state.faults.push((seq, fault));
             self.mark_failed();
         }
-        let mark = state.pending.pop_front();
         self.reached.store(seq, Ordering::Release);
         drop(state);
-        if let Some(Mark { event, wakers }) = mark {
+        if let Some(Mark { event, wakers, .. }) = mark {
             drop(event);
             wakers.wake();
         }
@@ -170,8 +176,11 @@ impl Timeline {
     /// Wakes `waker` when `seq` has an outcome, which may be at once.
     pub fn watch(self: &Arc<Self>, seq: u64, waker: &Waker) {
         let mut state = self.state.lock();
-        let Some(mark) = self.position(seq).and_then(|position| state.pending.get_mut(position))
-        else {
+        if !std::mem::replace(&mut state.enrolled, true) {
+            self.driver.note_watched(self);
+        }
+        let position = self.position(seq).filter(|_| self.driver.lost().is_none());
+        let Some(mark) = position.and_then(|position| state.pending.get_mut(position)) else {
             drop(state);
             return waker.wake_by_ref();
         };
@@ -195,12 +204,16 @@ impl Timeline {
             state = self.state.lock();
         }
         state.watched = None;
-        // Only a lost device leaves wakers behind.
-        let stranded: Vec<_> = match self.driver.lost() {
-            Some(_) => state.pending.iter_mut().map(|mark| mark.wakers.take()).collect(),
-            None => Vec::new(),
-        };
         drop(state);
+        if self.driver.lost().is_some() {
+            self.wake_all();
+        }
+    }
+
+    /// Wakes everyone who waits, once the device is lost.
+    pub fn wake_all(&self) {
+        let stranded: Vec<_> =
+            self.state.lock().pending.iter_mut().map(|mark| mark.wakers.take()).collect();
         stranded.into_iter().for_each(Wakers::wake);
     }
 }

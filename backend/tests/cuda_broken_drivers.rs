@@ -20,7 +20,9 @@ const SUCCEEDING: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGet cuD
     cuCtxPopCurrent_v2 cuCtxGetStreamPriorityRange cuThreadExchangeStreamCaptureMode cuMemAlloc_v2 \
     cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuStreamCreateWithPriority cuStreamDestroy_v2 \
     cuStreamWaitEvent cuLaunchHostFunc cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery \
-    cuEventSynchronize cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async";
+    cuEventSynchronize cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async \
+    cuDeviceCanAccessPeer cuCtxGetDevice cuCtxEnablePeerAccess cuMemHostRegister_v2 cuMemHostUnregister \
+    cuStreamGetCtx cuStreamIsCapturing cuMemcpyPeerAsync";
 const VERSION_13: &str = "int cuDriverGetVersion(int *v) { *v = 13000; return 0; }";
 const ONE_DEVICE: &str = "int cuDeviceGetCount(int *n) { *n = 1; return 0; }";
 

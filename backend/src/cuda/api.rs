@@ -9,7 +9,7 @@ use std::ffi::{c_char, c_int, c_uchar, c_uint, c_void};
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUhostFn, CUresult, CUstream,
-    CUstreamCaptureMode,
+    CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 
 use super::Unavailable;
@@ -22,7 +22,9 @@ pub(super) mod code {
     pub const STUB_LIBRARY: u32 = 34;
     pub const NO_DEVICE: u32 = 100;
     pub const NOT_READY: u32 = 600;
+    pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
     pub const NOT_SUPPORTED: u32 = 801;
+    pub const STREAM_CAPTURE_IMPLICIT: u32 = 906;
 
     const ECC_UNCORRECTABLE: u32 = 214;
     const CONTEXT_IS_DESTROYED: u32 = 709;
@@ -104,11 +106,14 @@ driver_api! {
     fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
     fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
+    fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
 
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     fn cuCtxPushCurrent_v2(context: CUcontext);
     fn cuCtxPopCurrent_v2(context: *mut CUcontext);
+    fn cuCtxGetDevice(device: *mut CUdevice);
+    fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32 as *mut CUstreamCaptureMode);
 
@@ -116,9 +121,13 @@ driver_api! {
     fn cuMemFree_v2(address: CUdeviceptr);
     fn cuMemHostAlloc(pointer: *mut *mut c_void, len: usize, flags: c_uint);
     fn cuMemFreeHost(pointer: *mut c_void);
+    fn cuMemHostRegister_v2(pointer: *mut c_void, len: usize, flags: c_uint);
+    fn cuMemHostUnregister(pointer: *mut c_void);
 
     fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
     fn cuStreamDestroy_v2(stream: CUstream);
+    fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
+    fn cuStreamIsCapturing(stream: CUstream, status: *mut u32 as *mut CUstreamCaptureStatus);
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
     fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void);
 
@@ -131,6 +140,10 @@ driver_api! {
     fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream);
     fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream);
     fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);
+    fn cuMemcpyPeerAsync(
+        to: CUdeviceptr, to_context: CUcontext, from: CUdeviceptr, from_context: CUcontext, len: usize,
+        stream: CUstream
+    );
     fn cuMemsetD8Async(to: CUdeviceptr, byte: c_uchar, len: usize, stream: CUstream);
 }
 
@@ -139,3 +152,4 @@ pub(super) type GetVersion = unsafe extern "C" fn(*mut c_int) -> u32;
 
 const _: unsafe fn(*mut c_int) -> CUresult = sys::cuDriverGetVersion;
 const _: () = assert!(size_of::<CUresult>() == 4 && size_of::<CUstreamCaptureMode>() == 4);
+const _: () = assert!(size_of::<CUstreamCaptureStatus>() == 4);

@@ -6,12 +6,13 @@ use std::{fmt, ptr};
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream, CUstream_flags};
 
 use super::api::{Api, Refusal, code};
-use super::context::{ATTEMPTS, Context, relaxed};
+use super::context::{ATTEMPTS, Context, cu_context, relaxed};
 use super::driver::Driver;
+use super::peers::Peers;
 use super::{Unavailable, enqueue};
 use crate::{
-    Address, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, MemoryKind, Op, Priority,
-    RawEvent, RawStream,
+    Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, MemoryKind,
+    Op, Priority, RawEvent, RawStream,
 };
 
 /// Not ordered with the null stream, so that others' use of it does not stall our copies.
@@ -21,18 +22,21 @@ const EVENT_FLAGS: c_uint = CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint
     | CUevent_flags::CU_EVENT_BLOCKING_SYNC as c_uint;
 /// Pinned for every device. Never write-combined, which the CPU reads very slowly.
 const PINNED_FLAGS: c_uint = sys::CU_MEMHOSTALLOC_PORTABLE;
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD_STREAM: RawStream = RawStream(2);
 
-/// One CUDA device, through its primary context.
+/// One CUDA device, through its primary context or a runtime's own.
 ///
 /// Every method leaves the calling thread's current context and capture mode as it found them.
 ///
-/// Dropping the backend releases the context. If nothing else in the process holds it, the driver then
+/// Dropping the backend releases the primary context. If nothing else in the process holds it, the driver then
 /// destroys all that is left in it, pinned memory included.
 pub struct CudaBackend {
     context: Context,
     info: DeviceInfo,
     lowest_priority: c_int,
     highest_priority: c_int,
+    peers: Peers,
 }
 
 impl CudaBackend {
@@ -46,29 +50,53 @@ impl CudaBackend {
         if ordinal >= count {
             return Err(Unavailable::NoSuchDevice { ordinal, count });
         }
-        Self::open_existing(driver, ordinal).map_err(Unavailable::CallFailed)
+        let opened = driver.device(ordinal).and_then(|device| Context::retain(driver, device));
+        opened.and_then(|context| Self::over(context, ordinal)).map_err(Unavailable::CallFailed)
     }
 
-    fn open_existing(driver: &'static Driver, ordinal: usize) -> Result<Self, Fault> {
-        let (mut device, mut name, mut memory_bytes) = (0, [0u8; 256], 0);
+    /// Works in a runtime's own context, a `CUcontext`, which is never destroyed or released here.
+    ///
+    /// A device lets go of its backend on a background thread, after its last work has stopped. `owner` is
+    /// dropped then, so let it hold the context or signal that it may go. It is leaked if a lost device may
+    /// still touch memory.
+    ///
+    /// # Safety
+    /// The context is live, and stays so until `owner` is dropped.
+    pub unsafe fn adopt(
+        context: AddressSpace,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self, Unavailable> {
+        let refused = |why| Unavailable::CallFailed(Fault::new(FaultKind::Failed, why));
+        let driver = Driver::get()?;
+        if context.0 == 0 {
+            return Err(refused("the context to adopt is null"));
+        }
+        // SAFETY: the caller's promise.
+        let context = unsafe { Context::adopt(driver, cu_context(context), Box::new(owner)) }
+            .map_err(Unavailable::CallFailed)?;
+        let ordinal = (0..driver.device_count()?)
+            .find(|&ordinal| driver.device(ordinal) == Ok(context.device))
+            .ok_or_else(|| refused("the context's device is not among those of this process"))?;
+        Self::over(context, ordinal).map_err(Unavailable::CallFailed)
+    }
+
+    fn over(context: Context, ordinal: usize) -> Result<Self, Fault> {
+        let (mut name, mut memory_bytes) = ([0u8; 256], 0);
         // SAFETY: each call writes only to the local that it is given, the name within its length.
-        driver.call(|api| unsafe {
-            // The ordinal is below a count that came from a `c_int`.
-            api.cuDeviceGet(&mut device, ordinal as c_int)?;
-            api.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device)?;
-            api.cuDeviceTotalMem_v2(&mut memory_bytes, device)
+        context.driver.call(|api| unsafe {
+            api.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, context.device)?;
+            api.cuDeviceTotalMem_v2(&mut memory_bytes, context.device)
         })?;
         let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
         let name = String::from_utf8_lossy(name).into_owned();
         let info = DeviceInfo::new("cuda", ordinal, name, memory_bytes);
 
-        let context = Context::retain(driver, device)?;
         let (mut lowest_priority, mut highest_priority) = (0, 0);
         // SAFETY: it writes two integers.
         context.enter(|api| unsafe {
             api.cuCtxGetStreamPriorityRange(&mut lowest_priority, &mut highest_priority)
         })?;
-        Ok(Self { context, info, lowest_priority, highest_priority })
+        Ok(Self { context, info, lowest_priority, highest_priority, peers: Peers::default() })
     }
 
     /// The newest CUDA version that the driver supports: 12080 is 12.8.
@@ -208,6 +236,71 @@ unsafe impl Backend for CudaBackend {
         let sleep =
             || self.context.enter_relaxed(|api| unsafe { api.cuEventSynchronize(cu_event(event)) });
         insist(sleep(), sleep)
+    }
+
+    fn enter(&self, calls: &mut dyn FnMut()) {
+        let entered = self.context.enter(|_| {
+            calls();
+            Ok(())
+        });
+        if entered.is_err() {
+            // Each will try to enter by itself, and report what it meets.
+            calls();
+        }
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool, Fault> {
+        let mut status = 0;
+        self.context.enter(|api| {
+            // SAFETY: the caller says that the stream is live, and it writes one integer.
+            match unsafe { api.cuStreamIsCapturing(cu_stream(stream), &mut status) } {
+                // The legacy stream, while a stream that is ordered with it is capturing.
+                Err(Refusal { code: code::STREAM_CAPTURE_IMPLICIT, .. }) => Ok(true),
+                asked => asked.map(|()| status != 0),
+            }
+        })
+    }
+
+    unsafe fn check_foreign_stream(&self, stream: RawStream) -> Result<(), Fault> {
+        let refused = |why: String| Err(Fault::new(FaultKind::Failed, why));
+        if stream == PER_THREAD_STREAM {
+            return refused(
+                "the per-thread default stream is another stream on each thread, and cannot be \
+                 adopted; record an event on it and adopt that, or create a stream"
+                    .into(),
+            );
+        }
+        let mut context = ptr::null_mut();
+        // SAFETY: the caller says that the stream is live, and it writes one handle.
+        self.context.enter(|api| unsafe { api.cuStreamGetCtx(cu_stream(stream), &mut context) })?;
+        if context != self.context.handle {
+            return refused(format!(
+                "the stream belongs to another context than that of {}",
+                self.info
+            ));
+        }
+        Ok(())
+    }
+
+    unsafe fn pin(&self, start: Address, len: usize) -> Result<(), Fault> {
+        // SAFETY: the caller keeps the range allocated.
+        self.context.enter_relaxed(|api| unsafe {
+            api.cuMemHostRegister_v2(start.as_ptr().cast(), len, sys::CU_MEMHOSTREGISTER_PORTABLE)
+        })
+    }
+
+    unsafe fn unpin(&self, start: Address, _len: usize) -> Result<(), Fault> {
+        // SAFETY: the caller says that the range is registered and idle.
+        self.context.release(|api| unsafe { api.cuMemHostUnregister(start.as_ptr().cast()) })
+    }
+
+    fn address_space(&self) -> AddressSpace {
+        AddressSpace(self.context.handle.expose_provenance() as u64)
+    }
+
+    fn enable_peer(&self, peer: &dyn Backend) -> bool {
+        peer.info().platform == self.info.platform
+            && (peer.info().ordinal == self.info.ordinal || self.peers.enable(&self.context, peer))
     }
 }
 

@@ -93,7 +93,11 @@ impl BatchCopy {
     /// # Safety
     /// As [`Backend::enqueue`](crate::Backend::enqueue), with the stream's context current.
     pub unsafe fn try_issue(&self, stream: CUstream, run: &[Op]) -> Result<bool, Refusal> {
-        if run.len() < SHORTEST_RUN || self.unsupported.load(Ordering::Relaxed) {
+        // The call does not take the legacy default stream, which is 0 or 1.
+        if run.len() < SHORTEST_RUN
+            || stream.addr() <= 1
+            || self.unsupported.load(Ordering::Relaxed)
+        {
             return Ok(false);
         }
         let copies = run.iter().map(|op| match *op {

@@ -1,5 +1,6 @@
-//! A device's primary context, and the state that we borrow from the calling thread and give back.
+//! A device's context, and the state that we borrow from the calling thread and give back.
 
+use std::cell::Cell;
 use std::ptr;
 use std::sync::Once;
 
@@ -8,18 +9,26 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 use super::api::{Api, Refusal, code};
 use super::driver::Driver;
 use super::process;
-use crate::Fault;
+use crate::stream::Owner;
+use crate::{AddressSpace, Fault};
 
 /// How often a call that must not fail is tried, as long as its errors are not fatal.
 pub(super) const ATTEMPTS: usize = 4;
 
 const RELAXED: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
 
-/// One reference to a primary context, which the CUDA runtime and most other libraries share.
+thread_local! {
+    /// The context that an `enter` further up this thread's stack has made current.
+    static ENTERED: Cell<CUcontext> = const { Cell::new(ptr::null_mut()) };
+}
+
+/// A runtime's context, or one reference to a primary context, which most libraries share.
 pub(super) struct Context {
     pub driver: &'static Driver,
-    device: CUdevice,
-    handle: CUcontext,
+    pub device: CUdevice,
+    pub handle: CUcontext,
+    /// What keeps an adopted context alive.
+    owner: Option<Owner>,
 }
 
 // SAFETY: the handle is only ever passed to the driver, and a context may be current on many threads.
@@ -34,10 +43,34 @@ impl Context {
             // SAFETY: it writes one handle, and checks the device.
             relaxed(api, || unsafe { api.cuDevicePrimaryCtxRetain(&mut handle, device) })
         })?;
+        Ok(Self::new(driver, device, handle, None))
+    }
+
+    /// # Safety
+    /// The context stays live until `owner` is dropped.
+    pub unsafe fn adopt(
+        driver: &'static Driver,
+        handle: CUcontext,
+        owner: Owner,
+    ) -> Result<Self, Fault> {
+        let mut context = Self::new(driver, 0, handle, Some(owner));
+        let mut device = 0;
+        // SAFETY: it writes one integer.
+        context.enter(|api| unsafe { api.cuCtxGetDevice(&mut device) })?;
+        context.device = device;
+        Ok(context)
+    }
+
+    fn new(
+        driver: &'static Driver,
+        device: CUdevice,
+        handle: CUcontext,
+        owner: Option<Owner>,
+    ) -> Self {
         // The driver may register more exit handlers with its first context.
         static FIRST: Once = Once::new();
         FIRST.call_once(process::watch_for_exit);
-        Ok(Self { driver, device, handle })
+        Self { driver, device, handle, owner }
     }
 
     /// Runs `calls` with this context current. An error from outside `calls` means that they did not run.
@@ -45,9 +78,14 @@ impl Context {
     /// Push and pop are two calls whatever the thread had. Get, set and set back would be up to three.
     pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Refusal>) -> Result<T, Fault> {
         self.driver.call(|api| {
+            if ENTERED.get() == self.handle {
+                return calls(api);
+            }
             // SAFETY: we hold a reference to the context.
             unsafe { api.cuCtxPushCurrent_v2(self.handle) }?;
+            let outer = ENTERED.replace(self.handle);
             let outcome = calls(api);
+            ENTERED.set(outer);
             let mut popped = ptr::null_mut();
             // SAFETY: it writes one handle, and undoes the push above.
             restore(|| unsafe { api.cuCtxPopCurrent_v2(&mut popped) });
@@ -71,7 +109,11 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if process::is_forked_child() {
+        if process::is_forked_child() || process::is_exiting() {
+            // Its destructor would call the driver.
+            return std::mem::forget(self.owner.take());
+        }
+        if self.owner.is_some() {
             return;
         }
         // SAFETY: this gives back the one reference that `retain` took.
@@ -82,6 +124,10 @@ impl Drop for Context {
             tracing::warn!(%fault, "the CUDA context was not released");
         }
     }
+}
+
+pub(super) fn cu_context(space: AddressSpace) -> CUcontext {
+    ptr::with_exposed_provenance_mut(space.0 as usize)
 }
 
 /// Runs `calls` in relaxed capture mode. Otherwise, while any thread captures a graph in global mode, an

@@ -5,6 +5,8 @@ use std::fmt::Write;
 use std::ptr;
 use std::sync::OnceLock;
 
+use cudarc::driver::sys::CUdevice;
+
 use super::Unavailable;
 use super::api::{Api, GetVersion, Library, Refusal, check, code};
 use super::batch::BatchCopy;
@@ -68,6 +70,14 @@ impl Driver {
         self.call(|api| unsafe { api.cuDeviceGetCount(&mut count) })
             .map_err(Unavailable::CallFailed)?;
         usize::try_from(count).ok().filter(|&count| count > 0).ok_or(Unavailable::NoDevice)
+    }
+
+    /// The driver's handle for a device whose ordinal is below the count.
+    pub fn device(&self, ordinal: usize) -> Result<CUdevice, Fault> {
+        let mut device = 0;
+        // SAFETY: it writes one integer.
+        self.call(|api| unsafe { api.cuDeviceGet(&mut device, ordinal as c_int) })?;
+        Ok(device)
     }
 
     /// Runs driver calls, unless the process is exiting. Every call after `cuInit` goes through here.

@@ -2,13 +2,13 @@
 
 use std::ffi::c_void;
 use std::mem;
-use std::panic::{self, AssertUnwindSafe};
 
 use cudarc::driver::sys::CUstream;
 
 use super::api::{Api, Refusal};
 use super::batch::LONGEST_RUN;
-use super::context::Context;
+use super::context::{Context, cu_context};
+use crate::runtime::contain_panic;
 use crate::{EnqueueFault, Fault, HostFn, Op};
 
 /// # Safety
@@ -58,6 +58,13 @@ unsafe fn issue(api: &Api, stream: CUstream, op: Op) -> Result<(), Refusal> {
                 api.cuMemcpyDtoHAsync_v2(to.as_ptr().cast(), from.0, len, stream)
             }
             Op::Copy { from, to, len } => api.cuMemcpyDtoDAsync_v2(to.0, from.0, len, stream),
+            Op::PeerCopy { from, to, len, from_space, to_space } if from_space == to_space => {
+                api.cuMemcpyDtoDAsync_v2(to.0, from.0, len, stream)
+            }
+            Op::PeerCopy { from, to, len, from_space, to_space } => {
+                let (to_context, from_context) = (cu_context(to_space), cu_context(from_space));
+                api.cuMemcpyPeerAsync(to.0, to_context, from.0, from_context, len, stream)
+            }
             Op::Fill { byte, to, len } => api.cuMemsetD8Async(to.0, byte, len, stream),
         }
     }
@@ -87,12 +94,4 @@ pub(super) unsafe fn host_fn(
 unsafe extern "C" fn run_host_fn(data: *mut c_void) {
     // SAFETY: the driver runs each host function at most once, with the pointer that it was given.
     contain_panic(unsafe { Box::from_raw(data.cast::<HostFn>()) });
-}
-
-/// The panic hook has reported the panic by the time that it is caught here.
-fn contain_panic(user_code: impl FnOnce()) {
-    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(user_code)) {
-        // Dropping the payload is user code too.
-        panic::catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(mem::forget);
-    }
 }

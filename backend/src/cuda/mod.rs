@@ -15,6 +15,9 @@ mod batch;
 mod context;
 mod driver;
 mod enqueue;
+#[cfg(feature = "cudarc-interop")]
+mod interop;
+mod peers;
 mod process;
 mod unavailable;
 

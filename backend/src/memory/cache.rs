@@ -81,6 +81,11 @@ impl Cache {
         self.busy.iter().map(|(_, uses)| uses)
     }
 
+    /// The same, for the busy blocks that can still become idle.
+    pub fn awaited_uses(&self) -> impl Iterator<Item = &Frontier> {
+        self.busy_uses().filter(|uses| !uses.is_stranded())
+    }
+
     /// Makes idle the busy blocks whose uses have been seen to end.
     pub fn promote(&mut self) {
         self.misses = 0;

@@ -1,7 +1,15 @@
-//! Caching pools for device, pinned and ordinary host memory.
+//! Blocks of device, pinned and ordinary host memory: from caching pools, or lent by other code.
 
+mod block;
 mod cache;
+mod foreign;
 pub(crate) mod pages;
+mod pinned;
 mod pool;
+mod source;
 
-pub use pool::{Block, MemoryLimits, MemoryPool, MemoryStats};
+pub use block::Block;
+pub use foreign::Released;
+pub(crate) use pinned::PinnedRanges;
+pub use pool::{MemoryLimits, MemoryPool, MemoryStats};
+pub use source::Allocator;

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use super::block::Lender;
 use super::cache::{Cache, Extent, size_class};
-use super::pages;
+use super::source;
 use crate::driver::Driver;
 use crate::runtime::{Mutex, Wakers, block_on_until};
 use crate::{
-    Address, Device, DeviceError, Event, Fault, FaultKind, Frontier, MemoryKind, OutOfMemory,
+    Block, Device, DeviceError, Event, Fault, FaultKind, Frontier, MemoryKind, OutOfMemory,
 };
 
 /// The bounds of a [`MemoryPool`].
@@ -58,9 +59,9 @@ pub struct MemoryStats {
 pub struct MemoryPool(Arc<Pool>);
 
 #[derive(Debug)]
-struct Pool {
-    driver: Arc<Driver>,
-    kind: MemoryKind,
+pub(super) struct Pool {
+    pub driver: Arc<Driver>,
+    pub kind: MemoryKind,
     limits: MemoryLimits,
     state: Mutex<State>,
 }
@@ -108,7 +109,11 @@ impl MemoryPool {
             Some(extent) => extent,
             None => pool.obtain(class, len)?,
         };
-        Ok(Block { pool: Arc::clone(pool), extent, len, uses: Mutex::default() })
+        let lender = Lender::Pool { pool: Arc::clone(pool), reserved: extent.len };
+        Ok(match pool.kind {
+            MemoryKind::PinnedHost => Block::pinned(extent.start, len, lender),
+            _ => Block::new(extent.start, len, lender),
+        })
     }
 
     /// Frees every idle block, and returns the bytes freed. On CUDA this may wait for the device.
@@ -181,17 +186,8 @@ impl Pool {
             }
             stats.reserved += len;
         }
-        let allocated = match self.kind {
-            MemoryKind::UnpinnedHost => pages::allocate(len),
-            kind => self.driver.backend().allocate(kind, len),
-        };
-        let start = allocated.map_err(|fault| {
-            self.update(|state| state.stats.reserved -= len);
-            self.driver.observe(fault)
-        })?;
-        if self.kind == MemoryKind::PinnedHost {
-            self.driver.note_pinned(start, len);
-        }
+        let start = source::acquire(&self.driver, self.kind, len)
+            .inspect_err(|_| self.update(|state| state.stats.reserved -= len))?;
         let mut state = self.state.lock();
         state.lend(len);
         state.stats.backend_allocations += 1;
@@ -225,27 +221,28 @@ impl Pool {
         if state.cache.idle_bytes > 0 || wanted.is_some_and(|len| len <= room) {
             return Poll::Ready(true);
         }
-        if state.cache.busy_bytes + state.freeing == 0 {
+        if state.freeing == 0 && state.cache.awaited_uses().next().is_none() {
             return Poll::Ready(false);
         }
         state.wakers.register(cx.waker());
         // Each stream's oldest use is the next chance for a block to become idle.
         let mut oldest: Vec<Event> = Vec::new();
         for event in
-            state.cache.busy_uses().flat_map(Frontier::iter).filter(|event| !event.is_reached())
+            state.cache.awaited_uses().flat_map(Frontier::iter).filter(|event| !event.is_reached())
         {
             match oldest.iter_mut().find(|known| known.stream_id() == event.stream_id()) {
                 Some(known) => known.seq = known.seq.min(event.seq),
                 None => oldest.push(event.clone()),
             }
         }
-        let missed = state.cache.busy_uses().any(Frontier::is_reached);
+        // A use may have ended, or its device been lost, since we looked.
+        let missed = state.cache.busy_uses().any(Frontier::is_reached)
+            || (oldest.is_empty() && state.freeing == 0);
         drop(state);
-        match oldest.iter().find(|event| event.poll_outcome(cx).is_ready()) {
-            Some(event) => Poll::Ready(event.is_reached()),
-            None if missed => Poll::Ready(true),
-            None => Poll::Pending,
+        if missed || oldest.iter().any(|event| event.poll_outcome(cx).is_ready()) {
+            return Poll::Ready(true);
         }
+        Poll::Pending
     }
 
     /// Frees the oldest idle block if the cache holds more than `keep` bytes, and returns its size.
@@ -255,7 +252,7 @@ impl Pool {
         state.freeing += extent.len;
         drop(state);
         // SAFETY: the block was idle, and has left the cache.
-        unsafe { release(&self.driver, self.kind, extent) };
+        unsafe { source::release(&self.driver, self.kind, extent) };
         self.update(|state| {
             state.freeing -= extent.len;
             state.stats.reserved -= extent.len;
@@ -271,15 +268,30 @@ impl Pool {
             while self.free_one(keep).is_some() {}
             {
                 let mut state = self.state.lock();
-                state.shrinking = state.cache.bytes() > keep && self.driver.lost().is_none();
+                let cache = &state.cache;
+                state.shrinking = cache.bytes() > keep
+                    && (cache.idle_bytes > 0 || cache.awaited_uses().next().is_some());
                 if !state.shrinking {
                     return;
                 }
             }
-            if !poll_fn(|cx| self.poll_relief(cx, None)).await {
-                self.state.lock().shrinking = false;
-                return;
-            }
+            poll_fn(|cx| self.poll_relief(cx, None)).await;
+        }
+    }
+
+    /// Takes back a block that has been dropped.
+    pub fn take_back(self: &Arc<Self>, extent: Extent, uses: Frontier) {
+        if self.driver.process.has_forked() {
+            return;
+        }
+        let start_shrinking = self.update(|state| {
+            state.stats.in_use -= extent.len;
+            state.cache.insert(extent, uses);
+            state.cache.bytes() > self.limits.cached_bytes
+                && !std::mem::replace(&mut state.shrinking, true)
+        });
+        if start_shrinking {
+            self.driver.cleanup.spawn(Arc::clone(self).shrink());
         }
     }
 
@@ -297,20 +309,6 @@ impl Pool {
     }
 }
 
-/// # Safety
-/// A pool of this kind allocated the extent, and nothing uses it any more.
-unsafe fn release(driver: &Driver, kind: MemoryKind, Extent { start, len }: Extent) {
-    if kind == MemoryKind::PinnedHost {
-        driver.forget_pinned(start);
-    }
-    match kind {
-        // SAFETY: the caller vouches for the extent.
-        MemoryKind::UnpinnedHost => unsafe { pages::free(start, len) },
-        // SAFETY: as above.
-        _ => driver.note_cleanup(unsafe { driver.backend().free(kind, start, len) }),
-    }
-}
-
 impl Drop for Pool {
     fn drop(&mut self) {
         let mut cache = std::mem::take(&mut self.state.get_mut().cache);
@@ -321,65 +319,17 @@ impl Drop for Pool {
         self.driver.cleanup.spawn(async move {
             let mut all = Frontier::default();
             cache.busy_uses().for_each(|uses| all.merge(uses));
-            // What a lost device may still touch stays busy, and is leaked.
-            _ = poll_fn(|cx| all.poll_reached(cx)).await;
+            for event in all.iter() {
+                _ = poll_fn(|cx| event.poll_outcome(cx)).await;
+            }
             cache.promote();
             while let Some(extent) = cache.evict() {
                 // SAFETY: the block was idle, and has left the cache.
-                unsafe { release(&driver, kind, extent) };
+                unsafe { source::release(&driver, kind, extent) };
+            }
+            if cache.busy_bytes > 0 {
+                driver.leak_for(cache);
             }
         });
-    }
-}
-
-/// Memory on loan from a [`MemoryPool`]. Dropping it never waits: it goes back with its unfinished uses.
-#[derive(Debug)]
-pub struct Block {
-    pool: Arc<Pool>,
-    extent: Extent,
-    len: usize,
-    uses: Mutex<Frontier>,
-}
-
-impl Block {
-    /// Where it starts.
-    #[inline]
-    pub fn address(&self) -> Address {
-        self.extent.start
-    }
-
-    /// The length that was asked for.
-    #[inline]
-    pub fn size(&self) -> usize {
-        self.len
-    }
-
-    /// The kind of memory.
-    pub fn kind(&self) -> MemoryKind {
-        self.pool.kind
-    }
-
-    /// Keeps the memory from being reused or freed before `event` has been reached.
-    pub fn note_use(&self, event: &Event) {
-        self.uses.lock().insert(event);
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        let pool = &self.pool;
-        if pool.driver.process.has_forked() {
-            return;
-        }
-        let uses = std::mem::take(self.uses.get_mut());
-        let start_shrinking = pool.update(|state| {
-            state.stats.in_use -= self.extent.len;
-            state.cache.insert(self.extent, uses);
-            state.cache.bytes() > pool.limits.cached_bytes
-                && !std::mem::replace(&mut state.shrinking, true)
-        });
-        if start_shrinking {
-            pool.driver.cleanup.spawn(Arc::clone(pool).shrink());
-        }
     }
 }

@@ -7,7 +7,7 @@ mod task;
 
 pub use fork::Process;
 pub use queue::WorkQueue;
-pub use sync::{Condvar, Mutex, MutexGuard, Wakers};
+pub use sync::{Condvar, Mutex, MutexGuard, Wakers, atomic};
 pub use task::{block_on, block_on_until, yield_now};
 
 /// Runs code that is not ours. The panic hook has already reported a panic, and our threads must outlive it.

@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, io, ptr, thread};
+use std::{fmt, io, ptr};
 
+use super::sync::{spawn, thread_local};
 use super::{Condvar, Mutex, Process, contain_panic};
 
 /// How long an idle thread stays, so that steady work does not pay for a new one each time.
@@ -14,7 +15,8 @@ const LINGER: Duration = Duration::from_secs(2);
 type Job = Box<dyn FnOnce() + Send>;
 
 thread_local! {
-    static SERVING: Cell<*const Shared> = const { Cell::new(ptr::null()) };
+    #[allow(clippy::missing_const_for_thread_local, reason = "loom has no `const` form")]
+    static SERVING: Cell<*const Shared> = Cell::new(ptr::null());
 }
 
 /// Runs jobs one at a time, in order. Jobs still run after the last handle is dropped.
@@ -68,8 +70,8 @@ impl WorkQueue {
         let mut state = shared.state.lock();
         if !state.has_thread {
             let served = Arc::clone(shared);
-            match thread::Builder::new().name(shared.name.into()).spawn(move || served.serve()) {
-                Ok(_) => state.has_thread = true,
+            match spawn(shared.name, move || served.serve()) {
+                Ok(()) => state.has_thread = true,
                 Err(error) => return Err((job, error)),
             }
         }
@@ -84,7 +86,7 @@ impl WorkQueue {
 
     /// Whether the caller is one of this queue's jobs.
     pub fn is_current(&self) -> bool {
-        SERVING.get() == Arc::as_ptr(&self.0.0)
+        SERVING.with(Cell::get) == Arc::as_ptr(&self.0.0)
     }
 
     /// Waits until the jobs have run and the thread has left, and says whether that happened in time.
@@ -99,7 +101,7 @@ impl WorkQueue {
 
 impl Shared {
     fn serve(&self) {
-        SERVING.set(self);
+        SERVING.with(|serving| serving.set(self));
         while let Some(job) = self.next_job() {
             contain_panic(job);
         }

@@ -1,19 +1,35 @@
 //! Locks without poisoning. No user code runs under them, so a panic elsewhere must not spread through them.
+//!
+//! Under `--cfg loom` the locks, atomics and threads here are loom's, and a deadline that has not passed never does.
 
 use std::sync::PoisonError;
 use std::task::Waker;
 use std::time::Instant;
 
-pub use std::sync::MutexGuard;
+#[cfg(loom)]
+use loom as platform;
+#[cfg(not(loom))]
+use std as platform;
+
+pub use platform::sync::{MutexGuard, atomic};
+pub(super) use platform::thread_local;
+
+/// Starts a thread that nobody joins.
+pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let builder = platform::thread::Builder::new().name(name.into());
+    #[cfg(loom)]
+    let builder = builder.stack_size(1 << 16);
+    builder.spawn(body).map(drop)
+}
 
 /// [`std::sync::Mutex`] without poisoning.
 #[derive(Debug, Default)]
-pub struct Mutex<T>(std::sync::Mutex<T>);
+pub struct Mutex<T>(platform::sync::Mutex<T>);
 
 impl<T> Mutex<T> {
     /// An unlocked mutex.
     pub fn new(value: T) -> Self {
-        Self(std::sync::Mutex::new(value))
+        Self(platform::sync::Mutex::new(value))
     }
 
     /// Takes the lock.
@@ -31,27 +47,26 @@ impl<T> Mutex<T> {
 
 /// [`std::sync::Condvar`] with optional deadlines.
 #[derive(Debug, Default)]
-pub struct Condvar(std::sync::Condvar);
+pub struct Condvar(platform::sync::Condvar);
 
 impl Condvar {
     /// Sleeps until `done` holds or the deadline passes. The caller checks which.
     pub fn wait_until<'a, T>(
         &self,
-        guard: MutexGuard<'a, T>,
+        mut guard: MutexGuard<'a, T>,
         deadline: Option<Instant>,
         mut done: impl FnMut(&T) -> bool,
     ) -> MutexGuard<'a, T> {
-        let pending = |state: &mut T| !done(state);
-        match deadline {
-            None => self.0.wait_while(guard, pending).unwrap_or_else(PoisonError::into_inner),
-            Some(deadline) => {
-                let timeout = deadline.saturating_duration_since(Instant::now());
-                self.0
-                    .wait_timeout_while(guard, timeout, pending)
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .0
-            }
+        while !done(&guard) {
+            guard = match deadline.map(|at| at.saturating_duration_since(Instant::now())) {
+                None => self.0.wait(guard).unwrap_or_else(PoisonError::into_inner),
+                Some(left) if left.is_zero() => break,
+                Some(left) => {
+                    self.0.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner).0
+                }
+            };
         }
+        guard
     }
 
     /// Wakes every sleeper.

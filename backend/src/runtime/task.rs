@@ -5,10 +5,11 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
+use super::atomic::{AtomicBool, Ordering};
+use super::sync::thread_local;
 use super::{Condvar, Mutex, WorkQueue, contain_panic};
 
 struct Task {
@@ -113,9 +114,10 @@ pub fn block_on_until<T>(future: impl Future<Output = T>, deadline: Option<Insta
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(output);
         }
-        if *sleeper.woken.wait_until(sleeper.wakes.lock(), deadline, |wakes| *wakes != seen) == seen
-        {
+        // Checked here, since a future that is woken again and again never lets the sleep time out.
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return None;
         }
+        drop(sleeper.woken.wait_until(sleeper.wakes.lock(), deadline, |wakes| *wakes != seen));
     }
 }

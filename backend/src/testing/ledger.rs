@@ -14,6 +14,10 @@ pub enum Call {
     AllocatePinned,
     /// Freeing either.
     Free,
+    /// Pinning memory in place.
+    Pin,
+    /// Undoing that.
+    Unpin,
     /// Creating a stream.
     CreateStream,
     /// Destroying a stream.
@@ -42,6 +46,8 @@ impl Call {
         Self::AllocateDevice,
         Self::AllocatePinned,
         Self::Free,
+        Self::Pin,
+        Self::Unpin,
         Self::CreateStream,
         Self::DestroyStream,
         Self::CreateEvent,
@@ -64,11 +70,13 @@ pub struct Counters {
     pub bytes_uploaded: u64,
     /// Bytes of all downloads.
     pub bytes_downloaded: u64,
+    /// Bytes of all copies between devices.
+    pub bytes_between_peers: u64,
     /// Uploads and downloads whose host side was not pinned.
     pub pageable_copies: u64,
     /// Device memory not yet freed.
     pub live_device_bytes: usize,
-    /// Pinned memory not yet freed.
+    /// Pinned memory not yet freed or unpinned.
     pub live_pinned_bytes: usize,
     /// The most that `live_pinned_bytes` has been.
     pub peak_pinned_bytes: usize,
@@ -94,6 +102,8 @@ pub(super) struct Ledger {
     /// The count of a call at which it fails.
     injections: HashMap<(Call, u64), FaultKind>,
     allocations: BTreeMap<Address, (MemoryKind, usize)>,
+    /// Memory that others allocated. Its ranges may overlap.
+    pub foreign: Vec<(MemoryKind, Address, usize)>,
 }
 
 impl Ledger {
@@ -150,15 +160,20 @@ impl Ledger {
         use MemoryKind::{Device, PinnedHost};
         let within = |kind, start: Address, len| {
             let found = self.allocations.range(..=start).next_back();
+            let found = found.map(|(&base, &(of, size))| (of, base, size));
             len > 0
-                && found.is_some_and(|(base, &(of, size))| {
-                    of == kind && start.offset(len) <= base.offset(size)
+                && found.iter().chain(&self.foreign).any(|&(of, base, size)| {
+                    of == kind && base <= start && start.offset(len) <= base.offset(size)
                 })
         };
         let valid = match op {
             Op::Upload { to, len, .. } => within(Device, to, len),
             Op::Download { from, len, .. } => within(Device, from, len),
             Op::Copy { from, to, len } => within(Device, from, len) && within(Device, to, len),
+            // The other side is in another backend's ledger.
+            Op::PeerCopy { from, to, len, .. } => {
+                within(Device, from, len) || within(Device, to, len)
+            }
             Op::Fill { to, len, .. } => within(Device, to, len),
         };
         if let Op::Upload { from: host, len, .. } | Op::Download { to: host, len, .. } = op {
@@ -173,6 +188,7 @@ impl Ledger {
             }
             Op::Upload { len, .. } => self.counters.bytes_uploaded += len as u64,
             Op::Download { len, .. } => self.counters.bytes_downloaded += len as u64,
+            Op::PeerCopy { len, .. } => self.counters.bytes_between_peers += len as u64,
             _ => {}
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! A backend that wraps another and misbehaves within the rules.
 
+use std::any::Any;
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -10,8 +11,8 @@ use super::{Call, Counters, Hold};
 use crate::host::Latch;
 use crate::runtime::Mutex;
 use crate::{
-    Address, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostBackend, HostFn, MemoryKind,
-    Op, Priority, RawEvent, RawStream,
+    Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostBackend,
+    HostFn, MemoryKind, Op, Priority, RawEvent, RawStream,
 };
 
 /// Set in the device addresses of a discrete host, so that the CPU faults if it touches one.
@@ -26,9 +27,10 @@ const LONGEST_DELAY_MICROS: u64 = 300;
 pub struct TestBackend {
     inner: Arc<dyn Backend>,
     info: DeviceInfo,
-    /// What is XORed into the inner backend's device addresses.
+    /// What is set in the inner backend's device addresses.
     address_mask: u64,
     seed: Option<u64>,
+    peer_access: bool,
     state: Mutex<State>,
 }
 
@@ -39,6 +41,7 @@ struct State {
     late_on_stream: HashMap<RawStream, Fault>,
     late_on_event: HashMap<RawEvent, Fault>,
     holds: Vec<PendingHold>,
+    capturing: HashSet<RawStream>,
 }
 
 #[derive(Debug)]
@@ -56,6 +59,7 @@ impl TestBackend {
             inner,
             address_mask: 0,
             seed: None,
+            peer_access: true,
             state: Mutex::default(),
         }
     }
@@ -76,6 +80,18 @@ impl TestBackend {
     #[must_use]
     pub fn shuffled(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
+    }
+
+    /// Says whether it may copy straight to and from other hardware, as it may by default.
+    #[must_use]
+    pub fn peer_access(self, allowed: bool) -> Self {
+        Self { peer_access: allowed, ..self }
+    }
+
+    /// Makes a stream claim, or stop claiming, that it is capturing a graph.
+    pub fn set_capturing(&self, stream: RawStream, capturing: bool) {
+        let streams = &mut self.state.lock().capturing;
+        _ = if capturing { streams.insert(stream) } else { streams.remove(&stream) };
     }
 
     /// Fails the `nth` such call from now, counting from 1. After [`FaultKind::Lost`] all calls fail.
@@ -113,7 +129,7 @@ impl TestBackend {
         hold
     }
 
-    fn enter(&self, call: Call) -> Result<(), Fault> {
+    fn count(&self, call: Call) -> Result<(), Fault> {
         self.state.lock().ledger.enter(call)
     }
 
@@ -121,17 +137,20 @@ impl TestBackend {
         change(&mut self.state.lock().ledger.counters);
     }
 
-    /// Turns the inner backend's address into ours, or back.
-    fn translate(&self, kind: MemoryKind, address: Address) -> Address {
-        if kind == MemoryKind::Device { Address(address.0 ^ self.address_mask) } else { address }
+    /// The inner backend's address for one of ours. Imported memory may have no mask to take off.
+    fn unmask(&self, address: Address) -> Address {
+        Address(address.0 & !self.address_mask)
     }
 
     fn translate_op(&self, op: Op) -> Op {
-        let device = |address| self.translate(MemoryKind::Device, address);
+        let device = |address| self.unmask(address);
         match op {
             Op::Upload { from, to, len } => Op::Upload { from, to: device(to), len },
             Op::Download { from, to, len } => Op::Download { from: device(from), to, len },
             Op::Copy { from, to, len } => Op::Copy { from: device(from), to: device(to), len },
+            Op::PeerCopy { from, to, len, from_space, to_space } => {
+                Op::PeerCopy { from: device(from), to: device(to), len, from_space, to_space }
+            }
             Op::Fill { byte, to, len } => Op::Fill { byte, to: device(to), len },
         }
     }
@@ -189,7 +208,7 @@ unsafe impl Backend for TestBackend {
     }
 
     fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Address, Fault> {
-        self.enter(if kind == MemoryKind::Device {
+        self.count(if kind == MemoryKind::Device {
             Call::AllocateDevice
         } else {
             Call::AllocatePinned
@@ -199,39 +218,43 @@ unsafe impl Backend for TestBackend {
             // SAFETY: the block is fresh, and the CPU may address it.
             unsafe { start.as_ptr().write_bytes(POISON, len.min(POISONED_BYTES)) };
         }
-        let start = self.translate(kind, start);
+        let start =
+            if kind == MemoryKind::Device { Address(start.0 | self.address_mask) } else { start };
         self.state.lock().ledger.allocated(kind, start, len);
         Ok(start)
     }
 
     unsafe fn free(&self, kind: MemoryKind, address: Address, len: usize) -> Result<(), Fault> {
-        self.enter(Call::Free)?;
+        self.count(Call::Free)?;
         self.state.lock().ledger.freed(address);
         // SAFETY: the caller's promise, for the same allocation.
-        unsafe { self.inner.free(kind, self.translate(kind, address), len) }
+        unsafe { self.inner.free(kind, self.unmask(address), len) }
     }
 
     fn create_stream(&self, priority: Priority) -> Result<RawStream, Fault> {
-        self.enter(Call::CreateStream)?;
+        self.count(Call::CreateStream)?;
         self.inner
             .create_stream(priority)
             .inspect(|_| self.tally(|counters| counters.live_streams += 1))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<(), Fault> {
-        self.enter(Call::DestroyStream)?;
+        self.count(Call::DestroyStream)?;
         self.tally(|counters| counters.live_streams -= 1);
+        // Its handle may be given to a new stream.
+        self.state.lock().late_on_stream.remove(&stream);
+        self.set_capturing(stream, false);
         // SAFETY: the caller's promise.
         unsafe { self.inner.destroy_stream(stream) }
     }
 
     fn create_event(&self) -> Result<RawEvent, Fault> {
-        self.enter(Call::CreateEvent)?;
+        self.count(Call::CreateEvent)?;
         self.inner.create_event().inspect(|_| self.tally(|counters| counters.live_events += 1))
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<(), Fault> {
-        self.enter(Call::DestroyEvent)?;
+        self.count(Call::DestroyEvent)?;
         self.tally(|counters| counters.live_events -= 1);
         // SAFETY: the caller's promise.
         unsafe { self.inner.destroy_event(event) }
@@ -254,13 +277,13 @@ unsafe impl Backend for TestBackend {
     }
 
     unsafe fn enqueue_host_fn(&self, stream: RawStream, function: HostFn) -> Result<(), Fault> {
-        self.enter(Call::HostFn)?;
+        self.count(Call::HostFn)?;
         // SAFETY: the caller's promise.
         unsafe { self.inner.enqueue_host_fn(stream, function) }
     }
 
     unsafe fn record(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault> {
-        self.enter(Call::Record)?;
+        self.count(Call::Record)?;
         // SAFETY: the caller's promise.
         unsafe { self.inner.record(stream, event) }?;
         let state = &mut *self.state.lock();
@@ -272,13 +295,13 @@ unsafe impl Backend for TestBackend {
     }
 
     unsafe fn wait(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault> {
-        self.enter(Call::Wait)?;
+        self.count(Call::Wait)?;
         // SAFETY: the caller's promise.
         unsafe { self.inner.wait(stream, event) }
     }
 
     unsafe fn query(&self, event: RawEvent) -> Result<bool, Fault> {
-        self.enter(Call::Poll)?;
+        self.count(Call::Poll)?;
         // SAFETY: the caller's promise.
         if unsafe { self.inner.query(event) }? {
             self.outcome(event).map(|()| true)
@@ -288,9 +311,68 @@ unsafe impl Backend for TestBackend {
     }
 
     unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault> {
-        self.enter(Call::Poll)?;
+        self.count(Call::Poll)?;
         // SAFETY: the caller's promise.
         unsafe { self.inner.synchronize(event) }?;
         self.outcome(event)
+    }
+
+    fn enter(&self, calls: &mut dyn FnMut()) {
+        self.inner.enter(calls);
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool, Fault> {
+        let claimed = self.state.lock().capturing.contains(&stream);
+        // SAFETY: the caller's promise.
+        Ok(claimed || unsafe { self.inner.is_capturing(stream) }?)
+    }
+
+    unsafe fn check_foreign_stream(&self, stream: RawStream) -> Result<(), Fault> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.check_foreign_stream(stream) }
+    }
+
+    unsafe fn pin(&self, start: Address, len: usize) -> Result<(), Fault> {
+        self.count(Call::Pin)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.pin(start, len) }?;
+        self.state.lock().ledger.allocated(MemoryKind::PinnedHost, start, len);
+        Ok(())
+    }
+
+    unsafe fn unpin(&self, start: Address, len: usize) -> Result<(), Fault> {
+        self.count(Call::Unpin)?;
+        self.state.lock().ledger.freed(start);
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.unpin(start, len) }
+    }
+
+    fn note_foreign(&self, kind: MemoryKind, start: Address, len: usize) {
+        self.state.lock().ledger.foreign.push((kind, start, len));
+        self.inner.note_foreign(kind, self.unmask(start), len);
+    }
+
+    fn forget_foreign(&self, kind: MemoryKind, start: Address, len: usize) {
+        self.inner.forget_foreign(kind, self.unmask(start), len);
+        let foreign = &mut self.state.lock().ledger.foreign;
+        if let Some(found) = foreign.iter().position(|range| *range == (kind, start, len)) {
+            foreign.swap_remove(found);
+        }
+    }
+
+    fn address_space(&self) -> AddressSpace {
+        self.inner.address_space()
+    }
+
+    fn enable_peer(&self, peer: &dyn Backend) -> bool {
+        let wrapped = (peer as &dyn Any).downcast_ref::<Self>();
+        let (inner, mask) = wrapped.map_or((peer, 0), |peer| (&*peer.inner, peer.address_mask));
+        (self.peer_access || peer.info().ordinal == self.info.ordinal)
+            && mask == self.address_mask
+            && self.inner.enable_peer(inner)
+    }
+
+    fn host_view(&self, address: Address) -> Option<*mut u8> {
+        self.inner.host_view(self.unmask(address))
     }
 }

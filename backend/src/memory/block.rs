@@ -1,0 +1,142 @@
+//! A range of memory, the work that uses it, and whom it goes back to.
+
+use std::sync::Arc;
+
+use super::cache::Extent;
+use super::foreign::Foreign;
+use super::pool::Pool;
+use crate::driver::Driver;
+use crate::runtime::Mutex;
+use crate::{Address, Device, Event, Frontier, MemoryKind};
+
+/// Memory on loan from a [`MemoryPool`](crate::MemoryPool) or from other code.
+///
+/// Dropping it never waits: it goes back once its [uses](Self::note_use) have stopped.
+#[derive(Debug)]
+pub struct Block {
+    share: Share,
+    /// Whether this handle is what keeps the range among the device's pinned ones.
+    listed: bool,
+}
+
+#[derive(Debug)]
+enum Share {
+    Sole(Loan),
+    /// Pinned memory, which can be found by its address.
+    Findable(Arc<Loan>),
+}
+
+#[derive(Debug)]
+pub(super) struct Loan {
+    start: Address,
+    len: usize,
+    uses: Mutex<Frontier>,
+    lender: Lender,
+}
+
+#[derive(Debug)]
+pub(super) enum Lender {
+    Pool { pool: Arc<Pool>, reserved: usize },
+    Foreign(Box<Foreign>),
+}
+
+impl Block {
+    pub(super) fn new(start: Address, len: usize, lender: Lender) -> Self {
+        let loan = Loan { start, len, uses: Mutex::default(), lender };
+        Self { share: Share::Sole(loan), listed: false }
+    }
+
+    /// A block of pinned memory that [`Device::pinned_block`] finds, unless another covers some of it already.
+    pub(super) fn pinned(start: Address, len: usize, lender: Lender) -> Self {
+        let loan = Arc::new(Loan { start, len, uses: Mutex::default(), lender });
+        let ranges = &loan.driver().pinned;
+        let listed = ranges.list(start, len, Arc::downgrade(&loan), loan.has_claim());
+        Self { share: Share::Findable(loan), listed }
+    }
+
+    #[inline]
+    fn loan(&self) -> &Loan {
+        match &self.share {
+            Share::Sole(loan) => loan,
+            Share::Findable(loan) => loan,
+        }
+    }
+
+    /// Where it starts.
+    #[inline]
+    pub fn address(&self) -> Address {
+        self.loan().start
+    }
+
+    /// The length that was asked for.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.loan().len
+    }
+
+    /// The kind of memory.
+    pub fn kind(&self) -> MemoryKind {
+        match &self.loan().lender {
+            Lender::Pool { pool, .. } => pool.kind,
+            Lender::Foreign(foreign) => foreign.kind,
+        }
+    }
+
+    /// Keeps the memory from being reused or freed before `event` has been reached.
+    pub fn note_use(&self, event: &Event) {
+        self.loan().uses.lock().insert(event);
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let loan = self.loan();
+        if self.listed && !loan.driver().process.has_forked() {
+            let ranges = &loan.driver().pinned;
+            if loan.has_claim() { ranges.hide(loan.start) } else { ranges.remove(loan.start) }
+        }
+    }
+}
+
+impl Loan {
+    fn driver(&self) -> &Driver {
+        match &self.lender {
+            Lender::Pool { pool, .. } => &pool.driver,
+            Lender::Foreign(foreign) => &foreign.driver,
+        }
+    }
+
+    /// Whether the range was claimed before it was pinned, and stays so until it is unpinned.
+    fn has_claim(&self) -> bool {
+        matches!(&self.lender, Lender::Foreign(foreign) if foreign.pinned_by_us)
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let (start, uses) = (self.start, std::mem::take(self.uses.get_mut()));
+        match &mut self.lender {
+            Lender::Pool { pool, reserved } => {
+                pool.take_back(Extent { start, len: *reserved }, uses)
+            }
+            Lender::Foreign(foreign) => foreign.give_back(start, self.len, uses),
+        }
+    }
+}
+
+impl Device {
+    /// Whether a host range lies within one live block of this device's pinned memory.
+    pub fn is_pinned(&self, start: Address, len: usize) -> bool {
+        self.check_process().is_ok() && self.driver().pinned.find(start, len).is_some()
+    }
+
+    /// Another handle to the whole of the pinned block in which a host range lies.
+    ///
+    /// The memory stays pinned, and is neither reused nor released, until this handle too is dropped and the uses
+    /// noted on either have stopped.
+    pub fn pinned_block(&self, start: Address, len: usize) -> Option<Block> {
+        self.check_process().ok()?;
+        let loan = self.driver().pinned.find(start, len)?.upgrade()?;
+        Some(Block { share: Share::Findable(loan), listed: false })
+    }
+}

@@ -1,0 +1,152 @@
+//! Memory that other code lends us, and gets back through a callback.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::block::Lender;
+use crate::driver::Driver;
+use crate::runtime::Mutex;
+use crate::{Address, Block, Device, DeviceError, Fault, Frontier, MemoryKind};
+
+/// What the lender of some memory may do with it, now that bufferry has let go.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Released {
+    /// Anything: all work that used it has stopped.
+    Unused,
+    /// Leak it: a device was lost with work that may still touch it.
+    MayBeInUse(Fault),
+}
+
+type Release = Box<dyn FnOnce(Released) + Send>;
+
+pub(super) struct Foreign {
+    pub driver: Arc<Driver>,
+    pub kind: MemoryKind,
+    pub pinned_by_us: bool,
+    /// Behind a lock only so that blocks can be shared between threads.
+    release: Mutex<Option<Release>>,
+}
+
+impl Device {
+    /// Wraps memory that other code owns. [`MemoryKind::PinnedHost`] is for memory that is pinned already.
+    ///
+    /// `release` runs exactly once, also if this fails, on the callback thread and outside every lock: after the
+    /// block has been dropped and its [uses](Block::note_use) have stopped. It does not run in a forked child.
+    ///
+    /// # Safety
+    /// The range is memory of that kind for this device, and stays so until `release` is told
+    /// [`Released::Unused`]. If the CPU may address it, its bytes are initialised.
+    pub unsafe fn import_memory(
+        &self,
+        kind: MemoryKind,
+        start: Address,
+        len: usize,
+        release: impl FnOnce(Released) + Send + 'static,
+    ) -> Result<Block, DeviceError> {
+        let admitted = self.check_range(start, len);
+        let lender = self.lender(admitted, kind, false, Box::new(release))?;
+        self.driver().backend().note_foreign(kind, start, len);
+        Ok(match kind {
+            MemoryKind::PinnedHost => Block::pinned(start, len, lender),
+            _ => Block::new(start, len, lender),
+        })
+    }
+
+    /// Pins ordinary host memory where it is, so that copies to and from it need no staging.
+    ///
+    /// It is unpinned once, in the background, before `release` runs as for
+    /// [`import_memory`](Self::import_memory). Pinning it again meanwhile waits for that, for at most
+    /// [`DeviceOptions::allocation_patience`](crate::DeviceOptions::allocation_patience).
+    ///
+    /// # Safety
+    /// The range is initialised, writable host memory, and stays so until `release` is told [`Released::Unused`].
+    #[doc(alias = "DmaMap", alias = "cuMemHostRegister")]
+    pub unsafe fn pin(
+        &self,
+        start: *mut u8,
+        len: usize,
+        release: impl FnOnce(Released) + Send + 'static,
+    ) -> Result<Block, DeviceError> {
+        let (driver, start) = (self.driver(), Address::of_host(start));
+        if len == 0 {
+            // SAFETY: an empty range is memory of any kind.
+            return unsafe { self.import_memory(MemoryKind::PinnedHost, start, 0, release) };
+        }
+        let pinned = self.check_range(start, len).and_then(|()| {
+            if !driver.pinned.claim(start, len, Instant::now().checked_add(self.0.patience)) {
+                return Err(DeviceError::AlreadyPinned { start, len });
+            }
+            // SAFETY: the caller keeps the range until `release`, which follows the unpinning.
+            unsafe { driver.backend().pin(start, len) }.map_err(|fault| {
+                driver.pinned.remove(start);
+                driver.observe(fault).into()
+            })
+        });
+        let lender = self.lender(pinned, MemoryKind::PinnedHost, true, Box::new(release))?;
+        Ok(Block::pinned(start, len, lender))
+    }
+
+    fn check_range(&self, start: Address, len: usize) -> Result<(), DeviceError> {
+        self.check()?;
+        if (start.0 == 0 && len > 0) || start.0.checked_add(len as u64).is_none() {
+            return Err(DeviceError::InvalidRange { start, len });
+        }
+        Ok(())
+    }
+
+    /// Keeps `release` for when the block goes, or lets it run now if there will be no block.
+    fn lender(
+        &self,
+        admitted: Result<(), DeviceError>,
+        kind: MemoryKind,
+        pinned_by_us: bool,
+        release: Release,
+    ) -> Result<Lender, DeviceError> {
+        if let Err(cause) = admitted {
+            self.callbacks().push(move || release(Released::Unused));
+            return Err(cause);
+        }
+        let (driver, release) = (Arc::clone(self.driver()), Mutex::new(Some(release)));
+        Ok(Lender::Foreign(Box::new(Foreign { driver, kind, pinned_by_us, release })))
+    }
+}
+
+impl Foreign {
+    pub fn give_back(&mut self, start: Address, len: usize, uses: Frontier) {
+        let Some(release) = self.release.get_mut().take() else { return };
+        let (driver, kind, pinned_by_us) = (Arc::clone(&self.driver), self.kind, self.pinned_by_us);
+        // Unpinning may be slow, and must not wait behind a callback that wants to pin the range again.
+        let queue = if pinned_by_us { &self.driver.cleanup } else { &self.driver.callbacks };
+        queue.spawn(async move {
+            let released = match poll_fn(|cx| uses.poll_reached(cx)).await {
+                Ok(()) if pinned_by_us => {
+                    // SAFETY: we pinned the range, and its uses have stopped.
+                    driver.note_cleanup(unsafe { driver.backend().unpin(start, len) });
+                    driver.pinned.remove(start);
+                    Released::Unused
+                }
+                Ok(()) => {
+                    driver.backend().forget_foreign(kind, start, len);
+                    Released::Unused
+                }
+                Err(fault) => {
+                    driver.leak_for(uses);
+                    Released::MayBeInUse(fault)
+                }
+            };
+            // The callback may free memory of the backend's context, which must last until then.
+            driver.callbacks.clone().push(move || {
+                release(released);
+                drop(driver);
+            });
+        });
+    }
+}
+
+impl fmt::Debug for Foreign {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "foreign {} memory of {}", self.kind, self.driver.info)
+    }
+}
