@@ -26,7 +26,7 @@ const SUCCEEDING: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGet cuD
 const VERSION_13: &str = "int cuDriverGetVersion(int *v) { *v = 13000; return 0; }";
 const ONE_DEVICE: &str = "int cuDeviceGetCount(int *n) { *n = 1; return 0; }";
 
-const STREAM: RawStream = RawStream(1);
+const STREAM: RawStream = RawStream(0x100);
 const EVENT: RawEvent = RawEvent(1);
 const UPLOAD: Op = Op::Upload { from: Address(256), to: Address(512), len: 1 };
 
