@@ -4,8 +4,11 @@ use std::ops::Range;
 
 use bufferry_shape::ArrayShape;
 
-use crate::grid::Grid;
+use crate::relayout::{Plan, Workers};
 use crate::{Leaf, LeafMut, Literal, LiteralError, LiteralMut, check};
+
+/// How much of a strided array is made dense at a time: little enough to stay in cache.
+const CHUNK_BYTES: usize = 256 << 10;
 
 impl LiteralMut<'_> {
     /// Copies the value and the dynamic sizes of `source`, whose shape must be compatible.
@@ -24,33 +27,60 @@ impl LiteralMut<'_> {
             }
         }
         for (position, to, from) in arrays {
-            copy_array(to, self.leaves[position].reborrow(), from, &source.leaves()[position]);
+            copy_array(to, self.leaves[position].reborrow(), from, &source.leaves()[position])?;
         }
         Ok(())
     }
 }
 
-fn copy_array(to: &ArrayShape, destination: LeafMut<'_>, from: &ArrayShape, source: &Leaf<'_>) {
+fn copy_array(
+    to: &ArrayShape,
+    destination: LeafMut<'_>,
+    from: &ArrayShape,
+    source: &Leaf<'_>,
+) -> Result<(), LiteralError> {
     let (bytes, strides, sizes) = destination.into_parts();
     match (sizes, source.dynamic_sizes()) {
         (Some(sizes), Some(given)) => sizes.copy_from_slice(given),
         (Some(sizes), None) => fill_with_bounds(sizes, to),
         (None, _) => {}
     }
-    if strides.is_none() && source.strides().is_none() && to.layout() == from.layout() {
-        return bytes.copy_from_slice(source.bytes());
-    }
-    let (to, from) =
-        (Grid::at_bounds(to, strides.as_ref()), Grid::at_bounds(from, source.strides()));
-    let mut copy = |(to, from): (Range<usize>, Range<usize>)| {
-        bytes[to].copy_from_slice(&source.bytes()[from]);
-    };
-    for (to, from) in to.rows().zip(from.rows()) {
-        match to.contiguous().zip(from.contiguous()) {
-            Some(ranges) => copy(ranges),
-            None => to.elements().zip(from.elements()).for_each(&mut copy),
+    let (all, workers) = (0..to.host_byte_size(), Workers::serial());
+    match (source.strides(), strides.as_ref()) {
+        (None, None) if to.layout() == from.layout() => bytes.copy_from_slice(source.bytes()),
+        (gather, None) => {
+            Plan::new(from, gather, to)?.encode(source.bytes(), all, bytes, &workers)?
+        }
+        (None, scatter) => {
+            Plan::new(to, scatter, from)?.decode(all, source.bytes(), bytes, &workers)?;
+        }
+        (Some(_), scatter) => {
+            let plan = Plan::new(to, scatter, from)?;
+            gather_chunks(from, source, |range, chunk| {
+                plan.decode(range, chunk, bytes, &workers).map_err(LiteralError::from)
+            })?;
         }
     }
+    Ok(())
+}
+
+/// Shows `visit` each run of the dense bytes of `array`, and where it lies among them.
+pub(crate) fn gather_chunks<E: From<LiteralError>>(
+    array: &ArrayShape,
+    leaf: &Leaf<'_>,
+    mut visit: impl FnMut(Range<usize>, &mut [u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    let plan = Plan::new(array, leaf.strides(), array).map_err(LiteralError::from)?;
+    let (mut buffer, mut start) = (vec![0; plan.device_len().min(CHUNK_BYTES)], 0);
+    while start < plan.device_len() {
+        let end = plan.chunk_end(start, CHUNK_BYTES);
+        let chunk = &mut buffer[..end - start];
+        plan.encode(leaf.bytes(), start..end, chunk, &Workers::serial())
+            .map_err(LiteralError::from)?;
+        visit(start..end, chunk)?;
+        start = end;
+    }
+    Ok(())
 }
 
 /// Sets the sizes of a dynamic host array to its bounds, which are known to fit.

@@ -3,6 +3,7 @@
 use bufferry_shape::{PrimitiveType, Shape, ShapeError, ShapeIndex, ShapeMismatch};
 
 use crate::OwnedLiteral;
+use crate::relayout::RelayoutError;
 
 /// Why a literal cannot be built, read or written.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -14,6 +15,9 @@ pub enum LiteralError {
     /// The destination (left) and the source (right) of a copy differ.
     #[error(transparent)]
     Mismatch(#[from] ShapeMismatch),
+    /// The relayout engine refused a copy.
+    #[error(transparent)]
+    Relayout(#[from] RelayoutError),
     /// Something is wrong with one leaf.
     #[error("{} at {index}: {cause}", shape.brief())]
     Leaf {

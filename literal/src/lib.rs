@@ -22,31 +22,48 @@
 //! # Ok::<(), bufferry_literal::LiteralError>(())
 //! ```
 
+#[cfg(target_endian = "big")]
+compile_error!("elements are little-endian in every format that bufferry reads and writes");
+
 mod access;
 mod check;
 mod compare;
 mod copy;
+#[cfg(any(feature = "file", feature = "proto", feature = "serde"))]
+mod dense;
 mod element;
 mod error;
+#[cfg(feature = "file")]
+mod file;
 mod grid;
 mod leaf;
 mod literal;
 mod literal_mut;
 mod memory;
 mod owned;
+mod print;
+#[cfg(feature = "proto")]
+mod proto;
 pub mod relayout;
 #[cfg(feature = "safetensors")]
 mod safetensors;
+#[cfg(feature = "serde")]
+mod serde;
 mod strides;
 mod table;
 
 pub use element::Element;
 pub use error::{LeafError, LiteralError};
+#[cfg(feature = "file")]
+pub use file::{StoredLiteral, StoredLiteralError};
 pub use leaf::{Leaf, LeafMut};
 pub use literal::Literal;
 pub use literal_mut::LiteralMut;
 pub use memory::HostMemory;
 pub use owned::OwnedLiteral;
+pub use print::LiteralDisplay;
+#[cfg(feature = "proto")]
+pub use proto::LiteralProtoError;
 #[cfg(feature = "safetensors")]
 pub use safetensors::{Safetensors, SafetensorsError};
 pub use strides::Strides;

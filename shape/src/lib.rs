@@ -25,6 +25,10 @@ mod navigate;
 mod parse;
 mod primitive;
 mod print;
+#[cfg(feature = "proto")]
+mod proto;
+#[cfg(feature = "serde")]
+mod serde;
 mod shape;
 mod tile;
 mod tree;
@@ -36,6 +40,8 @@ pub use index::ShapeIndex;
 pub use layout::{Layout, SplitConfig};
 pub use parse::{ParseError, ParseErrorKind};
 pub use primitive::PrimitiveType;
+#[cfg(feature = "proto")]
+pub use proto::ShapeProtoError;
 pub use shape::{Shape, ShapeKind};
 pub use tile::{Tile, TileDimension};
 pub use tree::ShapeTree;

@@ -8,10 +8,11 @@ use crate::{Layout, MAX_SIZE, MAX_TILE_LEVELS, ShapeError, SplitConfig, Tile, Ti
 const ATTRIBUTES: [&str; 10] = ["D", "T", "L", "#", "*", "E", "S", "SC", "P", "M"];
 
 impl Scanner<'_> {
-    pub(super) fn layout(&mut self) -> Result<Layout, ParseError> {
+    /// Reads a layout, which follows an array's dimensions unless it stands `alone`.
+    pub(super) fn layout(&mut self, alone: bool) -> Result<Layout, ParseError> {
         self.expect("{", "`{` to open a layout such as {1,0}")?;
-        // XLA refuses `{}`, but a scalar may have attributes: `f32[]{:S(1)}`.
-        let mut layout = if self.at(":") {
+        // XLA refuses `f32[]{}`, but a scalar may have attributes: `f32[]{:S(1)}`.
+        let mut layout = if self.at(":") || (alone && self.at("}")) {
             Layout::row_major(0)
         } else {
             Layout::new(self.dimension_list(|this| this.number("a dimension number", MAX_SIZE))?)

@@ -35,13 +35,21 @@ impl FromStr for ArrayShape {
     }
 }
 
+impl FromStr for PrimitiveType {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        parse_all(text, Scanner::element_type)
+    }
+}
+
 impl FromStr for Layout {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         parse_all(text, |scanner| {
             let start = scanner.offset();
-            let layout = scanner.layout()?;
+            let layout = scanner.layout(true)?;
             layout.validate(layout.rank()).map_err(|error| scanner.error_at(start, error))?;
             Ok(layout)
         })
@@ -135,7 +143,7 @@ impl Scanner<'_> {
             return Ok(array);
         }
         let start = self.offset();
-        let layout = self.layout()?;
+        let layout = self.layout(false)?;
         array.with_layout(layout).map_err(|error| self.error_at(start, error))
     }
 
