@@ -1,0 +1,30 @@
+//! Fills `corpus/` with each target's form of every shape in `seeds.txt`.
+
+use std::error::Error;
+use std::fs;
+use std::path::Path;
+
+use bufferry_literal::OwnedLiteral;
+use bufferry_shape::{PrimitiveType, Shape};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let listed = include_str!("../seeds.txt").lines().map(str::to_owned);
+    let typed = PrimitiveType::ALL.iter().map(|element_type| format!("{element_type}[2,3]"));
+    for (number, text) in listed.chain(typed).enumerate() {
+        let save = |target: &str, bytes: &[u8]| {
+            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(target);
+            fs::create_dir_all(&folder)?;
+            fs::write(folder.join(format!("seed-{number}")), bytes)
+        };
+        let shape: Shape = text.parse()?;
+        save("shape_text", text.as_bytes())?;
+        save("shape_proto", &shape.to_proto())?;
+        if let Ok(literal) = OwnedLiteral::zeroed(&shape.to_host_shape()) {
+            let mut file = Vec::new();
+            literal.write_to(&mut file)?;
+            save("stored_literal", &file)?;
+            save("literal_proto", &literal.to_proto()?)?;
+        }
+    }
+    Ok(())
+}
