@@ -63,10 +63,7 @@ impl Reader {
         for (position, (expected, bytes)) in children.enumerate() {
             self.index.push(position);
             let child = self.message(bytes, expected.children().len())?;
-            // A tuple's own copy of its shape adds nothing to those of its leaves.
-            if !expected.is_tuple() {
-                self.check_shape(&child, expected)?;
-            }
+            self.check_shape(&child, expected)?;
             self.node(expected, child)?;
             self.index.pop();
         }
@@ -81,7 +78,8 @@ impl Reader {
         if given.to_host_shape() == *expected {
             return Ok(());
         }
-        Err(self.malformed(format!("it is {}, but its tuple says {expected}", given.brief())))
+        let (given, expected) = (given.brief(), expected.brief());
+        Err(self.malformed(format!("it is {given}, but its tuple says {expected}")))
     }
 
     fn array(&mut self, array: &ArrayShape, message: &mut LiteralProto) -> Result<()> {
