@@ -1,0 +1,60 @@
+//! Literals through their public API.
+
+mod access;
+mod building;
+mod copies;
+#[cfg(feature = "file")]
+mod file;
+mod owned;
+mod print;
+#[cfg(feature = "proto")]
+mod proto;
+#[cfg(feature = "safetensors")]
+mod safetensors;
+#[cfg(feature = "serde")]
+mod serde;
+
+use std::fmt::Debug;
+
+use bufferry_literal::{LeafError, LiteralError, OwnedLiteral};
+use bufferry_shape::{PrimitiveType, Shape};
+
+#[track_caller]
+fn shape(text: &str) -> Shape {
+    text.parse().unwrap()
+}
+
+/// What is wrong with the leaf that an error names.
+#[track_caller]
+fn cause(result: Result<impl Debug, LiteralError>) -> LeafError {
+    match result {
+        Err(LiteralError::Leaf { cause, .. }) => cause,
+        other => panic!("{other:?}"),
+    }
+}
+
+/// A literal whose bytes count up, so that `pred` and sub-byte elements have stray bits.
+fn counting(shape: &Shape) -> OwnedLiteral {
+    let mut literal = OwnedLiteral::zeroed(shape).unwrap();
+    let bytes = literal.leaves_mut().flat_map(|leaf| leaf.into_bytes());
+    bytes.zip(0usize..).for_each(|(byte, count)| *byte = (count % 251) as u8);
+    literal
+}
+
+/// Every element type, and every kind of node.
+fn assortment() -> OwnedLiteral {
+    let types = PrimitiveType::ALL.iter().map(|element| format!("{element}[2,3]{{0,1}}"));
+    let types = Vec::from_iter(types).join(",");
+    let text = format!("(s16[<=3,2], (), (token[], f32[2,0,3], c64[]), u4[<=5], ({types}))");
+    let mut literal = counting(&shape(&text));
+    literal.set_sizes(&[0], &[2, 2]).unwrap();
+    literal.set_sizes(&[3], &[0]).unwrap();
+    literal
+}
+
+/// A dynamic array whose size is beyond its bound, as a faulty program may leave it.
+fn oversized() -> OwnedLiteral {
+    let mut literal = counting(&shape("u8[<=3]"));
+    literal.leaves_mut().next().unwrap().dynamic_sizes_mut().unwrap()[0] = 4;
+    literal
+}
