@@ -13,7 +13,8 @@ use std::{env, fs, thread};
 
 use bufferry_backend::cuda::{self, CudaBackend, Unavailable};
 use bufferry_backend::{Address, Backend, FaultKind, MemoryKind, Op, RawEvent, RawStream};
-use cuda_support::{in_child, in_fork};
+use cuda_support::in_fork;
+use stand_in::rerun;
 
 const SUCCEEDING: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGet cuDeviceGetName \
     cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxPushCurrent_v2 \
@@ -52,7 +53,7 @@ fn with_driver(source: &str, body: impl FnOnce()) -> Option<String> {
         assert!(cc.status().expect("these tests need a C compiler").success());
         child.env("LD_LIBRARY_PATH", &folder);
     };
-    let output = in_child(compile, body)?;
+    let output = rerun(compile, body)?;
     fs::remove_dir_all(&folder).unwrap();
     Some(output)
 }
@@ -70,7 +71,7 @@ fn open() -> CudaBackend {
 
 #[test]
 fn no_library() {
-    let output = in_child(
+    let output = rerun(
         |child| _ = child.env_remove("LD_LIBRARY_PATH"),
         || {
             if unsafe { cudarc::driver::sys::is_culib_present() } {

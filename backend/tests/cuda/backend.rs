@@ -1,24 +1,17 @@
-//! The CUDA backend against whichever driver is present. Without one the tests skip, unless
-//! `BUFFERRY_BACKEND=cuda`. Those that count calls or inject faults need the strict stand-in driver.
+//! The bare backend.
 
-#![cfg(all(feature = "cuda", target_os = "linux"))]
-#![allow(
-    clippy::undocumented_unsafe_blocks,
-    reason = "a `Rig` keeps its handles and memory alive until its stream has drained"
-)]
-
-mod cuda_support;
-
-use std::ffi::{CStr, c_char};
 use std::sync::mpsc;
-use std::{env, ptr, slice, thread};
+use std::{ptr, slice, thread};
 
 use bufferry_backend::cuda::{self, CudaBackend, Unavailable};
 use bufferry_backend::{
     Address, Backend, FaultKind, MemoryKind, Op, Priority, RawEvent, RawStream,
 };
-use cuda_support::{in_child, in_fork, is_child};
 use cudarc::driver::sys::{self, CUstreamCaptureMode::*};
+use stand_in::{code, counters};
+
+use crate::cuda_support::in_fork;
+use crate::{bind, current_context, with_driver, with_stand_in};
 
 const LEN: usize = 1 << 18;
 
@@ -107,48 +100,6 @@ impl Drop for Rig {
 
 fn pattern() -> Vec<u8> {
     (0..LEN).map(|at| (at % 251) as u8).collect()
-}
-
-fn has_driver() -> bool {
-    let Err(unavailable) = cuda::device_count() else { return true };
-    assert!(env::var_os("BUFFERRY_BACKEND").is_none_or(|name| name != "cuda"), "{unavailable}");
-    println!("skipped: {unavailable}");
-    false
-}
-
-/// Each test gets a process of its own, since holds, captures and counters affect all of one.
-fn with_driver(body: impl FnOnce()) {
-    if is_child() || has_driver() {
-        in_child(|_| {}, body);
-    }
-}
-
-/// Runs `body` if the driver is the strict stand-in, with one of its settings changed.
-fn with_stand_in((setting, value): (&str, &str), body: impl FnOnce()) {
-    if is_child() || (has_driver() && counter(c"violations").is_some()) {
-        in_child(|child| _ = child.env(format!("STRICT_CUDA_{setting}"), value), body);
-    } else {
-        println!("skipped: needs the strict stand-in driver");
-    }
-}
-
-fn counter(name: &CStr) -> Option<u64> {
-    type Read = unsafe extern "C" fn(*const c_char) -> u64;
-    unsafe { sys::culib().get::<Read>(b"strict_cuda_counter").ok().map(|read| read(name.as_ptr())) }
-}
-
-fn current_context() -> sys::CUcontext {
-    let mut context = ptr::null_mut();
-    unsafe { sys::cuCtxGetCurrent(&mut context) }.result().unwrap();
-    context
-}
-
-/// Makes a device's primary context current, as a host runtime would.
-fn bind(ordinal: usize) -> sys::CUcontext {
-    let mut context = ptr::null_mut();
-    unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, ordinal as i32) }.result().unwrap();
-    unsafe { sys::cuCtxSetCurrent(context) }.result().unwrap();
-    context
 }
 
 #[test]
@@ -339,23 +290,30 @@ fn the_process_may_exit_with_threads_at_work() {
     });
 }
 
-#[test]
-fn a_long_run_is_one_call_where_the_driver_can() {
-    with_stand_in(("FAST", "1"), || {
-        let rig = Rig::on(0);
-        rig.round_trip(1024);
-        let expected = if rig.backend.driver_version() >= 12_080 { 2 } else { 2048 };
-        assert_eq!(counter(c"copies"), Some(expected));
+fn a_long_run_takes(driver_version: u32, calls: u64) {
+    stand_in::StandIn::new().driver_version(driver_version).rerun(|| {
+        Rig::on(0).round_trip(1024);
+        assert_eq!(counters().copies, calls);
     });
 }
 
 #[test]
+fn a_long_run_is_one_call_where_the_driver_can() {
+    a_long_run_takes(13_000, 2);
+}
+
+#[test]
+fn a_long_run_is_issued_singly_on_an_older_driver() {
+    a_long_run_takes(12_000, 2048);
+}
+
+#[test]
 fn each_entry_costs_the_documented_calls() {
-    with_stand_in(("FAST", "1"), || {
+    with_stand_in(|| {
         let rig = Rig::on(0);
-        let names = [c"cuCtxPushCurrent", c"cuCtxPopCurrent", c"cuThreadExchangeStreamCaptureMode"];
+        let names = ["cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"];
         let overhead = |entry: &dyn Fn()| {
-            let calls = || names.iter().map(|name| counter(name).unwrap()).sum::<u64>();
+            let calls = || names.iter().map(|name| counters().calls(name)).sum::<u64>();
             let before = calls();
             entry();
             calls() - before
@@ -373,19 +331,16 @@ fn each_entry_costs_the_documented_calls() {
 
 #[test]
 fn nothing_is_left_behind() {
-    with_stand_in(("FAST", "1"), || {
+    with_stand_in(|| {
         Rig::on(0).round_trip(32);
-        for name in
-            [c"live_contexts", c"reclaimed_allocations", c"reclaimed_streams", c"reclaimed_events"]
-        {
-            assert_eq!(counter(name), Some(0), "{name:?}");
-        }
+        assert_eq!(counters().live, stand_in::Live::default());
     });
 }
 
 #[test]
 fn copies_before_a_refused_one_still_run() {
-    with_stand_in(("FAIL", "cuMemcpyDtoHAsync:3:1"), || {
+    with_stand_in(|| {
+        stand_in::fail("cuMemcpyDtoHAsync", 3, code::INVALID_VALUE);
         let rig = Rig::on(0);
         let ops = [rig.uploads(1), rig.downloads(4)].concat();
         let stopped = unsafe { rig.backend.enqueue(rig.stream, &ops) }.unwrap_err();
@@ -398,18 +353,20 @@ fn copies_before_a_refused_one_still_run() {
 
 #[test]
 fn passing_errors_that_can_be_absorbed_are() {
-    let faults =
-        "cuEventSynchronize:1:12345,cuCtxPopCurrent:3:999,cuThreadExchangeStreamCaptureMode:2:999";
-    with_stand_in(("FAIL", faults), || {
+    with_stand_in(|| {
+        stand_in::fail("cuEventSynchronize", 1, 12345);
+        stand_in::fail("cuCtxPopCurrent", 3, 999);
+        stand_in::fail("cuThreadExchangeStreamCaptureMode", 2, 999);
         Rig::on(0).round_trip(32);
-        assert_eq!(counter(c"faults_injected"), Some(3));
+        assert_eq!(counters().faults_injected, 3);
         assert!(current_context().is_null());
     });
 }
 
 #[test]
 fn a_fault_on_the_device_loses_it() {
-    with_stand_in(("STICKY_COPY", "1"), || unsafe {
+    with_stand_in(|| unsafe {
+        stand_in::fail_copy_late(1);
         let rig = Rig::on(0);
         let hold = rig.hold();
         rig.submit(&rig.uploads(1));

@@ -1,0 +1,10 @@
+//! The environment variables through which a parent configures its child's driver.
+
+pub const PEER_ACCESS: &str = "BUFFERRY_STAND_IN_PEER_ACCESS";
+pub const SEED: &str = "BUFFERRY_STAND_IN_SEED";
+pub const DRIVER_VERSION: &str = "BUFFERRY_STAND_IN_DRIVER_VERSION";
+
+pub fn read(name: &str) -> Option<u64> {
+    let value = std::env::var(name).ok()?;
+    Some(value.parse().unwrap_or_else(|_| super::violation(&format!("{name} is not a number"))))
+}

@@ -1,0 +1,220 @@
+//! Streams, events and graph capture. Each stream is a thread, and handles are never reused.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ptr;
+use std::sync::{Arc, LazyLock, OnceLock, mpsc};
+use std::time::Duration;
+
+use cudarc::driver::sys::{CUevent, CUstream};
+
+use super::{Outcome, State, require, settings, thread, violation};
+use crate::code;
+
+/// Handles below this name the default streams.
+const FIRST_HANDLE: usize = 0x100;
+const LONGEST_DELAY_MICROS: u64 = 300;
+
+type Job = Box<dyn FnOnce() + Send>;
+/// Opens once, for good.
+pub type Latch = Arc<OnceLock<()>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Capture {
+    Off = 0,
+    Active = 1,
+    Invalidated = 2,
+}
+
+pub struct Stream {
+    pub device: usize,
+    pub flags: u32,
+    pub priority: c_int,
+    pub capture: Capture,
+    jobs: mpsc::Sender<Job>,
+}
+
+struct Event {
+    device: usize,
+    /// `None` until it is recorded, and so complete.
+    latch: Option<Latch>,
+}
+
+#[derive(Default)]
+pub(crate) struct Streams {
+    streams: HashMap<usize, Stream>,
+    events: HashMap<usize, Event>,
+    handles: usize,
+    works: u64,
+    holds: usize,
+    hold: Option<Latch>,
+}
+
+impl Stream {
+    fn start(device: usize, flags: u32, priority: c_int) -> Self {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        std::thread::spawn(move || queue.into_iter().for_each(|job| job()));
+        Self { device, flags, priority, capture: Capture::Off, jobs }
+    }
+}
+
+impl Streams {
+    pub fn hold(&mut self) {
+        self.holds += 1;
+        self.hold.get_or_insert_default();
+    }
+
+    pub fn release(&mut self) {
+        self.holds -= 1;
+        if let Some(latch) = self.hold.take_if(|_| self.holds == 0) {
+            _ = latch.set(());
+        }
+    }
+
+    pub(super) fn get(&mut self, stream: CUstream) -> Outcome<&mut Stream> {
+        let current = thread::current()?;
+        if stream.addr() < FIRST_HANDLE {
+            return Ok(self.streams.entry(current).or_insert_with(|| Stream::start(current, 0, 0)));
+        }
+        Ok(self
+            .streams
+            .get_mut(&stream.addr())
+            .unwrap_or_else(|| violation("a dead stream is used")))
+    }
+
+    fn event(&mut self, event: CUevent) -> &mut Event {
+        self.events.get_mut(&event.addr()).unwrap_or_else(|| violation("a dead event is used"))
+    }
+
+    fn new_handle(&mut self) -> usize {
+        self.handles += 1;
+        FIRST_HANDLE + self.handles
+    }
+
+    /// A call that a capture forbids needs a context, and ruins every capture unless its thread has opted out.
+    pub(super) fn admit_unsafe_call(&mut self) -> Outcome {
+        thread::current().and_then(|_| self.disturb_captures())
+    }
+
+    fn disturb_captures(&mut self) -> Outcome {
+        let mut outcome = Ok(());
+        for stream in self.streams.values_mut() {
+            if stream.capture != Capture::Off && !thread::is_relaxed() {
+                stream.capture = Capture::Invalidated;
+                outcome = Err(code::STREAM_CAPTURE_UNSUPPORTED);
+            }
+        }
+        outcome
+    }
+
+    /// What the host must see open before an event is complete.
+    pub(super) fn watch(&mut self, event: CUevent) -> Outcome<Option<Latch>> {
+        self.disturb_captures()?;
+        Ok(self.event(event).latch.clone())
+    }
+
+    fn next_delay(&mut self) -> Option<Duration> {
+        static SEED: LazyLock<Option<u64>> = LazyLock::new(|| settings::read(settings::SEED));
+        self.works += 1;
+        let mut hasher = DefaultHasher::new();
+        ((*SEED)?, self.works).hash(&mut hasher);
+        let random = hasher.finish();
+        random
+            .is_multiple_of(4)
+            .then(|| Duration::from_micros((random >> 8) % LONGEST_DELAY_MICROS))
+    }
+}
+
+impl State {
+    pub(super) fn create_stream(&mut self, flags: u32, priority: c_int) -> Outcome<CUstream> {
+        let (device, handle) = (thread::current()?, self.streams.new_handle());
+        self.streams.streams.insert(handle, Stream::start(device, flags, priority));
+        self.counters.streams_created += 1;
+        self.counters.live.streams += 1;
+        Ok(ptr::without_provenance_mut(handle))
+    }
+
+    pub(super) fn destroy_stream(&mut self, stream: CUstream) -> Outcome {
+        require(stream.addr() >= FIRST_HANDLE, code::INVALID_HANDLE)?;
+        self.streams.get(stream)?;
+        self.streams.streams.remove(&stream.addr());
+        self.counters.live.streams -= 1;
+        Ok(())
+    }
+
+    pub(super) fn create_event(&mut self) -> Outcome<CUevent> {
+        let (device, handle) = (thread::current()?, self.streams.new_handle());
+        self.streams.events.insert(handle, Event { device, latch: None });
+        self.counters.events_created += 1;
+        self.counters.live.events += 1;
+        Ok(ptr::without_provenance_mut(handle))
+    }
+
+    pub(super) fn destroy_event(&mut self, event: CUevent) {
+        self.streams.event(event);
+        self.streams.events.remove(&event.addr());
+        self.counters.live.events -= 1;
+    }
+
+    /// Adds a job to a stream, and says whether it will run: a capture swallows it.
+    pub(super) fn enqueue(
+        &mut self,
+        stream: CUstream,
+        job: impl FnOnce() + Send + 'static,
+    ) -> Outcome<bool> {
+        let stream = self.streams.get(stream)?;
+        let runs = stream.capture == Capture::Off;
+        if runs {
+            stream.jobs.send(Box::new(job)).expect("a stream's thread outlives its handle");
+        }
+        self.counters.captured_operations += u64::from(!runs);
+        Ok(runs)
+    }
+
+    /// The same for copies and fills, which can be held and delayed.
+    pub(super) fn enqueue_work(
+        &mut self,
+        stream: CUstream,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Outcome<bool> {
+        let (hold, delay) = (self.streams.hold.clone(), self.streams.next_delay());
+        self.enqueue(stream, move || {
+            hold.inspect(|latch| _ = latch.wait());
+            delay.into_iter().for_each(std::thread::sleep);
+            work();
+        })
+    }
+
+    /// A latch that opens after all work now on a stream.
+    pub(super) fn tail(&mut self, stream: CUstream) -> Outcome<Latch> {
+        let latch = Latch::default();
+        let opened = Arc::clone(&latch);
+        if !self.enqueue(stream, move || _ = opened.set(()))? {
+            // Captured events are not modelled, and nothing under test may record one.
+            self.streams.get(stream)?.capture = Capture::Invalidated;
+            return Err(code::STREAM_CAPTURE_UNSUPPORTED);
+        }
+        Ok(latch)
+    }
+
+    /// The tails of all streams of the current context.
+    pub(super) fn tails(&mut self) -> Outcome<Vec<Latch>> {
+        let device = thread::current()?;
+        let ours = self.streams.streams.iter().filter(|(_, stream)| stream.device == device);
+        let handles: Vec<_> = ours.map(|(handle, _)| *handle).collect();
+        handles.into_iter().map(|handle| self.tail(ptr::without_provenance_mut(handle))).collect()
+    }
+
+    pub(super) fn record(&mut self, event: CUevent, stream: CUstream) -> Outcome {
+        let device = self.streams.get(stream)?.device;
+        require(self.streams.event(event).device == device, code::INVALID_HANDLE)?;
+        self.streams.event(event).latch = Some(self.tail(stream)?);
+        Ok(())
+    }
+
+    pub(super) fn wait(&mut self, stream: CUstream, event: CUevent) -> Outcome {
+        let latch = self.streams.event(event).latch.clone();
+        self.enqueue(stream, move || _ = latch.inspect(|latch| _ = latch.wait())).map(drop)
+    }
+}
