@@ -15,6 +15,8 @@ use super::tuning::Runner;
 
 /// From this length, the partial lines at the ends of a run no longer matter.
 const LONG_RUN: usize = 32 * LINE;
+/// This many runs can be written at once without their lines evicting each other.
+const FEW_RUNS: usize = 8;
 
 /// One number for each loop of the nest.
 type PerLoop = SmallVec<[usize; 8]>;
@@ -213,7 +215,10 @@ impl Stage {
         let (step, extent) = (loops[cut].dst as usize, extents[cut]);
         let run = step * extent;
         let is_scattered = run < LONG_RUN && nest.dense_run().is_none();
-        if run < 2 * LINE || !(stream || is_scattered) {
+        // A few long runs, such as the planes of an image, are written faster side by side.
+        let runs: usize = extents[cut + 1..].iter().product();
+        let is_planes = run >= LONG_RUN && (2..=FEW_RUNS).contains(&runs);
+        if run < 2 * LINE || is_planes || !(stream || is_scattered) {
             return None;
         }
 
@@ -249,23 +254,34 @@ fn block_extents(nest: &Nest, bytes: usize) -> PerLoop {
     by_src.sort_by_key(|&i| loops[i].src.unsigned_abs());
 
     let mut extents: PerLoop = smallvec![1; loops.len()];
-    while nest.width * extents.iter().product::<usize>() < bytes {
+    loop {
         let run_and_loop = |order: &PerLoop| {
             let partial = order.iter().position(|&i| extents[i] < loops[i].extent)?;
             Some((order[..=partial].iter().map(|&i| extents[i]).product::<usize>(), order[partial]))
         };
         let sides = [&by_src, &by_dst].into_iter().filter_map(run_and_loop);
-        let Some((_, i)) = sides.min_by_key(|&(run, _)| run) else { break };
+        let Some((run, i)) = sides.min_by_key(|&(run, _)| run) else { break };
+        // A run of several short loops ends in the middle of lines, so it has to be longer.
+        let is_ragged = run > extents[i] && run * nest.width < LONG_RUN;
+        if nest.width * extents.iter().product::<usize>() >= bytes << u32::from(is_ragged) {
+            break;
+        }
         // Taking a little more is better than leaving a sliver.
         extents[i] =
             if loops[i].extent <= 3 * extents[i] { loops[i].extent } else { 2 * extents[i] };
+    }
+    // Equal parts are best, except in loops that step within a line, where powers of two are.
+    for (each, extent) in loops.iter().zip(&mut extents) {
+        if each.src.unsigned_abs().min(each.dst as usize) >= LINE {
+            *extent = each.extent.div_ceil(each.extent.div_ceil(*extent));
+        }
     }
     extents
 }
 
 /// Offsets that touch each source line of a block, or none if it has too many to prefetch.
 fn source_lines(width: usize, mut loops: Loops) -> Vec<isize> {
-    const MAX_LINES: usize = 4096;
+    const MAX_LINES: usize = 8192;
     loops.sort_unstable_by_key(|each| each.src.unsigned_abs());
     // Loops that skip no line make up one span.
     let (mut first, mut span, mut merged) = (0, width, 0);

@@ -11,7 +11,7 @@ const MIB: usize = 1 << 20;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tuning {
     pub kernels: &'static Kernels,
-    /// The bytes at which a block stops growing: about a first-level cache.
+    /// The bytes at which a block stops growing: it and the next fit a second-level cache.
     pub block: usize,
     /// The fewest bytes that are worth a task. Waking a helper costs about as much as moving them.
     pub task: usize,
@@ -25,7 +25,7 @@ impl Tuning {
     pub fn native() -> Self {
         Self {
             kernels: Kernels::best(),
-            block: 32 * KIB,
+            block: 64 * KIB,
             task: 256 * KIB,
             stream_from: 8 * MIB,
             unpacked: 512 * KIB,

@@ -1,5 +1,6 @@
 //! Times bufferry side by side with what it replaces. `benches/README.md` defines the groups.
 
+mod copy;
 mod int4;
 mod race;
 mod transpose;
@@ -39,12 +40,15 @@ enum Group {
     Transpose,
     /// Packing and unpacking of 4-bit elements.
     Int4,
+    /// Plain copies of host memory.
+    Copy,
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
     options.groups.iter().try_for_each(|group| match group {
         Group::Transpose => transpose::run(&options),
+        Group::Copy => copy::run(&options),
         Group::Int4 => int4::run(&options),
     })
 }

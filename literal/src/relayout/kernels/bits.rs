@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::lookahead::read_ahead;
 use super::vector::Wide;
 
 /// A [`super::BitsKernel`] that ignores the high bits of each element.
@@ -24,6 +25,7 @@ pub(super) unsafe fn pack<V: Wide, const N: usize>(
             *dst.add(at) = byte;
         }
         for at in body.step_by(V::BYTES) {
+            read_ahead(src.add(at * N), N * V::BYTES);
             let mut parts = [V::load(src.add(at * N)); N];
             for (i, part) in parts.iter_mut().enumerate() {
                 *part = V::load(src.add(at * N + i * V::BYTES));
@@ -58,6 +60,7 @@ pub(super) unsafe fn unpack<V: Wide, const N: usize>(
             }
         }
         for at in body.step_by(V::BYTES) {
+            read_ahead(src.add(at), V::BYTES);
             let mut parts = [V::load(src.add(at)); N];
             for level in 0..N.ilog2() {
                 for i in (0..1 << level).rev() {

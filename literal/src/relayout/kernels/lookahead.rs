@@ -39,6 +39,17 @@ impl<'a> Lookahead<'a> {
     }
 }
 
+/// Prefetches for a loop that reads straight on, and is about to take `len` bytes at `src`.
+///
+/// Hardware prefetchers stop at the end of each page, and this does not.
+#[inline(always)]
+pub(super) fn read_ahead(src: *const u8, len: usize) {
+    const DISTANCE: usize = 2048;
+    for line in 0..len.div_ceil(super::LINE) {
+        prefetch(src.wrapping_add(DISTANCE + line * super::LINE));
+    }
+}
+
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 fn prefetch(address: *const u8) {
