@@ -9,7 +9,7 @@ use crate::{Address, Fault, FaultKind, MemoryKind};
 
 /// A runtime's allocator of device memory, for [`DeviceOptions::allocator`](crate::DeviceOptions::allocator).
 ///
-/// Any thread may call it, and none of bufferry's locks is held then. A panic in it becomes a fault.
+/// Any thread may call it, and the pool is not locked then. A panic in it becomes a fault.
 ///
 /// # Safety
 /// Each allocation must be memory of the device that overlaps no other, that no unfinished work on any stream

@@ -12,6 +12,7 @@ use bufferry_backend::{
 use cudarc::driver::sys::{self, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL};
 use stand_in::{StandIn, code, counters};
 
+use crate::cuda_support::in_fork;
 use crate::{bind, current_context, with_driver, with_stand_in};
 
 pub const LEN: usize = 4096;
@@ -342,5 +343,22 @@ fn peer_access_is_enabled_lazily_and_once() {
 fn without_peer_access_only_the_same_hardware_is_reached() {
     StandIn::new().peer_access(false).rerun(|| {
         assert!(!copy_between(&open(0), &open(1)) && copy_between(&open(1), &open(1)));
+    });
+}
+
+#[test]
+fn a_forked_child_is_refused_and_drops_everything_without_waiting() {
+    with_driver(|| {
+        let device = open(0);
+        let (lease, block) = (device.streams().borrow(Priority::Default).unwrap(), block(&device));
+        let hold = lease.hold().unwrap();
+        let filled = fill(&lease, &block, 1);
+        in_fork(move || {
+            let refusals = [lease.record().unwrap_err().cause, device.check().unwrap_err()];
+            refusals == [const { DeviceError::Forked }; 2]
+                && filled.wait().is_err()
+                && block.size() == LEN
+        });
+        hold.release();
     });
 }
