@@ -2,6 +2,7 @@
 //!
 //! The parser descends recursively, but checks every limit before it descends or stores more.
 
+mod census;
 mod error;
 mod layout;
 mod scanner;
@@ -23,7 +24,15 @@ impl FromStr for Shape {
 
     #[doc(alias = "ParseShape")]
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        parse_all(text, |scanner| scanner.shape(0, &mut 0))
+        parse_all(text, |scanner| {
+            // Counting is far cheaper than building millions of leaves only to refuse them.
+            if text.len() > MAX_NODES
+                && let Some(offset) = scanner.clone().node_offsets().nth(MAX_NODES)
+            {
+                return Err(scanner.error_at(offset, ShapeError::TooManyNodes));
+            }
+            scanner.shape(0)
+        })
     }
 }
 
@@ -75,16 +84,12 @@ fn parse_all<'a, T>(
 }
 
 impl Scanner<'_> {
-    /// Reads a shape that lies inside `depth` tuples. `nodes` counts the shapes read so far.
-    fn shape(&mut self, depth: usize, nodes: &mut usize) -> Result<Shape, ParseError> {
-        *nodes += 1;
-        if *nodes > MAX_NODES {
-            return Err(self.error(ShapeError::TooManyNodes));
-        }
-        if self.at("(") { self.tuple(depth, nodes) } else { self.leaf() }
+    /// Reads a shape that lies inside `depth` tuples.
+    fn shape(&mut self, depth: usize) -> Result<Shape, ParseError> {
+        if self.at("(") { self.tuple(depth) } else { self.leaf() }
     }
 
-    fn tuple(&mut self, depth: usize, nodes: &mut usize) -> Result<Shape, ParseError> {
+    fn tuple(&mut self, depth: usize) -> Result<Shape, ParseError> {
         if depth == MAX_DEPTH {
             return Err(self.error(ShapeError::TooDeep));
         }
@@ -95,7 +100,7 @@ impl Scanner<'_> {
             if !children.is_empty() {
                 self.expect(",", "`,` or `)`, as in (f32[2], s32[])")?;
             }
-            let child = self.shape(depth + 1, nodes)?;
+            let child = self.shape(depth + 1)?;
             // Long tuples tend to repeat a leaf, and shared leaves are smaller and compare at once.
             let repeated = children.last().filter(|&last| !child.is_tuple() && *last == child);
             children.push(repeated.cloned().unwrap_or(child));

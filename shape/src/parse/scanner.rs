@@ -6,6 +6,7 @@ use super::error::{ParseError, ParseErrorKind};
 const QUOTED_BYTES: usize = 32;
 
 /// A position in a text. It always rests at the start of a token, or at the end.
+#[derive(Clone)]
 pub(super) struct Scanner<'a> {
     text: &'a str,
     rest: &'a str,
@@ -51,6 +52,21 @@ impl<'a> Scanner<'a> {
             } else {
                 return Ok(());
             }
+        }
+    }
+
+    /// Passes over everything up to the next of these ASCII `marks` outside a comment, and takes it.
+    /// Returns it with its offset, or `None` if there is none, or a `/` starts no whole comment.
+    pub(super) fn take_mark(&mut self, marks: &[u8]) -> Option<(u8, usize)> {
+        loop {
+            let skipped = self.rest.bytes().position(|b| b == b'/' || marks.contains(&b))?;
+            self.rest = &self.rest[skipped..];
+            let (mark, offset) = (self.rest.as_bytes()[0], self.offset());
+            if mark != b'/' {
+                self.rest = &self.rest[1..];
+                return Some((mark, offset));
+            }
+            self.advance(0).ok().filter(|()| self.offset() > offset)?;
         }
     }
 

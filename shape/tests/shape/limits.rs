@@ -44,6 +44,12 @@ fn nodes_count_each_time_that_a_subtree_is_shared() {
 }
 
 #[test]
+fn nodes_in_text() {
+    let text = format!("({}not parsed", "(),".repeat(MAX_NODES));
+    assert_eq!(refusal(&text), ShapeError::TooManyNodes.into());
+}
+
+#[test]
 fn text_size() {
     let text = " ".repeat(MAX_TEXT_BYTES + 1);
     assert_eq!(refusal(&text), ParseErrorKind::TooLong { bytes: text.len() });
