@@ -43,5 +43,5 @@ fn race(case: &str, count: usize, options: &Options) -> Result<()> {
     });
     race.add("pack", pack);
     race.add("unpack", unpack);
-    race.run(&mut sides, options)
+    race.run(&mut sides, options).map(drop)
 }

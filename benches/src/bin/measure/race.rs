@@ -1,11 +1,11 @@
-//! Timing and reporting. The variants of a case take turns, so that noise falls on all alike.
+//! Timing. The variants of a case take turns, so that noise falls on all alike.
 
-use std::io::{Write, stdout};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 
 use crate::Options;
+use crate::report::Timing;
 
 /// Short operations are repeated until a sample takes this many seconds.
 const SAMPLE_SECONDS: f64 = 2e-3;
@@ -44,8 +44,8 @@ impl<'a, S> Race<'a, S> {
         self.variants.push((name.into(), Box::new(sample)));
     }
 
-    /// Times every variant and prints a row for each.
-    pub fn run(mut self, state: &mut S, options: &Options) -> Result<()> {
+    /// Times every variant, and prints and returns a row for each.
+    pub fn run(mut self, state: &mut S, options: &Options) -> Result<Vec<Timing>> {
         let rounds = match self.bytes >> 20 {
             _ if options.quick => 1,
             0..10 => 31,
@@ -71,8 +71,11 @@ impl<'a, S> Race<'a, S> {
                 times.push(sample(state, repeats)?);
             }
         }
-        let names = self.variants.iter().map(|(name, _)| name.as_str());
-        report(&self.case, self.bytes, names.zip(times), options)
+        let names = self.variants.into_iter().map(|(name, _)| name);
+        let timings: Vec<_> =
+            names.zip(times).map(|(name, times)| Timing::new(name, times)).collect();
+        options.report_times(&self.case, self.bytes, &timings)?;
+        Ok(timings)
     }
 }
 
@@ -84,57 +87,4 @@ fn warm_up<S>(sample: &mut Sampler<S>, state: &mut S) -> Result<u32> {
         repeats *= 2;
     }
     Ok(repeats)
-}
-
-/// Prints the samples, in seconds, of each variant of a case.
-pub fn report<'a>(
-    case: &str,
-    bytes: usize,
-    variants: impl IntoIterator<Item = (&'a str, Vec<f64>)>,
-    options: &Options,
-) -> Result<()> {
-    let mut out = stdout().lock();
-    if !options.json {
-        let note = if options.quick { " (shrunk: these times mean nothing)" } else { "" };
-        writeln!(out, "\n{case}{note}")?;
-        writeln!(out, "  {:34}{:>12}{:>12}{:>9}{:>10}", "", "median", "least", "GB/s", "of first")?;
-    }
-    let mut first = None;
-    for (variant, mut times) in variants {
-        times.sort_by(f64::total_cmp);
-        let (median, least) = (times[times.len() / 2], times[0]);
-        let ratio = median / *first.get_or_insert(median);
-        if options.json {
-            let row = serde_json::json!({
-                "case": case, "variant": variant, "bytes": bytes, "quick": options.quick,
-                "median_s": median, "min_s": least, "samples": times.len(),
-            });
-            writeln!(out, "{row}")?;
-        } else {
-            let rate = bytes as f64 / median / 1e9;
-            let [median, least] = [median, least].map(readable);
-            writeln!(out, "  {variant:34}{median:>12}{least:>12}{rate:9.2}{ratio:10.2}")?;
-        }
-    }
-    Ok(())
-}
-
-fn readable(seconds: f64) -> String {
-    match seconds {
-        ..1e-6 => format!("{:.1} ns", seconds * 1e9),
-        ..1e-3 => format!("{:.2} µs", seconds * 1e6),
-        _ => format!("{:.2} ms", seconds * 1e3),
-    }
-}
-
-impl Options {
-    /// Whether a case is to be run.
-    pub fn wants(&self, case: &str) -> bool {
-        self.only.as_ref().is_none_or(|text| case.contains(text))
-    }
-
-    /// A count or a size, made much smaller by `--quick`.
-    pub fn shrink(&self, full: usize) -> usize {
-        if self.quick { full.div_ceil(32) } else { full }
-    }
 }

@@ -57,11 +57,7 @@ fn race(case: String, host: &ArrayShape, device: &ArrayShape, options: &Options)
             Ok(plan.encode(source, 0..len, out, workers)?)
         });
     }
-    race.add("plan_create", |_| {
-        std::hint::black_box(Plan::new(host, None, device)?);
-        Ok(())
-    });
-    race.run(&mut out, options)
+    race.run(&mut out, options).map(drop)
 }
 
 /// Looks up elements from all over the array, one by one.
