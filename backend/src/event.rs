@@ -73,6 +73,14 @@ impl Event {
     }
 }
 
+impl PartialEq for Event {
+    fn eq(&self, other: &Self) -> bool {
+        self.seq == other.seq && self.stream_id() == other.stream_id()
+    }
+}
+
+impl Eq for Event {}
+
 impl Future for Event {
     type Output = Result<(), Fault>;
 

@@ -171,6 +171,29 @@ impl Stream {
         self.submit_with(&Frontier::default(), None, || Ok(()))
     }
 
+    /// [`record`](Self::record), behind work whose memory must not be reused unless a point follows it.
+    ///
+    /// If the backend keeps refusing, the device counts as lost, and the point is one that is never reached.
+    #[doc(hidden)]
+    pub fn record_foreign_work(&self) -> Result<Event, SubmitError> {
+        let is_uncovered = |error: &SubmitError| {
+            error.enqueued.is_none() && matches!(error.cause, DeviceError::Fault(_))
+        };
+        let mut recorded = self.record();
+        for _ in 1..RECORD_ATTEMPTS {
+            if recorded.as_ref().is_err_and(is_uncovered) {
+                recorded = self.record();
+            }
+        }
+        match recorded {
+            Err(SubmitError { cause: DeviceError::Fault(fault), enqueued: None, position }) => {
+                let cause = self.driver().observe(fault.into_fatal()).into();
+                Err(SubmitError { cause, position, enqueued: Some(self.event(u64::MAX)) })
+            }
+            recorded => recorded,
+        }
+    }
+
     /// Waits for `after`, makes backend calls that add work to the stream, and records one event.
     pub(crate) fn submit_raw(
         &self,

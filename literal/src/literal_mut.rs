@@ -116,6 +116,12 @@ impl<'a> LiteralMut<'a> {
         self.leaves.iter_mut().map(LeafMut::reborrow)
     }
 
+    /// [`shape`](Self::shape) and [`leaves_mut`](Self::leaves_mut), to use at the same time.
+    #[inline]
+    pub fn shape_and_leaves_mut(&mut self) -> (&Shape, impl ExactSizeIterator<Item = LeafMut<'_>>) {
+        (&self.shape, self.leaves.iter_mut().map(LeafMut::reborrow))
+    }
+
     /// A view to read.
     #[inline]
     pub fn as_literal(&self) -> Literal<'_> {

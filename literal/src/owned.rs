@@ -170,6 +170,12 @@ impl OwnedLiteral {
         &*self.memory
     }
 
+    /// Whether the block is one that this crate allocated.
+    #[doc(hidden)]
+    pub fn is_on_heap(&self) -> bool {
+        (self.memory() as &dyn std::any::Any).is::<HeapMemory>()
+    }
+
     /// A view to read.
     #[inline]
     pub fn as_literal(&self) -> Literal<'_> {

@@ -125,6 +125,11 @@ impl Drop for Loan {
 }
 
 impl Device {
+    /// Whether `block` was allocated from, or imported into, this logical device.
+    pub fn owns_block(&self, block: &Block) -> bool {
+        std::ptr::eq(block.loan().driver(), &**self.driver())
+    }
+
     /// Whether a host range lies within one live block of this device's pinned memory.
     pub fn is_pinned(&self, start: Address, len: usize) -> bool {
         self.check_process().is_ok() && self.driver().pinned.find(start, len).is_some()

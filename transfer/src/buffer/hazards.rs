@@ -1,0 +1,65 @@
+//! What must come before the next use of one leaf.
+//!
+//! A read follows the definition. A write also follows every read, and replaces them all.
+
+use smallvec::SmallVec;
+
+use crate::order::{Gate, Signal, Work};
+
+#[derive(Debug)]
+pub(super) enum Definition {
+    /// Nothing has written the leaf, so it holds another buffer's bytes.
+    Undefined,
+    /// The leaf's memory has moved to another buffer.
+    Taken,
+    /// The data is there.
+    Complete,
+    By(Signal),
+}
+
+#[derive(Debug)]
+pub(super) struct Hazards {
+    pub definition: Definition,
+    reads: SmallVec<[Signal; 1]>,
+}
+
+impl Hazards {
+    #[inline]
+    pub fn new(definition: Definition) -> Self {
+        Self { definition, reads: SmallVec::new() }
+    }
+
+    #[inline]
+    pub fn is_taken(&self) -> bool {
+        matches!(self.definition, Definition::Taken)
+    }
+
+    pub fn is_exported(&self) -> bool {
+        self.reads.iter().any(|read| read.label().work == Work::Export && read.needs_user())
+    }
+
+    /// The leaf has been written, and all earlier work on it is over.
+    #[inline]
+    pub fn complete(&mut self) {
+        if !matches!(self.definition, Definition::Complete) || !self.reads.is_empty() {
+            *self = Self::new(Definition::Complete);
+        }
+    }
+
+    #[inline]
+    pub fn gate_write(&self, gate: &mut Gate) {
+        if let Definition::By(producer) = &self.definition {
+            gate.follow(producer);
+        }
+        self.reads.iter().for_each(|read| gate.follow(read));
+    }
+
+    pub fn note_read(&mut self, read: &Signal) {
+        // Pruning only when full, and leaving room behind, keeps a long queue of readers linear.
+        if self.reads.len() == self.reads.capacity() {
+            self.reads.retain(|read| !read.is_reached());
+            self.reads.reserve(self.reads.len());
+        }
+        self.reads.push(read.clone());
+    }
+}

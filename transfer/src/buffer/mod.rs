@@ -1,0 +1,209 @@
+//! Trees of arrays in device memory.
+
+mod addresses;
+mod allocate;
+mod foreign;
+mod hazards;
+mod view;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use bufferry_backend::runtime::Mutex;
+use bufferry_backend::{Address, Block, Device, MemoryKind};
+use bufferry_shape::Shape;
+use smallvec::SmallVec;
+
+pub(crate) use self::addresses::AddressBook;
+pub use self::allocate::{PINNED_HOST_SPACE, UNPINNED_HOST_SPACE};
+pub(crate) use self::allocate::{Packing, need};
+pub use self::foreign::Export;
+use self::hazards::{Definition, Hazards};
+pub use self::view::{BufferView, BufferViewMut};
+use crate::error::leaf_index;
+use crate::order::Gate;
+use crate::{DefinitionEvent, DynamicForm, Error, Result};
+
+/// A tree of arrays on a device, with a definition event on each leaf.
+///
+/// It owns its leaves: reads take `&self` and writes take `&mut self`. To share one, put it in an [`Arc`].
+/// Dropping it never waits; its memory is reused once the work that touches it has stopped.
+///
+/// ```
+/// use bufferry::{Device, Literal, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let pair = Literal::tuple([Literal::scalar(&1u8), Literal::scalar(&2.5f32)])?;
+/// let mut buffer = manager.to_device(&pair)?;
+///
+/// assert_eq!(manager.from_device(buffer.view([1])?)?.to_vec::<f32>(&[])?, [2.5]);
+/// let first = buffer.take([0])?;
+/// assert_eq!(first.shape().to_string(), "u8[]");
+/// assert!(manager.from_device(&buffer).is_err());
+/// # Ok::<(), bufferry::Error>(())
+/// ```
+#[doc(alias = "ScopedShapedBuffer")]
+pub struct ShapedBuffer {
+    device: Device,
+    shape: Shape,
+    /// One for each of `shape.leaves()`, as in `hazards`.
+    places: SmallVec<[Place; 1]>,
+    /// The lock only serves readers, who share the buffer and yet must leave their mark.
+    hazards: Mutex<SmallVec<[Hazards; 1]>>,
+    /// Made for the first launch that uses the buffer, and forgotten when a leaf moves.
+    addresses: OnceLock<Arc<AddressBook>>,
+}
+
+/// Where one leaf's bytes are. A leaf without bytes has no memory.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Place {
+    pub memory: Option<Arc<Block>>,
+    pub address: Address,
+    pub len: usize,
+    pub kind: MemoryKind,
+    pub form: DynamicForm,
+}
+
+/// Keeps memory alive for work in flight. Neighbours in a slab count once.
+pub(crate) type Blocks = SmallVec<[Arc<Block>; 2]>;
+
+impl Place {
+    #[inline]
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        self.memory.as_ref().map(Arc::as_ptr) == other.memory.as_ref().map(Arc::as_ptr)
+    }
+
+    pub fn retain_all(places: &[Self], blocks: &mut Blocks) {
+        for memory in places.iter().filter_map(|place| place.memory.as_ref()) {
+            if !blocks.last().is_some_and(|last| Arc::ptr_eq(last, memory)) {
+                blocks.push(Arc::clone(memory));
+            }
+        }
+    }
+}
+
+impl ShapedBuffer {
+    #[inline]
+    fn from_parts(
+        device: &Device,
+        shape: Shape,
+        places: SmallVec<[Place; 1]>,
+        hazards: SmallVec<[Hazards; 1]>,
+    ) -> Self {
+        let (hazards, addresses) = (Mutex::new(hazards), OnceLock::new());
+        Self { device: device.clone(), shape, places, hazards, addresses }
+    }
+
+    /// Joins buffers of one device into a tuple, without copying.
+    pub fn tuple(
+        device: &Device,
+        elements: impl IntoIterator<Item = ShapedBuffer>,
+    ) -> Result<Self> {
+        let (mut shapes, mut places, mut hazards) = (Vec::new(), SmallVec::new(), SmallVec::new());
+        for mut element in elements {
+            element.as_view().check_device(device)?;
+            shapes.push(element.shape);
+            places.append(&mut element.places);
+            hazards.append(element.hazards.get_mut());
+        }
+        Ok(Self::from_parts(device, Shape::tuple(shapes)?, places, hazards))
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its shape, with the layouts that the device holds it in.
+    #[doc(alias = "on_device_shape")]
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// Says when every leaf holds its data. For one leaf or subtree, ask a [view](Self::view).
+    pub fn definition_event(&self) -> DefinitionEvent {
+        self.as_view().definition_event()
+    }
+
+    /// The whole buffer, to read.
+    #[inline]
+    pub fn as_view(&self) -> BufferView<'_> {
+        self.into()
+    }
+
+    /// The subtree at `index`, to read.
+    #[doc(alias = "SubShapedBuffer")]
+    pub fn view(&self, index: impl AsRef<[usize]>) -> Result<BufferView<'_>> {
+        self.as_view().view(index)
+    }
+
+    /// The subtree at `index`, to write.
+    pub fn view_mut(&mut self, index: impl AsRef<[usize]>) -> Result<BufferViewMut<'_>> {
+        BufferViewMut::from(self).view_mut(index)
+    }
+
+    /// Moves the subtree at `index` into a buffer of its own, with its addresses and its events.
+    /// This buffer keeps its shape, and using those leaves through it gives [`Error::Taken`].
+    #[doc(alias = "TakeSubTree")]
+    pub fn take(&mut self, index: impl AsRef<[usize]>) -> Result<Self> {
+        let shape = self.shape.subshape(index.as_ref())?.clone();
+        let leaves = self.shape.leaf_range(index.as_ref())?;
+        let hazards = &mut self.hazards.get_mut()[leaves.clone()];
+        if let Some(taken) = hazards.iter().position(Hazards::is_taken) {
+            return Err(Error::Taken { index: leaf_index(&self.shape, leaves.start + taken) });
+        }
+        let take = |hazards| std::mem::replace(hazards, Hazards::new(Definition::Taken));
+        let hazards = hazards.iter_mut().map(take).collect();
+        let places = self.places[leaves].iter_mut().map(std::mem::take).collect();
+        self.addresses.take();
+        Ok(Self::from_parts(&self.device, shape, places, hazards))
+    }
+
+    /// Swaps the subtree at `index`, taken or not, with `other`, which has the same shape and layouts.
+    /// It undoes [`take`](Self::take).
+    pub fn swap(&mut self, index: impl AsRef<[usize]>, other: &mut Self) -> Result<()> {
+        other.as_view().check_device(&self.device)?;
+        let (index, here) = (index.as_ref(), self.shape.subshape(index.as_ref())?);
+        if *here != other.shape {
+            return Err(Error::Mismatch {
+                index: index.into(),
+                from: other.shape.clone(),
+                to: here.clone(),
+            });
+        }
+        let leaves = self.shape.leaf_range(index)?;
+        self.hazards.get_mut()[leaves.clone()].swap_with_slice(other.hazards.get_mut());
+        self.places[leaves].swap_with_slice(&mut other.places);
+        (self.addresses, other.addresses) = Default::default();
+        Ok(())
+    }
+
+    /// A second handle on the same memory, which knows of no work on it.
+    ///
+    /// # Safety
+    /// The caller keeps work through the two handles from conflicting, and lets nobody read stale bytes.
+    pub(crate) unsafe fn alias(&self) -> Self {
+        let hazards = self.places.iter().map(|_| Hazards::new(Definition::Complete)).collect();
+        Self::from_parts(&self.device, self.shape.clone(), self.places.clone(), hazards)
+    }
+
+    /// Lets go of one leaf's memory, and leaves its producer in `gate`.
+    pub(crate) fn release_leaf(&mut self, leaf: usize, gate: &mut Gate) {
+        let hazards =
+            std::mem::replace(&mut self.hazards.get_mut()[leaf], Hazards::new(Definition::Taken));
+        if let Definition::By(producer) = &hazards.definition {
+            gate.consume(producer);
+        }
+        self.places[leaf].memory = None;
+    }
+
+    pub(crate) fn address_book(&self) -> &Arc<AddressBook> {
+        self.addresses.get_or_init(|| Arc::new(AddressBook::new(&self.as_view())))
+    }
+}
+
+impl fmt::Debug for ShapedBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_view().fmt(f)
+    }
+}

@@ -1,0 +1,312 @@
+//! Parts of a buffer, borrowed to read or to write.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Range;
+
+use bufferry_backend::{Address, Device};
+use bufferry_shape::{PrimitiveType, Shape, ShapeIndex};
+use smallvec::SmallVec;
+
+use super::hazards::{Definition, Hazards};
+use super::{Place, ShapedBuffer};
+use crate::error::leaf_index;
+use crate::order::{Gate, Signal};
+use crate::{DefinitionEvent, Error, Result};
+
+/// Which part of a buffer a view covers.
+#[derive(Clone)]
+struct Part {
+    index: ShapeIndex,
+    leaves: Range<usize>,
+    window: Option<Box<Window>>,
+}
+
+/// Some of one leaf's bytes, seen as a `u8` array.
+#[derive(Clone)]
+struct Window {
+    start: usize,
+    shape: Shape,
+    len: usize,
+}
+
+impl Part {
+    #[inline]
+    fn whole(buffer: &ShapedBuffer) -> Self {
+        Self { index: ShapeIndex::root(), leaves: 0..buffer.places.len(), window: None }
+    }
+}
+
+/// A subtree of a [`ShapedBuffer`], or some bytes of one leaf, to read. `&ShapedBuffer` converts to a view of
+/// the whole.
+#[derive(Clone)]
+pub struct BufferView<'a> {
+    buffer: &'a ShapedBuffer,
+    part: Cow<'a, Part>,
+}
+
+impl<'a> BufferView<'a> {
+    /// The subtree at `index` within this one.
+    pub fn view(&self, index: impl AsRef<[usize]>) -> Result<Self> {
+        let index = index.as_ref();
+        let within = self.shape().leaf_range(index)?;
+        let first = self.part.leaves.start;
+        let leaves = first + within.start..first + within.end;
+        let part =
+            Part { index: self.part.index.join(index), leaves, window: self.part.window.clone() };
+        Ok(Self { buffer: self.buffer, part: Cow::Owned(part) })
+    }
+
+    /// Some of an array's bytes as the device holds them, seen as a `u8` array. Any transfer takes it.
+    #[doc(alias = "CopyRawToHost")]
+    pub fn bytes(&self, range: Range<usize>) -> Result<Self> {
+        let index = self.part.index.clone();
+        let (offset, len) = match (&self.part.window, self.shape().as_array()) {
+            (Some(window), _) => (window.start, window.len),
+            (None, array) => (0, array.map_or(0, |array| array.device_byte_size())),
+        };
+        if range.start > range.end || range.end > len || self.shape().as_array().is_none() {
+            return Err(Error::Range { index, shape: self.shape().clone(), range, len });
+        }
+        let shape = Shape::array(PrimitiveType::U8, [range.len()])?;
+        let window =
+            Some(Box::new(Window { start: offset + range.start, shape, len: range.len() }));
+        let part = Part { index, leaves: self.leaves(), window };
+        Ok(Self { buffer: self.buffer, part: Cow::Owned(part) })
+    }
+
+    /// The device that holds it.
+    #[inline]
+    pub fn device(&self) -> &'a Device {
+        &self.buffer.device
+    }
+
+    /// Its shape, with the layouts that the device holds it in.
+    #[inline]
+    pub fn shape(&self) -> &Shape {
+        let tree = self.tree();
+        match &self.part.window {
+            Some(window) => &window.shape,
+            None => tree.subshape(&self.part.index).unwrap_or(tree),
+        }
+    }
+
+    /// Where each leaf starts, in the order of [`Shape::leaves`]. A leaf that has no bytes, or was taken, is at 0.
+    /// This orders nothing: it is for telling memory apart, not for using it.
+    pub fn addresses(&self) -> impl ExactSizeIterator<Item = Address> + use<'a> {
+        let offset = self.offset();
+        self.places().iter().map(move |place| place.address.offset(offset))
+    }
+
+    /// Says when every leaf of the view holds its data. It has already failed if one cannot be read.
+    pub fn definition_event(&self) -> DefinitionEvent {
+        let mut signals = SmallVec::<[Signal; 1]>::new();
+        let collected = self.for_each_producer(|producer| {
+            if !signals.last().is_some_and(|last| last.is(producer)) {
+                signals.push(producer.clone());
+            }
+        });
+        match collected {
+            Ok(()) => DefinitionEvent::new(self.device(), signals),
+            Err(error) => DefinitionEvent::failed(self.device(), error),
+        }
+    }
+
+    /// The shape of the whole buffer, against which errors name leaves.
+    #[inline]
+    pub(crate) fn tree(&self) -> &'a Shape {
+        &self.buffer.shape
+    }
+
+    pub(crate) fn index(&self) -> &ShapeIndex {
+        &self.part.index
+    }
+
+    /// The view's positions among the leaves of [`tree`](Self::tree).
+    #[inline]
+    pub(crate) fn leaves(&self) -> Range<usize> {
+        self.part.leaves.clone()
+    }
+
+    /// Where the view starts within each of its [`places`](Self::places).
+    #[inline]
+    pub(crate) fn offset(&self) -> usize {
+        self.part.window.as_ref().map_or(0, |window| window.start)
+    }
+
+    pub(crate) fn is_window(&self) -> bool {
+        self.part.window.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn places(&self) -> &'a [Place] {
+        &self.buffer.places[self.leaves()]
+    }
+
+    /// [`ShapedBuffer::alias`], of the leaf at `position` in this view.
+    ///
+    /// # Safety
+    /// As there.
+    pub(crate) unsafe fn alias_leaf(&self, position: usize) -> ShapedBuffer {
+        let (shape, place) = (self.shape().leaves()[position].clone(), &self.places()[position]);
+        let len = self.part.window.as_ref().map_or(place.len, |window| window.len);
+        let place = Place { address: place.address.offset(self.offset()), len, ..place.clone() };
+        ShapedBuffer::from_parts(
+            self.device(),
+            shape,
+            [place].into(),
+            [Hazards::new(Definition::Complete)].into(),
+        )
+    }
+
+    pub(crate) fn buffer(&self) -> &'a ShapedBuffer {
+        self.buffer
+    }
+
+    #[inline]
+    pub(crate) fn check_device(&self, expected: &Device) -> Result<()> {
+        if self.device() == expected {
+            return Ok(());
+        }
+        Err(Error::wrong_device("buffer", format!("{:#}", self.device()), expected))
+    }
+
+    /// What a read of the view must wait for.
+    #[inline]
+    pub(crate) fn gate_read(&self, gate: &mut Gate) -> Result<()> {
+        self.for_each_producer(|producer| gate.consume(producer))
+    }
+
+    /// Makes later writes follow `read`. The borrow keeps writers away between the gate and this.
+    pub(crate) fn note_read(&self, read: &Signal) {
+        let hazards = &mut self.buffer.hazards.lock()[self.leaves()];
+        hazards.iter_mut().for_each(|hazards| hazards.note_read(read));
+    }
+
+    #[inline]
+    fn for_each_producer(&self, mut visit: impl FnMut(&Signal)) -> Result<()> {
+        self.device().check_process()?;
+        for (leaf, hazards) in self.leaves().zip(&self.buffer.hazards.lock()[self.leaves()]) {
+            let index = || leaf_index(self.tree(), leaf);
+            match &hazards.definition {
+                Definition::Complete => {}
+                Definition::By(producer) => visit(producer),
+                Definition::Undefined => return Err(Error::Undefined { index: index() }),
+                Definition::Taken => return Err(Error::Taken { index: index() }),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> From<&'a ShapedBuffer> for BufferView<'a> {
+    #[inline]
+    fn from(buffer: &'a ShapedBuffer) -> Self {
+        Self { buffer, part: Cow::Owned(Part::whole(buffer)) }
+    }
+}
+
+impl fmt::Debug for BufferView<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        write!(f, "{} on {} at [", self.shape().brief(), self.device())?;
+        for (position, address) in self.addresses().take(SHOWN).enumerate() {
+            write!(f, "{}{:#x}", if position == 0 { "" } else { ", " }, address.0)?;
+        }
+        f.write_str(if self.leaves().len() > SHOWN { ", ...]" } else { "]" })
+    }
+}
+
+/// A subtree of a [`ShapedBuffer`], or some bytes of one leaf, to write. `&mut ShapedBuffer` converts to a view
+/// of the whole.
+pub struct BufferViewMut<'a> {
+    buffer: &'a mut ShapedBuffer,
+    part: Part,
+}
+
+impl BufferViewMut<'_> {
+    /// The subtree at `index` within this one.
+    pub fn view_mut(self, index: impl AsRef<[usize]>) -> Result<Self> {
+        let part = self.as_view().view(index)?.part.into_owned();
+        Ok(Self { part, ..self })
+    }
+
+    /// Some of an array's bytes as the device holds them, seen as a `u8` array. Any transfer takes it.
+    ///
+    /// The other bytes keep their meaning, so unless the range is all of the leaf, the leaf must have been
+    /// written before, and stays failed if it had failed. To fill one piece by piece, see
+    /// [`TransferManager::promise`](crate::TransferManager::promise).
+    pub fn bytes(self, range: Range<usize>) -> Result<Self> {
+        let part = self.as_view().bytes(range)?.part.into_owned();
+        Ok(Self { part, ..self })
+    }
+
+    /// The same part, to read.
+    #[inline]
+    pub fn as_view(&self) -> BufferView<'_> {
+        BufferView { buffer: self.buffer, part: Cow::Borrowed(&self.part) }
+    }
+
+    /// What a write of the view must wait for.
+    #[inline]
+    pub(crate) fn gate_write(&mut self, gate: &mut Gate) -> Result<()> {
+        let leaves = self.part.leaves.clone();
+        if self
+            .part
+            .window
+            .as_ref()
+            .is_some_and(|window| window.len < self.buffer.places[leaves.start].len)
+        {
+            self.as_view().gate_read(gate)?;
+        }
+        for (leaf, hazards) in leaves.clone().zip(&self.buffer.hazards.get_mut()[leaves]) {
+            if hazards.is_taken() {
+                return Err(Error::Taken { index: leaf_index(&self.buffer.shape, leaf) });
+            }
+            hazards.gate_write(gate);
+        }
+        Ok(())
+    }
+
+    /// Makes `producer` the definition of some leaves of the tree. It must follow their [gate](Self::gate_write).
+    pub(crate) fn define(&mut self, leaves: Range<usize>, producer: &Signal) {
+        let defined = || Hazards::new(Definition::By(producer.clone()));
+        self.buffer.hazards.get_mut()[leaves].fill_with(defined);
+    }
+
+    /// Notes that the caller has just written the whole view, with its gate open.
+    #[inline]
+    pub(crate) fn define_complete(&mut self) {
+        let hazards = &mut self.buffer.hazards.get_mut()[self.part.leaves.clone()];
+        hazards.iter_mut().for_each(Hazards::complete);
+    }
+
+    /// Fails if a leaf is exported.
+    pub(crate) fn check_unexported(&mut self) -> Result<()> {
+        let leaves = self.part.leaves.clone();
+        match self.buffer.hazards.get_mut()[leaves.clone()].iter().position(Hazards::is_exported) {
+            Some(leaf) => {
+                Err(Error::Exported { index: leaf_index(&self.buffer.shape, leaves.start + leaf) })
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Moves the subtree out of its buffer.
+    pub(crate) fn take(self) -> Result<ShapedBuffer> {
+        self.buffer.take(&*self.part.index)
+    }
+}
+
+impl<'a> From<&'a mut ShapedBuffer> for BufferViewMut<'a> {
+    #[inline]
+    fn from(buffer: &'a mut ShapedBuffer) -> Self {
+        Self { part: Part::whole(buffer), buffer }
+    }
+}
+
+impl fmt::Debug for BufferViewMut<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_view().fmt(f)
+    }
+}

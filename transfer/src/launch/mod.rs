@@ -1,0 +1,276 @@
+//! The bracket around a kernel: its stream waits for the inputs, and one event then defines the outputs.
+//!
+//! A launch holds no lock. Until it ends, its reads and outputs are promises, behind which other work parks.
+
+mod host;
+mod operand;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bufferry_backend::{Event, Frontier, Stream, SubmitError, nvtx};
+use bufferry_shape::Shape;
+use tracing::Span;
+
+pub use self::operand::Operand;
+use crate::buffer::{Blocks, Place};
+use crate::core::check_stream;
+use crate::order::{Blame, Gate, Issued, Label, Promise, Work};
+use crate::{
+    Address, BufferView, BufferViewMut, DefinitionEvent, Error, Result, ShapedBuffer,
+    TransferManager,
+};
+
+/// Work that a runtime is about to put on its own stream.
+///
+/// Name the operands, enqueue the kernel on [`Stream::raw`], and [`commit`](Self::commit). Dropping the launch
+/// instead fails its outputs and donated inputs.
+///
+/// ```
+/// use bufferry::{Device, Literal, Priority, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open(bufferry::Platform::Host, 0)?);
+/// let stream = manager.device().create_stream(Priority::Default)?;
+/// let x = manager.to_device(Literal::array(&[1u8, 2, 3], [3])?)?;
+///
+/// let mut launch = manager.launch(&stream)?;
+/// launch.read(&x)?;
+/// launch.output(x.shape())?;
+/// let outputs = launch.run(|inputs, outputs| {
+///     outputs[0].iter_mut().zip(inputs[0]).for_each(|(y, x)| *y = 2 * x);
+/// })?;
+/// assert_eq!(manager.from_device(&outputs[0])?.to_vec::<u8>(&[])?, [2, 4, 6]);
+/// # Ok::<(), bufferry::Error>(())
+/// ```
+#[must_use = "dropping a launch fails its outputs"]
+pub struct Launch {
+    manager: TransferManager,
+    stream: Stream,
+    /// `None` once the launch has ended.
+    promise: Option<Promise>,
+    event: DefinitionEvent,
+    /// What the stream has been made to wait for.
+    gate: Gate,
+    memory: Blocks,
+    inputs: Vec<Operand>,
+    outputs: Vec<Output>,
+    watchers: Option<(Span, nvtx::Range)>,
+}
+
+struct Output {
+    operand: Operand,
+    /// `None` once it has been taken. Until then a donated one keeps its old definition.
+    buffer: Option<ShapedBuffer>,
+    is_donated: bool,
+}
+
+impl TransferManager {
+    /// Begins a launch on one of this device's streams, which must not be capturing a graph.
+    pub fn launch(&self, stream: &Stream) -> Result<Launch> {
+        self.0.check()?;
+        check_stream(self.device(), stream)?;
+        stream.wait_for(&Frontier::default())?;
+        self.0.counters.launches.fetch_add(1, Ordering::Relaxed);
+        let promise = Promise::new(Label::new(Work::Launch), true);
+        let span = tracing::debug_span!("launch", device = %self.device(), stream = %stream.id());
+        let range = nvtx::range(|| format!("launch on {stream:?}"));
+        Ok(Launch {
+            manager: self.clone(),
+            stream: stream.clone(),
+            event: DefinitionEvent::new(self.device(), [promise.signal().clone()].into()),
+            promise: Some(promise),
+            gate: Gate::default(),
+            memory: Blocks::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            watchers: (!span.is_disabled() || nvtx::is_active()).then_some((span, range)),
+        })
+    }
+}
+
+impl Launch {
+    /// Adds an input: the stream waits for its data, and nothing overwrites or reuses it before the kernel is done.
+    ///
+    /// It blocks while the library is still issuing the transfer that defines the input.
+    ///
+    /// # Errors
+    /// [`Error::NotRecorded`] if the input depends on a promised buffer or on a launch that has not ended, and the
+    /// producer's error if that is known to have failed. Either way the launch is unchanged.
+    pub fn read<'b>(&mut self, input: impl Into<BufferView<'b>>) -> Result<Operand> {
+        let operand = self.wait_to_read(&input.into())?;
+        self.inputs.push(operand.clone());
+        Ok(operand)
+    }
+
+    /// Adds an output of exactly this shape, in new memory.
+    pub fn output(&mut self, shape: &Shape) -> Result<Operand> {
+        let buffer = self.manager.allocate(shape)?;
+        Ok(self.add_output(buffer, false))
+    }
+
+    /// Adds an output that takes over an input's memory, and starts with its contents, once its readers are done.
+    /// The input's leaves are then [taken](Error::Taken), unless [`cancel`](Self::cancel) gives them back.
+    ///
+    /// # Errors
+    /// As [`read`](Self::read), and [`Error::Exported`] while others hold a leaf. Either way nothing has changed.
+    pub fn donate<'b>(&mut self, input: impl Into<BufferViewMut<'b>>) -> Result<Operand> {
+        let mut input = input.into();
+        self.manager.0.check_for(&input.as_view())?;
+        if input.as_view().is_window() {
+            return Err(Error::InvalidUse(
+                "a range of bytes cannot be donated; donate its whole leaf".into(),
+            ));
+        }
+        input.check_unexported()?;
+        let mut gate = Gate::default();
+        input.as_view().gate_read(&mut gate)?;
+        input.gate_write(&mut gate)?;
+        self.follow(gate)?;
+        Ok(self.add_output(input.take()?, true))
+    }
+
+    /// The address from which compiled code walks an operand of this launch: an array's own, or a tuple's index
+    /// table. A table holds one pointer for each element, which is null if that has no bytes.
+    ///
+    /// A buffer's tables are written the first time that they are asked for. The stream waits for them.
+    #[doc(alias = "WriteTupleIndexTables", alias = "root_buffer")]
+    pub fn root_address(&mut self, operand: &Operand) -> Result<Address> {
+        if !operand.shape().is_tuple() {
+            return Ok(operand.address());
+        }
+        let tables = operand.book().tables(&self.manager)?;
+        self.wait_to_read(&tables.memory.as_view())?;
+        Ok(tables.address(operand.index()))
+    }
+
+    /// Hands out an output before the launch ends, so that consumers can be queued behind it.
+    /// It is then left out of what `commit` and `cancel` return.
+    pub fn take_output(&mut self, output: &Operand) -> Result<ShapedBuffer> {
+        let ours = self.outputs.iter_mut().find(|ours| ours.operand.is(output));
+        let buffer = ours.and_then(|ours| ours.buffer.take());
+        let not_ours = || {
+            Error::InvalidUse("the operand is no output of this launch, or has been taken".into())
+        };
+        buffer.map(|buffer| self.defined(buffer)).ok_or_else(not_ours)
+    }
+
+    /// The stream.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// The event that will define the outputs. It fails if the kernel or one of the inputs does.
+    pub fn event(&self) -> &DefinitionEvent {
+        &self.event
+    }
+
+    /// Records the event behind the kernel, and returns the outputs in the order that they were added.
+    ///
+    /// # Safety
+    /// The work enqueued on the stream since the operands were named writes every byte of each new output. It reads
+    /// only operands, and writes only outputs.
+    pub unsafe fn commit(mut self) -> Result<Vec<ShapedBuffer>> {
+        let recorded = self.stream.record_foreign_work();
+        self.end(recorded, Ok(()))
+    }
+
+    /// Ends a launch whose kernel could not be run, or only in part. Outputs and donated inputs fail with `cause`.
+    pub fn fail(mut self, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) {
+        let recorded = self.stream.record_foreign_work();
+        _ = self.end(recorded, Err(Error::Producer(Arc::from(cause.into()))));
+    }
+
+    /// Ends a launch that has enqueued nothing, and gives back the donated inputs as they were, in order.
+    /// [`ShapedBuffer::swap`] puts one back in its tree.
+    pub fn cancel(mut self) -> Vec<ShapedBuffer> {
+        let donated = self.outputs.iter_mut().filter(|output| output.is_donated);
+        donated.filter_map(|output| output.buffer.take()).collect()
+    }
+
+    fn wait_to_read(&mut self, input: &BufferView<'_>) -> Result<Operand> {
+        self.manager.0.check_for(input)?;
+        let mut gate = Gate::default();
+        input.gate_read(&mut gate)?;
+        self.follow(gate)?;
+        self.promise.iter().for_each(|promise| input.note_read(promise.signal()));
+        Place::retain_all(input.places(), &mut self.memory);
+        Ok(Operand::of(input))
+    }
+
+    fn follow(&mut self, mut gate: Gate) -> Result<()> {
+        gate.hold_back(&self.stream)?;
+        self.gate.absorb(gate);
+        Ok(())
+    }
+
+    fn add_output(&mut self, buffer: ShapedBuffer, is_donated: bool) -> Operand {
+        let operand = Operand::of(&buffer.as_view());
+        Place::retain_all(buffer.as_view().places(), &mut self.memory);
+        self.outputs.push(Output { operand: operand.clone(), buffer: Some(buffer), is_donated });
+        operand
+    }
+
+    fn defined(&self, mut buffer: ShapedBuffer) -> ShapedBuffer {
+        let leaves = buffer.as_view().leaves();
+        self.promise.iter().for_each(|promise| {
+            BufferViewMut::from(&mut buffer).define(leaves.clone(), promise.signal())
+        });
+        buffer
+    }
+
+    /// Ends the launch with the point that follows its kernel, or with the failure to make one.
+    fn end(
+        &mut self,
+        recorded: Result<Event, SubmitError>,
+        verdict: Result<()>,
+    ) -> Result<Vec<ShapedBuffer>> {
+        let outputs =
+            std::mem::take(&mut self.outputs).into_iter().filter_map(|output| output.buffer);
+        let outputs: Vec<_> = outputs.map(|buffer| self.defined(buffer)).collect();
+        let promise = self.promise.take().ok_or(Error::Abandoned)?;
+        let (point, verdict) = match recorded {
+            Ok(point) => (Some(point), verdict),
+            Err(SubmitError { cause, enqueued, .. }) => {
+                (enqueued, verdict.and(Err(Error::Kernel { cause })))
+            }
+        };
+        let points = point.clone().map_or_else(|| self.gate.after.clone(), Frontier::from);
+        for block in self.memory.drain(..) {
+            points.iter().for_each(|point| block.note_use(point));
+        }
+        let core = &self.manager.0;
+        if let Some(watchers) = self.watchers.take() {
+            core.keep_until(point.as_ref(), watchers);
+        }
+        if let Err(error) = verdict {
+            promise.settle(Err(error.clone()));
+            promise.record(points);
+            return Err(error);
+        }
+        let kernel = point.map(|event| Issued { event, blame: Blame::Kernel });
+        promise.conclude(points, self.gate.producers(), kernel.as_slice(), &core.outcomes);
+        Ok(outputs)
+    }
+}
+
+impl Drop for Launch {
+    fn drop(&mut self) {
+        if self.promise.is_some() && self.manager.device().check_process().is_ok() {
+            // A kernel may have been enqueued all the same.
+            let recorded = self.stream.record_foreign_work();
+            _ = self.end(recorded, Err(Error::Abandoned));
+        }
+    }
+}
+
+impl fmt::Debug for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let outputs: Vec<_> = self.outputs.iter().map(|output| &output.operand).collect();
+        f.debug_struct("Launch")
+            .field("stream", &self.stream)
+            .field("inputs", &self.inputs)
+            .field("outputs", &outputs)
+            .finish()
+    }
+}

@@ -1,0 +1,74 @@
+//! The addresses that a kernel is given.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bufferry_backend::Address;
+use bufferry_shape::{Shape, ShapeIndex};
+
+use crate::BufferView;
+use crate::buffer::AddressBook;
+
+/// Where an input or an output of a [`Launch`](crate::Launch) is. It borrows nothing and keeps nothing alive.
+#[derive(Clone)]
+pub struct Operand {
+    book: Arc<AddressBook>,
+    index: ShapeIndex,
+    shape: Shape,
+    leaves: Range<usize>,
+}
+
+impl Operand {
+    pub(super) fn of(view: &BufferView<'_>) -> Self {
+        let shape = view.shape().clone();
+        if view.is_window() {
+            return Self {
+                book: Arc::new(AddressBook::new(view)),
+                index: ShapeIndex::root(),
+                shape,
+                leaves: 0..1,
+            };
+        }
+        Self {
+            book: Arc::clone(view.buffer().address_book()),
+            index: view.index().clone(),
+            shape,
+            leaves: view.leaves(),
+        }
+    }
+
+    /// Its shape, with the layouts that the device holds it in.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// Where each leaf starts, in the order of [`Shape::leaves`]. A leaf that has no bytes is at 0.
+    pub fn addresses(&self) -> &[Address] {
+        &self.book.leaves[self.leaves.clone()]
+    }
+
+    /// Where an array starts, or a tuple's first leaf. For a tuple's index table, see
+    /// [`Launch::root_address`](crate::Launch::root_address).
+    pub fn address(&self) -> Address {
+        self.addresses().first().copied().unwrap_or_default()
+    }
+
+    pub(super) fn book(&self) -> &AddressBook {
+        &self.book
+    }
+
+    pub(super) fn index(&self) -> &ShapeIndex {
+        &self.index
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.book, &other.book) && self.index == other.index
+    }
+}
+
+impl fmt::Debug for Operand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {:#x}", self.shape.brief(), self.address().0)
+    }
+}

@@ -1,0 +1,100 @@
+//! The half of a download's plan that has to wait until the dynamic sizes have come from the device.
+
+use bufferry_backend::Address;
+use bufferry_literal::relayout::PlanCache;
+use bufferry_shape::{ArrayShape, Shape};
+
+use super::leaf::{HostLeaf, LeafPlanner, Sizes, bounds};
+use super::{LeafCopy, Plan};
+use crate::buffer::Place;
+use crate::{DynamicForm, Result};
+
+#[derive(Debug, Default)]
+pub(crate) struct DynamicLeaves(Vec<DynamicLeaf>);
+
+#[derive(Debug)]
+pub(super) struct DynamicLeaf {
+    leaf: usize,
+    host: HostLeaf,
+    host_array: ArrayShape,
+    array: ArrayShape,
+    /// Without its memory, which the transfer holds.
+    place: Place,
+    /// The bounds, until the device's sizes arrive.
+    sizes: Sizes,
+}
+
+impl DynamicLeaf {
+    pub fn new(planner: &LeafPlanner<'_>, host: HostLeaf) -> Self {
+        let address = planner.place.address.offset(planner.offset);
+        Self {
+            leaf: planner.leaf,
+            host,
+            host_array: planner.host_array.clone(),
+            array: planner.array.clone(),
+            place: Place { memory: None, address, ..*planner.place },
+            sizes: bounds(planner.array),
+        }
+    }
+}
+
+impl DynamicLeaves {
+    pub(super) fn push(&mut self, leaf: DynamicLeaf) {
+        self.0.push(leaf);
+    }
+
+    /// The most that the leaves may come to.
+    pub fn bound_bytes(&self) -> usize {
+        self.0.iter().map(|leaf| leaf.array.device_byte_size()).sum()
+    }
+
+    /// Copies that bring the sizes here. They point into `self`, which must not be touched while they run.
+    pub fn plan_sizes(&mut self) -> Plan {
+        let copies = self.0.iter_mut().map(|DynamicLeaf { leaf, array, place, sizes, .. }| {
+            let start = array.payload_byte_size();
+            let host = Address::of_host(sizes.as_mut_ptr().cast());
+            LeafCopy::plain(*leaf, host, place, start, array.device_byte_size() - start)
+        });
+        copies.collect()
+    }
+
+    /// Checks the sizes that have come, and adds copies of just the bytes that hold valid elements.
+    pub fn plan_elements(&self, cache: &PlanCache, tree: &Shape, plan: &mut Plan) -> Result<()> {
+        for DynamicLeaf { leaf, host, host_array, array, place, sizes } in &self.0 {
+            let planner = LeafPlanner {
+                cache,
+                tree,
+                leaf: *leaf,
+                host_array,
+                array,
+                place,
+                offset: 0,
+                same_block: false,
+            };
+            let dimensions = planner.check_sizes(sizes)?;
+            let mut copy = planner.dynamic_payload(host, &dimensions)?;
+            if place.form == DynamicForm::Bounded {
+                copy.len = planner
+                    .relayout(host_array, host.strides(), array)?
+                    .device_len_within(&dimensions);
+            }
+            plan.push(copy);
+        }
+        Ok(())
+    }
+
+    /// Gives the destinations their sizes.
+    ///
+    /// # Safety
+    /// The literal that was planned for is still borrowed or owned by the transfer.
+    pub unsafe fn store_sizes(&self) {
+        for DynamicLeaf { host, sizes, .. } in &self.0 {
+            if let Some(at) = host.extras.as_ref().and_then(|extras| extras.sizes_at) {
+                // SAFETY: a dynamic leaf has an aligned `i32` for each dimension, and the caller keeps it ours.
+                unsafe {
+                    at.as_ptr().cast::<i32>().copy_from_nonoverlapping(sizes.as_ptr(), sizes.len())
+                };
+            }
+        }
+    }
+}
