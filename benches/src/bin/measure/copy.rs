@@ -1,8 +1,8 @@
 //! The `copy` group: the plain copies under every large transfer.
 
 use anyhow::{Result, ensure};
+use bufferry::relayout::{Workers, copy, copy_streaming};
 use bufferry_benches::Bytes;
-use bufferry_literal::relayout::{Workers, copy, copy_streaming};
 
 use crate::Options;
 use crate::race::Race;

@@ -1,8 +1,8 @@
 //! The `int4` group: packing and unpacking on one thread, as XLA does it.
 
 use anyhow::{Result, ensure};
+use bufferry::relayout::{Plan, Workers};
 use bufferry_benches::Bytes;
-use bufferry_literal::relayout::{Plan, Workers};
 
 use crate::Options;
 use crate::race::Race;

@@ -2,15 +2,20 @@
 
 mod copy;
 mod driver;
+mod extra;
+mod gpu;
 mod int4;
 mod race;
 mod raw;
 mod report;
+mod sweep;
+mod transfer;
 mod transpose;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bufferry::{ArrayShape, Device, Platform, Shape};
 use clap::{Parser, ValueEnum};
 
 /// Times bufferry beside memcpy and, on CUDA, beside the raw driver.
@@ -37,6 +42,15 @@ struct Options {
 }
 
 impl Options {
+    /// A device of its own, with empty pools.
+    pub fn open_device(&self) -> Result<Device> {
+        Ok(match self.backend {
+            None => Device::open_default()?,
+            Some(Backend::Host) => Device::open(Platform::Host, 0)?,
+            Some(Backend::Cuda) => Device::open(Platform::Cuda, 0)?,
+        })
+    }
+
     /// Whether a case is to be run.
     pub fn wants(&self, case: &str) -> bool {
         self.only.as_ref().is_none_or(|text| case.contains(text))
@@ -45,6 +59,15 @@ impl Options {
     /// A count or a size, made much smaller by `--quick`.
     pub fn shrink(&self, full: usize) -> usize {
         if self.quick { full.div_ceil(32) } else { full }
+    }
+
+    /// A shape, whose arrays `--quick` cuts short in their first dimension.
+    pub fn shrink_shape(&self, shape: &Shape) -> Result<Shape> {
+        Ok(shape.try_map_arrays(|_, array| {
+            let mut sizes = array.dimensions().to_vec();
+            sizes.iter_mut().take(1).for_each(|size| *size = self.shrink(*size));
+            ArrayShape::new(array.element_type(), sizes)?.with_layout(array.layout().clone())
+        })?)
     }
 }
 
@@ -56,12 +79,20 @@ enum Backend {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Group {
+    /// Arrays and tuples to the device and back, as XLA's transfer manager is timed.
+    Transfer,
     /// Changes of layout, on one thread and on two.
     Transpose,
     /// Packing and unpacking of 4-bit elements.
     Int4,
     /// Plain copies of host memory.
     Copy,
+    /// A first transfer, one through a stream, two threads at once, and a model.
+    Extra,
+    /// The goals for a GPU, each beside the raw driver. It needs CUDA.
+    Gpu,
+    /// The effect of chunk size, thread count and the small-leaf threshold.
+    Sweep,
     /// How the CUDA driver itself behaves and how fast it is.
     Driver,
     /// What the CUDA driver says after a kernel has failed. No group can follow it.
@@ -74,6 +105,10 @@ fn main() -> Result<()> {
         eprintln!("--quick shrinks the work, so these times mean nothing");
     }
     options.groups.iter().try_for_each(|group| match group {
+        Group::Transfer => transfer::run(&options),
+        Group::Extra => extra::run(&options),
+        Group::Gpu => gpu::run(&options),
+        Group::Sweep => sweep::run(&options),
         Group::Transpose => transpose::run(&options),
         Group::Driver => driver::run(&options),
         Group::DriverFault => driver::run_fault(&options),

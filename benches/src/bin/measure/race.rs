@@ -28,6 +28,10 @@ impl<'a, S> Race<'a, S> {
         Self { case: case.into(), bytes, variants: Vec::new() }
     }
 
+    pub fn case(&self) -> &str {
+        &self.case
+    }
+
     /// Adds a variant. Its work must be finished when it returns.
     pub fn add(
         &mut self,

@@ -3,6 +3,8 @@
 use std::ops::{Deref, DerefMut};
 
 use anyhow::Result;
+use bufferry::Shape;
+use bufferry_benches::{Bytes, HostTree};
 use cudarc::driver::{result, sys};
 
 /// A non-blocking stream of the first device, whose primary context is current on this thread.
@@ -12,7 +14,7 @@ impl Stream {
     /// The context is never released, so it outlives everything else in this module.
     pub fn new() -> Result<Self> {
         // cudarc would panic on a driver that is missing. This says what is wrong instead.
-        bufferry_backend::cuda::device_count()?;
+        bufferry::cuda::device_count()?;
         // SAFETY: the device has just been looked up, and its context is retained.
         unsafe { result::ctx::set_current(result::primary_ctx::retain(result::device::get(0)?)?)? };
         Ok(Self(result::stream::create(result::stream::StreamKind::NonBlocking)?))
@@ -24,7 +26,7 @@ impl Stream {
     }
 
     /// Issues one copy for each pair of leaves, calls `meanwhile`, and waits.
-    pub fn upload_while<'a>(
+    fn upload_while<'a>(
         &self,
         leaves: impl IntoIterator<Item = (&'a [u8], &'a DeviceBytes)>,
         meanwhile: impl FnOnce() -> Result<()>,
@@ -36,18 +38,17 @@ impl Stream {
         self.finish(issued, meanwhile)
     }
 
-    /// The same, the other way.
-    pub fn download_while<'a>(
+    /// Issues one copy for each pair of leaves, and waits.
+    fn download_all<'a>(
         &self,
         leaves: impl IntoIterator<Item = (&'a mut [u8], &'a DeviceBytes)>,
-        meanwhile: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let issued = leaves.into_iter().try_for_each(|(host, device)| {
             let start = device.start(host.len());
             // SAFETY: the device has the bytes, and both sides stay borrowed until the wait below.
             unsafe { result::memcpy_dtoh_async(host, start, self.0) }
         });
-        self.finish(issued, meanwhile)
+        self.finish(issued, || Ok(()))
     }
 
     pub fn upload(&self, host: &[u8], device: &DeviceBytes) -> Result<()> {
@@ -55,7 +56,7 @@ impl Stream {
     }
 
     pub fn download(&self, host: &mut [u8], device: &DeviceBytes) -> Result<()> {
-        self.download_while([(host, device)], || Ok(()))
+        self.download_all([(host, device)])
     }
 
     fn finish(
@@ -136,5 +137,72 @@ impl Drop for PinnedBytes {
     fn drop(&mut self) {
         // SAFETY: every copy is waited for while it borrows `self`.
         _ = unsafe { result::free_host(self.0.cast()) };
+    }
+}
+
+/// A tree as the raw driver moves it: one allocation and one copy for each leaf.
+pub struct RawTree {
+    stream: Stream,
+    device: Vec<DeviceBytes>,
+    /// The leaves, end to end.
+    pinned: PinnedBytes,
+    pageable: HostTree,
+}
+
+/// Which host memory a raw copy uses.
+#[derive(Clone, Copy)]
+pub enum Memory {
+    Pinned,
+    Pageable,
+}
+
+impl RawTree {
+    pub fn new(shape: &Shape) -> Result<Self> {
+        let (stream, pageable) = (Stream::new()?, HostTree::random(shape, 0));
+        let device = pageable.leaves.iter().map(|leaf| DeviceBytes::new(&stream, leaf.len()));
+        let device = device.collect::<Result<_>>()?;
+        let pinned = PinnedBytes::copy_of(&stream, &Bytes::random(pageable.bytes(), 0))?;
+        let tree = Self { stream, device, pinned, pageable };
+        tree.upload(Memory::Pinned)?;
+        Ok(tree)
+    }
+
+    pub fn upload(&self, from: Memory) -> Result<()> {
+        self.upload_while(from, || Ok(()))
+    }
+
+    /// Issues the copies, calls `meanwhile`, and waits.
+    pub fn upload_while(&self, from: Memory, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut pinned = &*self.pinned;
+        let leaves = self.pageable.leaves.iter().map(|leaf| match from {
+            Memory::Pinned => pinned.split_off(..leaf.len()).expect("it holds every leaf"),
+            Memory::Pageable => &**leaf,
+        });
+        self.stream.upload_while(leaves.zip(&self.device), meanwhile)
+    }
+
+    pub fn download(&mut self, to: Memory) -> Result<()> {
+        let mut pinned = &mut *self.pinned;
+        let leaves = self.pageable.leaves.iter_mut().map(|leaf| match to {
+            Memory::Pinned => pinned.split_off_mut(..leaf.len()).expect("it holds every leaf"),
+            Memory::Pageable => &mut **leaf,
+        });
+        self.stream.download_all(leaves.zip(&self.device))
+    }
+
+    /// Uploads the first leaf and downloads it again, with one wait.
+    pub fn there_and_back(&mut self, memory: Memory) -> Result<()> {
+        let (leaf, on) = (&mut self.pageable.leaves[0], self.stream.0);
+        let at = self.device[0].start(leaf.len());
+        let host = match memory {
+            Memory::Pinned => &mut self.pinned[..leaf.len()],
+            Memory::Pageable => &mut **leaf,
+        };
+        // SAFETY: both sides have these bytes, the stream orders the copies, and `finish` waits.
+        let issued = unsafe {
+            result::memcpy_htod_async(at, host, on)
+                .and_then(|()| result::memcpy_dtoh_async(host, at, on))
+        };
+        self.stream.finish(issued, || Ok(()))
     }
 }

@@ -1,9 +1,9 @@
 //! The `transpose` group: ready plans, run into warm memory.
 
 use anyhow::{Context, Result, ensure};
+use bufferry::ArrayShape;
+use bufferry::relayout::{Plan, Workers};
 use bufferry_benches::Bytes;
-use bufferry_literal::relayout::{Plan, Workers};
-use bufferry_shape::ArrayShape;
 
 use crate::Options;
 use crate::race::Race;
@@ -28,11 +28,10 @@ pub fn run(options: &Options) -> Result<()> {
             None => format!("transpose {host}"),
         };
         if options.wants(&case) {
-            let device: ArrayShape = format!("{host}{layout}").parse()?;
-            let mut dimensions = device.dimensions().to_vec();
-            dimensions[0] = options.shrink(dimensions[0]);
-            let host = ArrayShape::new(device.element_type(), dimensions)?;
-            race(case, &host, &host.with_layout(device.layout().clone())?, options)?;
+            let device = options.shrink_shape(&format!("{host}{layout}").parse()?)?;
+            let device = device.as_array().context("not an array")?;
+            let host = ArrayShape::new(device.element_type(), device.dimensions())?;
+            race(case, &host, device, options)?;
         }
     }
     Ok(())
