@@ -1,0 +1,1 @@
+//! The C API, which `include/bufferry.h` is generated from.

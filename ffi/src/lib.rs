@@ -1,0 +1,4 @@
+//! bufferry for callers outside Rust. It uses the public API of the `bufferry` crate alone.
+
+pub mod c;
+pub mod pjrt;
