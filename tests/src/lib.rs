@@ -1,1 +1,4 @@
-//! The conformance suite for every bufferry backend.
+//! Checks that run as tests and as programs.
+
+pub mod process;
+pub mod soak;

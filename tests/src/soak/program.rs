@@ -1,0 +1,199 @@
+//! One thread's buffers, and the choice of what to do with them next.
+//!
+//! A program has *duties*: promised buffers to fill, launches to end, exports to drop. Work behind one is *parked*,
+//! and the program does its duties before it blocks on such work, or lets another thread depend on it.
+
+use std::sync::Arc;
+
+use bufferry::ShapedBuffer;
+use fastrand::Rng;
+
+use super::Checked;
+use super::model::{Content, Form, Tree};
+use super::world::{Side, World};
+
+const MOST_BUFFERS: usize = 12;
+const MOST_SHELVED: usize = 6;
+const MOST_DUTIES: usize = 4;
+const MOST_CHECKS: usize = 16;
+
+/// A buffer, and what it must hold.
+pub struct Entry {
+    pub side: usize,
+    pub buffer: ShapedBuffer,
+    pub model: Tree,
+}
+
+/// One of a program's buffers. If it is parked, it is that program's alone.
+pub struct Held {
+    pub entry: Arc<Entry>,
+    pub is_parked: bool,
+}
+
+type Deferred<'w> = Box<dyn FnOnce(&mut Rng) -> Checked + 'w>;
+
+pub struct Program<'w> {
+    pub world: &'w World,
+    pub random: Rng,
+    pub held: Vec<Held>,
+    duties: Vec<Deferred<'w>>,
+    /// Each waits for a transfer, which may be parked, and compares its outcome with the model.
+    checks: Vec<(Deferred<'w>, bool)>,
+}
+
+impl<'w> Program<'w> {
+    pub fn new(world: &'w World, random: Rng) -> Self {
+        Self { world, random, held: Vec::new(), duties: Vec::new(), checks: Vec::new() }
+    }
+
+    /// Draws an operation, and says whether there was a buffer to run it on.
+    pub fn step(&mut self) -> Checked<bool> {
+        if self.held.len() > MOST_BUFFERS {
+            return self.drop_buffer();
+        }
+        if self.duties.len() > MOST_DUTIES {
+            return self.do_duty();
+        }
+        if self.checks.len() > MOST_CHECKS {
+            return self.do_check();
+        }
+        let (name, operation): (_, fn(&mut Self) -> _) = match self.random.u8(..100) {
+            _ if self.held.len() < 2 => ("upload", Self::upload),
+            0..8 => ("upload", Self::upload),
+            8..10 => ("allocate", Self::allocate),
+            10..24 => ("overwrite", Self::overwrite),
+            24..46 => ("download", Self::download),
+            46..52 => ("copy", Self::copy),
+            52..62 => ("copy over", Self::copy_over),
+            62..68 => ("launch", Self::launch),
+            68..74 => ("donate", Self::donate),
+            74..78 => ("promise", Self::promise),
+            78..80 => ("export", Self::export),
+            80..83 => ("regroup", Self::regroup),
+            83..88 => ("share", Self::share),
+            88..92 => ("drop", Self::drop_buffer),
+            92..96 => ("duty", Self::do_duty),
+            96..99 => ("check", Self::do_check),
+            _ => ("trim", Self::trim),
+        };
+        operation(self).map_err(|difference| format!("{name}: {difference}").into())
+    }
+
+    /// Does all that is outstanding, and reads every buffer once more.
+    pub fn end(mut self) -> Checked {
+        self.do_all_duties()?;
+        while self.do_check()? {}
+        self.held.iter().try_for_each(|Held { entry, .. }| {
+            entry.model.check(self.world.sides[entry.side].manager.from_device(&entry.buffer))
+        })
+    }
+
+    pub fn side(&self, side: usize) -> &'w Side {
+        &self.world.sides[side]
+    }
+
+    pub fn pick(&mut self) -> usize {
+        self.random.usize(..self.held.len())
+    }
+
+    /// A buffer that no other thread has.
+    pub fn pick_own(&mut self) -> Option<usize> {
+        let (first, count) = (self.pick(), self.held.len());
+        let mut positions = (first..first + count).map(|position| position % count);
+        positions.find(|&position| self.is_own(position))
+    }
+
+    pub fn is_own(&mut self, position: usize) -> bool {
+        Arc::get_mut(&mut self.held[position].entry).is_some()
+    }
+
+    pub fn own(&mut self, position: usize) -> &mut Entry {
+        Arc::get_mut(&mut self.held[position].entry).expect("it was picked as our own")
+    }
+
+    pub fn keep(&mut self, side: usize, buffer: ShapedBuffer, model: Tree, is_parked: bool) {
+        self.held.push(Held { entry: Arc::new(Entry { side, buffer, model }), is_parked });
+    }
+
+    pub fn add_duty(&mut self, duty: impl FnOnce(&mut Rng) -> Checked + 'w) {
+        self.duties.push(Box::new(duty));
+    }
+
+    pub fn add_check(&mut self, is_parked: bool, check: impl FnOnce(&mut Rng) -> Checked + 'w) {
+        self.checks.push((Box::new(check), is_parked));
+    }
+
+    /// Makes it safe to block on work that uses this buffer.
+    pub fn unpark(&mut self, position: usize) -> Checked {
+        if self.held[position].is_parked { self.do_all_duties() } else { Ok(()) }
+    }
+
+    fn do_all_duties(&mut self) -> Checked {
+        while self.do_duty()? {}
+        self.held.iter_mut().for_each(|held| held.is_parked = false);
+        self.checks.iter_mut().for_each(|(_, is_parked)| *is_parked = false);
+        Ok(())
+    }
+
+    fn do_duty(&mut self) -> Checked<bool> {
+        let Some(position) = self.random.choice(0..self.duties.len()) else { return Ok(false) };
+        self.duties.swap_remove(position)(&mut self.random).map(|()| true)
+    }
+
+    fn do_check(&mut self) -> Checked<bool> {
+        let Some(position) = self.random.choice(0..self.checks.len()) else { return Ok(false) };
+        let (check, is_parked) = self.checks.swap_remove(position);
+        if is_parked {
+            self.do_all_duties()?;
+        }
+        check(&mut self.random).map(|()| true)
+    }
+
+    fn drop_buffer(&mut self) -> Checked<bool> {
+        let position = self.pick();
+        self.held.swap_remove(position);
+        Ok(true)
+    }
+
+    fn trim(&mut self) -> Checked<bool> {
+        let side = self.random.usize(..2);
+        self.side(side).manager.trim();
+        Ok(true)
+    }
+
+    /// Puts a buffer on the shelf, or picks one up. Whoever is left with the last handle may write it.
+    fn share(&mut self) -> Checked<bool> {
+        let (position, mut shelf) = (self.pick(), self.world.shelf.lock().unwrap());
+        if shelf.len() < MOST_SHELVED && !self.held[position].is_parked {
+            shelf.push(Arc::clone(&self.held[position].entry));
+        } else if let Some(position) = self.random.choice(0..shelf.len()) {
+            self.held.push(Held { entry: shelf.swap_remove(position), is_parked: false });
+        }
+        Ok(true)
+    }
+
+    /// Takes some leaves out of a tuple, and joins them in another order, with work on them in flight.
+    fn regroup(&mut self) -> Checked<bool> {
+        let Some(position) = self.pick_own() else { return Ok(false) };
+        let mut order: Vec<_> = (0..self.own(position).model.leaves.len()).collect();
+        self.random.shuffle(&mut order);
+        order.truncate(self.random.usize(1..=order.len()));
+        let is_parked = self.held[position].is_parked;
+        let Entry { side, buffer, model } = self.own(position);
+        if model.form != Form::Tuple || model.has(&Content::Taken) {
+            return Ok(false);
+        }
+        let taken: Result<Vec<_>, _> = order.iter().map(|&leaf| buffer.take([leaf])).collect();
+        let (side, joined) = (*side, ShapedBuffer::tuple(buffer.device(), taken?)?);
+        let leaves = order.iter().map(|&leaf| model.leaves[leaf].clone()).collect();
+        order.iter().for_each(|&leaf| model.leaves[leaf].content = Content::Taken);
+        self.keep(side, joined, Tree { leaves, form: Form::Tuple }, is_parked);
+        Ok(true)
+    }
+}
+
+/// A full device pool is the one refusal that the model does not foresee.
+pub fn unless_full<T>(result: bufferry::Result<T>) -> Option<bufferry::Result<T>> {
+    Some(result)
+        .filter(|result| !result.as_ref().is_err_and(|error| error.out_of_memory().is_some()))
+}

@@ -1,0 +1,216 @@
+//! Uploads, downloads and copies, in every form.
+
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use bufferry::runtime::block_on;
+use bufferry::{OwnedLiteral, Result, Source, Transfer, TransferManager};
+use fastrand::Rng;
+
+use super::model::{Content, Tree};
+use super::part::Part;
+use super::program::{Entry, Program, unless_full};
+use super::{Checked, PATIENCE};
+
+/// A source that the transfer owns.
+pub fn owned_source(
+    manager: &TransferManager,
+    value: &Tree,
+    random: &mut Rng,
+) -> Checked<Source<'static>> {
+    Ok(match random.u8(..3) {
+        0 => OwnedLiteral::from_literal(&value.literal())?.into(),
+        1 => Source::owned(value.clone(), |value| Ok(value.literal()))?,
+        _ => {
+            let mut pinned = manager.pinned_literal(&value.shape())?;
+            for (mut to, from) in pinned.leaves_mut().zip(value.literal().leaves()) {
+                to.bytes_mut().copy_from_slice(from.bytes());
+            }
+            Arc::new(pinned).into()
+        }
+    })
+}
+
+/// Waits in any of the ways that there are.
+fn outcome<T: Send + 'static>(transfer: Transfer<T>, random: &mut Rng) -> Checked<Result<T>> {
+    Ok(match random.u8(..4) {
+        0 => transfer.wait(),
+        1 => block_on(transfer),
+        2 => transfer.wait_deadline(Instant::now() + 2 * PATIENCE).and_then(|()| transfer.wait()),
+        _ => {
+            let (sender, receiver) = mpsc::channel();
+            transfer.on_ready(move |result| _ = sender.send(result));
+            receiver.recv()?
+        }
+    })
+}
+
+impl Program<'_> {
+    pub fn allocate(&mut self) -> Checked<bool> {
+        let side = self.random.usize(..2);
+        let model = Tree::draw(&mut self.random).reallocated(&mut self.random);
+        let buffer = unless_full(self.side(side).manager.allocate(&model.shape())).transpose()?;
+        Ok(buffer.map(|buffer| self.keep(side, buffer, model, false)).is_some())
+    }
+
+    pub fn upload(&mut self) -> Checked<bool> {
+        let side = self.random.usize(..2);
+        let manager = &self.side(side).manager;
+        let value = Tree::draw(&mut self.random).refilled(&mut self.random);
+        let uploaded = match self.random.u8(..5) {
+            // The copy is freed as soon as the call returns.
+            0 | 1 => manager.to_device(value.clone().literal()),
+            2 => manager.scope("soak", |scope| scope.to_device(value.literal())),
+            _ => manager.to_device(owned_source(manager, &value, &mut self.random)?),
+        };
+        let buffer = unless_full(uploaded).transpose()?;
+        Ok(buffer.map(|buffer| self.keep(side, buffer, value, false)).is_some())
+    }
+
+    pub fn overwrite(&mut self) -> Checked<bool> {
+        let Some(position) = self.pick_own() else { return Ok(false) };
+        let (mut random, side) = (self.random.fork(), self.side(self.held[position].entry.side));
+        let is_borrowed = random.bool();
+        if is_borrowed && !side.spills {
+            self.unpark(position)?;
+        }
+        let Entry { buffer, model, .. } = self.own(position);
+        let part = Part::draw(model, &mut random);
+        let old = part.read(model);
+        let (value, to) = (old.refilled(&mut random), part.view_mut(buffer)?);
+        let started = match is_borrowed {
+            true => side.manager.to_device_into(value.clone().literal(), to),
+            false => {
+                side.manager.to_device_into(owned_source(&side.manager, &value, &mut random)?, to)
+            }
+        };
+        match started {
+            Ok(_) if part.is_unwritable(model) => Err("a write should have been refused".into()),
+            Ok(transfer) => {
+                part.write(model, &value);
+                self.check_later(position, transfer, &part);
+                Ok(true)
+            }
+            Err(error) if part.is_unwritable(model) || part.is_partial(model) => {
+                old.explain(&error).map(|()| true)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn download(&mut self) -> Checked<bool> {
+        let (position, form) = (self.pick(), self.random.u8(..8));
+        if form < 3 {
+            self.unpark(position)?;
+        }
+        let entry = Arc::clone(&self.held[position].entry);
+        let manager = &self.side(entry.side).manager;
+        let part = Part::draw(&entry.model, &mut self.random);
+        let (from, model) = (part.view(&entry.buffer)?, part.read(&entry.model));
+        let mut relaid = model.refilled(&mut self.random);
+        let shape = relaid.shape();
+        match model.is_unreadable() {
+            true => relaid = model.clone(),
+            false => relaid.assign(&model),
+        }
+        let (transfer, expected) = match form {
+            0 => return model.check(manager.from_device(from)).map(|()| true),
+            1 | 2 => {
+                let mut literal = OwnedLiteral::zeroed(&shape)?;
+                let mut to = literal.as_literal_mut();
+                let done = match form {
+                    1 => manager.from_device_into(from, &mut to),
+                    _ => manager.scope("soak", |scope| scope.from_device_into(from, to).map(drop)),
+                };
+                return relaid.check(done.map(|()| literal)).map(|()| true);
+            }
+            3 | 4 => {
+                (manager.from_device_into_owned(from, manager.pinned_literal(&shape)?), relaid)
+            }
+            _ => (manager.from_device_async(from), model),
+        };
+        if self.random.u8(..8) > 0 {
+            let is_parked = self.held[position].is_parked;
+            self.add_check(is_parked, move |random| expected.check(outcome(transfer, random)?));
+        }
+        Ok(true)
+    }
+
+    pub fn copy(&mut self) -> Checked<bool> {
+        let (position, side) = (self.pick(), self.random.usize(..2));
+        let entry = Arc::clone(&self.held[position].entry);
+        let part = Part { bytes: None, ..Part::draw(&entry.model, &mut self.random) };
+        let value = part.read(&entry.model);
+        let copy = self.side(entry.side).manager.copy(part.view(&entry.buffer)?);
+        let copy = if self.random.u8(..4) == 0 { copy.relayed() } else { copy };
+        match unless_full(copy.to(&self.side(side).manager)) {
+            None => return Ok(false),
+            Some(Err(error)) if value.is_unreadable() => value.explain(&error)?,
+            Some(_) if value.is_unreadable() => {
+                return Err("a read should have been refused".into());
+            }
+            Some(copied) => {
+                let mut model = value.clone();
+                model.assign(&value);
+                self.keep(side, copied?, model, self.held[position].is_parked);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Copies a range into an older buffer, or a tree into a new one of other layouts and kinds of memory.
+    pub fn copy_over(&mut self) -> Checked<bool> {
+        let (mut random, from) = (self.random.fork(), self.pick());
+        let from_is_own = self.is_own(from);
+        let source = Arc::clone(&self.held[from].entry);
+        let (mut from_part, mut to_part) = (Part::WHOLE, Part::WHOLE);
+        let to = if random.bool() {
+            let Some(to) = self.pick_own() else { return Ok(false) };
+            let trees = [&source.model, &self.held[to].entry.model];
+            [from_part, to_part] = Part::draw_equal_ranges(trees, &mut random);
+            to
+        } else {
+            let (side, model) = (random.usize(..2), source.model.reallocated(&mut random));
+            let allocated = unless_full(self.side(side).manager.allocate(&model.shape()));
+            let Some(buffer) = allocated.transpose()? else { return Ok(false) };
+            self.keep(side, buffer, model, false);
+            self.held.len() - 1
+        };
+        if !from_is_own {
+            self.unpark(to)?;
+        }
+        let is_parked = self.held[from].is_parked || self.held[to].is_parked;
+        (self.held[from].is_parked, self.held[to].is_parked) = (is_parked, is_parked);
+
+        let sides = [source.side, self.held[to].entry.side].map(|side| self.side(side));
+        let copy = sides[0].manager.copy(from_part.view(&source.buffer)?);
+        let copy = match random.u8(..5) {
+            0 => copy.relayed(),
+            1 => copy.on(&sides[random.usize(..2)].compute[random.usize(..2)]),
+            _ => copy,
+        };
+        let (value, Entry { buffer, model, .. }) = (from_part.read(&source.model), self.own(to));
+        let is_refused = value.is_unreadable() || to_part.is_unwritable(model);
+        match copy.over(&sides[1].manager, to_part.view_mut(buffer)?) {
+            Err(error) if is_refused => {
+                value.explain(&error).or_else(|_| to_part.read(model).explain(&error))?
+            }
+            Ok(_) if is_refused => return Err("a copy should have been refused".into()),
+            started => {
+                to_part.write(model, &value);
+                self.check_later(to, started?, &to_part);
+            }
+        }
+        Ok(true)
+    }
+
+    /// A write fails exactly if the model says that it leaves a failure behind.
+    fn check_later(&mut self, position: usize, transfer: Transfer, part: &Part) {
+        let written = part.read(&self.held[position].entry.model);
+        if written.has(&Content::Failed) || self.random.u8(..4) == 0 {
+            self.add_check(self.held[position].is_parked, move |random| {
+                written.check_outcome(outcome(transfer, random)?).map(drop)
+            });
+        }
+    }
+}
