@@ -48,19 +48,34 @@ impl Platform {
         }
     }
 
+    /// How many devices it has, never zero. The host has one, though any ordinal of it can be opened.
+    pub fn device_count(self) -> Result<usize, DeviceError> {
+        match self {
+            Self::Host => Ok(1),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => crate::cuda::device_count().map_err(no_cuda),
+            #[cfg(not(feature = "cuda"))]
+            Self::Cuda => Err(no_cuda(NOT_BUILT)),
+        }
+    }
+
     /// Opens the bare backend of one device, to wrap it or pass it to [`Device::new`].
     pub fn backend(self, ordinal: usize) -> Result<Arc<dyn Backend>, DeviceError> {
-        let no_cuda = |reason| DeviceError::Unavailable { platform: "cuda", reason };
         match self {
             Self::Host => Ok(Arc::new(HostBackend::new(ordinal))),
             #[cfg(feature = "cuda")]
-            Self::Cuda => Ok(Arc::new(
-                crate::cuda::CudaBackend::open(ordinal).map_err(|why| no_cuda(why.to_string()))?,
-            )),
+            Self::Cuda => Ok(Arc::new(crate::cuda::CudaBackend::open(ordinal).map_err(no_cuda)?)),
             #[cfg(not(feature = "cuda"))]
-            Self::Cuda => Err(no_cuda("bufferry was built without its `cuda` feature".into())),
+            Self::Cuda => Err(no_cuda(NOT_BUILT)),
         }
     }
+}
+
+#[cfg(not(feature = "cuda"))]
+const NOT_BUILT: &str = "bufferry was built without its `cuda` feature";
+
+fn no_cuda(reason: impl ToString) -> DeviceError {
+    DeviceError::Unavailable { platform: "cuda", reason: reason.to_string() }
 }
 
 impl FromStr for Platform {
@@ -256,6 +271,11 @@ impl Device {
     /// Takes the faults met while freeing memory, streams and events, which are never blamed on another call.
     pub fn take_cleanup_faults(&self) -> Vec<Fault> {
         self.0.driver.take_cleanup_faults()
+    }
+
+    /// Whether the caller is one of this device's callbacks, which must not wait for a later one.
+    pub fn is_in_callback(&self) -> bool {
+        self.callbacks().is_current()
     }
 
     /// The thread on which users' callbacks and destructors run.

@@ -37,6 +37,31 @@ impl Strides {
         Self { origin: 0, byte_strides }
     }
 
+    /// Strides in bytes as C libraries give them, from a pointer to the element whose indices are all 0, and the
+    /// length of the shortest slice that holds every element. It starts [`origin`](Self::origin) bytes before
+    /// that pointer.
+    ///
+    /// ```
+    /// use bufferry_literal::Strides;
+    /// use bufferry_shape::{ArrayShape, PrimitiveType};
+    ///
+    /// let array = ArrayShape::new(PrimitiveType::F32, [2, 3])?;
+    /// assert_eq!(Strides::enclosing(&array, [-16, 4])?, (Strides::new(16, [-16, 4]), 28));
+    /// assert!(Strides::enclosing(&array, [isize::MIN, 4]).is_err());
+    /// assert!(Strides::enclosing(&array, [4]).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn enclosing(
+        array: &ArrayShape,
+        byte_strides: impl AsRef<[isize]>,
+    ) -> Result<(Self, usize), LeafError> {
+        let mut strides = Self::new(0, byte_strides);
+        let (start, end) = strides.reach(array);
+        strides.origin = start.unsigned_abs().min(isize::MAX as u128) as usize;
+        strides.check_bounds(array, isize::MAX as usize)?;
+        Ok((strides, (end - start) as usize))
+    }
+
     /// The byte at which the element whose indices are all 0 starts.
     #[inline]
     pub fn origin(&self) -> usize {
