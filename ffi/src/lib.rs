@@ -2,3 +2,4 @@
 
 pub mod c;
 pub mod pjrt;
+pub mod xla_abi;

@@ -1,0 +1,66 @@
+//! Buffers that no transfer fills: uninitialised ones, and views of other code's memory.
+
+use std::sync::{Arc, OnceLock};
+
+use bufferry::{Address, Device, Event, RawStream, Released};
+
+use super::memory::Home;
+use super::sys::args;
+use super::{Buffer, shape};
+use crate::xla_abi::{Code, Ref, Result, Status};
+
+/// PJRT lets such a buffer be read, so it is imported as it is and not allocated as undefined.
+pub(super) fn uninitialized(args: &mut args::Client_CreateUninitializedBuffer) -> Result<()> {
+    let home = Home::of(&args.memory, &args.device)?;
+    let shape = shape::row_major(args.shape_element_type, &args.shape_dims)?;
+    let shape = shape::on_device(&shape, &args.shape_layout, home.kind())?;
+    let (manager, len) = (&home.device.manager, shape::device_bytes(&shape));
+    let block = (len > 0).then(|| manager.device().memory(home.kind().pool).allocate(len));
+    let buffer = manager.import(&shape, block.transpose()?, None)?;
+    args.buffer = Ref::new(Buffer::new(home, buffer));
+    Ok(())
+}
+
+pub(super) fn view(args: &mut args::Client_CreateViewOfDeviceBuffer) -> Result<()> {
+    let home = Home::of(&args.memory, &args.device)?;
+    let shape = shape::row_major(args.element_type, &args.dims)?;
+    let shape = shape::on_device(&shape, &args.layout, home.kind())?;
+    let (manager, len) = (&home.device.manager, shape::device_bytes(&shape));
+    // SAFETY: the caller's stream is live for the call.
+    let ready = unsafe { work_on(manager.device(), args.stream) }?;
+
+    // After a refusal the memory is still the caller's, who may go on to copy it, so there is no callback.
+    let accepted = Arc::new(OnceLock::<unsafe extern "C" fn(_, _)>::new());
+    let (on_delete, start, user_arg) =
+        (Arc::clone(&accepted), args.device_buffer_ptr, args.on_delete_callback_arg);
+    let release = move |released| {
+        if let (Released::Unused, Some(on_delete)) = (released, on_delete.get()) {
+            // SAFETY: the caller gave us the three to use once, from any thread.
+            unsafe { on_delete(start, user_arg) };
+        }
+    };
+    let address = Address::of_host(start.as_ptr().cast());
+    // SAFETY: the caller keeps the memory until the callback.
+    let block = unsafe { manager.device().import_memory(home.kind().pool, address, len, release) }?;
+    let (block, _unneeded) = if len > 0 { (Some(block), None) } else { (None, Some(block)) };
+    let buffer = manager.import(&shape, block, ready.as_ref())?;
+    args.on_delete_callback.into_iter().for_each(|callback| _ = accepted.set(callback));
+    args.buffer = Ref::new(Buffer::new(home, buffer));
+    Ok(())
+}
+
+/// An event that follows the work now on the caller's stream, if it gave one.
+///
+/// # Safety
+/// `stream` is 0 or a live stream of the device.
+unsafe fn work_on(device: &Device, stream: isize) -> Result<Option<Event>> {
+    if stream == 0 {
+        return Ok(None);
+    }
+    if device.info().host_addressable {
+        return Err(Status::new(Code::UNIMPLEMENTED, "a view on the host backend takes no stream"));
+    }
+    // SAFETY: the caller's promise.
+    let stream = unsafe { device.adopt_stream(RawStream(stream as u64)) }?;
+    Ok(Some(stream.record().map_err(|error| error.cause)?))
+}

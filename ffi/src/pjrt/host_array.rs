@@ -1,0 +1,113 @@
+//! Host memory that a caller lends by its address, as a literal.
+
+use std::ptr::{self, NonNull};
+
+use bufferry::{
+    ArrayShape, Leaf, LeafMut, Literal, LiteralMut, PrimitiveType, Shape, Source, Strides,
+};
+
+use super::shape::{Arrangement, edit_layout};
+use super::sys::Buffer_MemoryLayout;
+use crate::xla_abi::{Code, Ref, Result, Status};
+
+/// An upload this small is staged before the call returns, which costs no more than handing it to a thread.
+const STAGED_AT_ONCE: usize = 256 << 10;
+
+/// Where the elements of a host array lie, as seen from the one whose indices are all 0.
+pub(super) struct HostArray {
+    shape: Shape,
+    strides: Option<Strides>,
+    /// From the lowest byte of any element to the highest.
+    pub len: usize,
+}
+
+impl HostArray {
+    /// Dense, in the shape's dimension order.
+    pub fn dense(shape: &Shape) -> Self {
+        let len = shape.as_array().map_or(0, ArrayShape::host_byte_size);
+        Self { shape: shape.to_host_shape(), strides: None, len }
+    }
+
+    pub fn bytes(len: usize) -> Result<Self> {
+        Ok(Self::dense(&Shape::array(PrimitiveType::U8, [len])?))
+    }
+
+    /// No strides mean a dense array.
+    pub fn strided(shape: &Shape, byte_strides: &[i64]) -> Result<Self> {
+        let dense = Self::dense(shape);
+        let Some(array) = shape.as_array().filter(|_| !byte_strides.is_empty()) else {
+            return Ok(dense);
+        };
+        let given = byte_strides.iter().map(|&stride| stride as isize);
+        if given.clone().eq(Strides::dense(array).byte_strides().iter().copied()) {
+            return Ok(dense);
+        }
+        let (strides, len) = Strides::enclosing(array, given.collect::<Vec<_>>())?;
+        Ok(Self { strides: Some(strides), len, ..dense })
+    }
+
+    /// No layout means the shape's dimension order.
+    pub fn laid_out(shape: &Shape, layout: &Ref<Buffer_MemoryLayout>) -> Result<Self> {
+        match layout.optional().map(Arrangement::read).transpose()? {
+            None => Ok(Self::dense(shape)),
+            Some(Arrangement::Strided(byte_strides)) => Self::strided(shape, byte_strides),
+            Some(Arrangement::Tiled(layout)) if layout.is_order_only() => {
+                Ok(Self::dense(&edit_layout(shape, |_| layout)?))
+            }
+            Some(Arrangement::Tiled(layout)) => Err(Status::new(
+                Code::UNIMPLEMENTED,
+                format!(
+                    "a host layout cannot have tiles, as {layout} does; copy the raw bytes instead"
+                ),
+            )),
+        }
+    }
+
+    /// Whether an upload does better to [`borrow`](Self::borrow) it than to have it [lent](Self::lend).
+    pub fn is_small(&self) -> bool {
+        self.shape.as_array().is_none_or(|array| array.host_byte_size() <= STAGED_AT_ONCE)
+    }
+
+    fn memory(&self, first: *mut u8) -> Result<*mut [u8]> {
+        if self.len == 0 {
+            return Ok(ptr::slice_from_raw_parts_mut(NonNull::dangling().as_ptr(), 0));
+        }
+        let before = self.strides.as_ref().map_or(0, Strides::origin);
+        if first.addr() <= before || first.addr().checked_add(self.len - before).is_none() {
+            let shape = &self.shape;
+            return Err(Status::invalid(format!(
+                "there can be no host array {shape} at {first:p}"
+            )));
+        }
+        Ok(ptr::slice_from_raw_parts_mut(first.wrapping_sub(before), self.len))
+    }
+
+    /// # Safety
+    /// The array is at `first`, and stays there unchanged for `'a`.
+    pub unsafe fn borrow<'a>(self, first: *const u8) -> Result<Literal<'a>> {
+        // SAFETY: the caller's promise.
+        let mut leaf = Leaf::new(unsafe { &*self.memory(first.cast_mut())? });
+        if let Some(strides) = self.strides {
+            leaf = leaf.with_strides(strides);
+        }
+        Ok(Literal::from_leaves(&self.shape, [leaf])?)
+    }
+
+    /// # Safety
+    /// The array is at `first`, and stays there unchanged until the upload of the result has completed.
+    pub unsafe fn lend(self, first: *const u8) -> Result<Source<'static>> {
+        // SAFETY: the caller's promise. A transfer completes only after its last use of the memory.
+        Ok(unsafe { Source::raw(self.borrow(first)?, drop) })
+    }
+
+    /// # Safety
+    /// The array is at `first`, and is ours alone for `'a`.
+    pub unsafe fn borrow_mut<'a>(self, first: *mut u8) -> Result<LiteralMut<'a>> {
+        // SAFETY: the caller's promise.
+        let mut leaf = LeafMut::new(unsafe { &mut *self.memory(first)? });
+        if let Some(strides) = self.strides {
+            leaf = leaf.with_strides(strides);
+        }
+        Ok(LiteralMut::from_leaves(&self.shape, [leaf])?)
+    }
+}
