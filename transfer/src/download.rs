@@ -24,12 +24,25 @@ impl Core {
     /// # Safety
     /// The plan's host side is alive and the caller's alone until then.
     #[inline]
-    pub unsafe fn download(self: &Arc<Self>, from: &BufferView<'_>, mut plan: Plan) -> Result<()> {
+    pub unsafe fn download(self: &Arc<Self>, from: &BufferView<'_>, plan: Plan) -> Result<()> {
         let (gate, mut trace) = self.begin_download(from, &plan, None)?;
         if self.can_download_inline(&plan, &gate) {
             // SAFETY: the caller's promise.
             return unsafe { self.download_inline(from, &plan, &mut trace) };
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.download_in_flight(from, plan, gate, trace) }
+    }
+
+    /// # Safety
+    /// As [`download`](Self::download).
+    pub unsafe fn download_in_flight(
+        self: &Arc<Self>,
+        from: &BufferView<'_>,
+        mut plan: Plan,
+        gate: Gate,
+        trace: Trace,
+    ) -> Result<()> {
         check_may_block(&self.device, || gate.needs_user())?;
         let _entered = trace.span().entered();
         // The borrow of the buffer keeps writers away, so no read is noted.
@@ -93,7 +106,7 @@ impl Core {
     }
 
     #[inline]
-    fn begin_download(
+    pub fn begin_download(
         &self,
         from: &BufferView<'_>,
         plan: &Plan,
@@ -108,14 +121,14 @@ impl Core {
     }
 
     #[inline]
-    fn can_download_inline(&self, plan: &Plan, gate: &Gate) -> bool {
+    pub fn can_download_inline(&self, plan: &Plan, gate: &Gate) -> bool {
         plan.dynamic.is_none() && self.down.works_in_place(plan) && gate.is_open()
     }
 
     /// # Safety
     /// It [can run inline](Self::can_download_inline), and the plan's host side is the caller's alone.
     #[inline]
-    unsafe fn download_inline(
+    pub unsafe fn download_inline(
         &self,
         from: &BufferView<'_>,
         plan: &Plan,

@@ -78,6 +78,12 @@ pub enum Error {
         /// The leaf.
         index: ShapeIndex,
     },
+    /// A leaf's memory may not be written. See [`ShapedBuffer::freeze`](crate::ShapedBuffer::freeze).
+    #[error("leaf {index} is read-only, so it can be neither overwritten nor donated")]
+    ReadOnly {
+        /// The leaf.
+        index: ShapeIndex,
+    },
     /// A byte range does not lie within one array leaf.
     #[error("bytes {range:?} are not within {index}, which is {} and has {len} bytes of its own", shape.brief())]
     Range {

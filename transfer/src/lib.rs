@@ -18,7 +18,7 @@
 //! |---|---|
 //! | describe a value | [`Shape`], [`Layout`] |
 //! | lend or own host memory | [`Literal`], [`LiteralMut`], [`OwnedLiteral`], [`Source`], [`Scope`] |
-//! | move it | [`TransferManager`], [`DeviceCopy`], [`Producer`], [`Infeed`] |
+//! | move it | [`TransferManager`], [`Prepared`], [`DeviceCopy`], [`Producer`], [`Infeed`] |
 //! | run a kernel on it | [`Launch`] |
 //! | wait for it | [`Transfer`], [`DefinitionEvent`] |
 //! | share a device with other code | [`Device`], [`Export`], [`TransferManager::import`] |
@@ -37,6 +37,7 @@ mod observe;
 mod options;
 mod order;
 mod plan;
+mod prepared;
 mod producer;
 mod route;
 mod scope;
@@ -60,6 +61,7 @@ pub use self::manager::TransferManager;
 pub use self::observe::{Operation, Route, Traffic, TransferStats};
 pub use self::options::{DynamicForm, StreamPolicy, TransferOptions};
 pub use self::order::{DefinitionEvent, Transfer};
+pub use self::prepared::Prepared;
 pub use self::producer::Producer;
 pub use self::route::StagingStats;
 pub use self::scope::Scope;

@@ -34,35 +34,60 @@ impl Core {
         let (literal, view) = (source.literal(), to.as_view());
         self.check_for(&view)?;
         let plan = Plan::upload(&self.plans, literal.shape(), literal.leaves(), &view)?;
-        let mut gate = Gate::default();
-        to.gate_write(&mut gate)?;
-        let subject = Subject {
-            operation: Operation::ToDevice,
-            step,
-            bytes: plan.bytes,
-            leaves: literal.leaves().len(),
-        };
-        let mut trace = Trace::new(self, subject);
+        let (gate, mut trace) = self.begin_upload(&mut to, &plan, step)?;
 
         let stays_here = source.is_borrowed() || self.up.cost.is_cheap(&plan);
-        if !(stays_here && self.up.works_in_place(&plan) && gate.is_open()) {
+        if !(stays_here && self.can_upload_inline(&plan, &gate)) {
             return self.upload_in_flight(source, to, plan, gate, trace);
         }
-        let _entered = trace.span().entered();
-        let sample = self.up.cost.sample(&plan.copies, plan.bytes, plan.converts);
-        let cpu = Cpu::new(UP, &self.workers, to.as_view().tree(), plan.bytes);
-        // SAFETY: we borrow both sides, the CPU reaches them, and the open gate leaves no other work on them.
-        unsafe { cpu.in_place(&plan.copies, plan.bytes) }?;
-        drop(sample);
-        trace.count(self, Route::InPlace, plan.bytes, plan.copies.len());
-        to.define_complete();
+        // SAFETY: `source` keeps the plan's host side.
+        unsafe { self.upload_inline(&mut to, &plan, &mut trace) }?;
         if let Some(mut keeper) = source.into_keeper() {
             keeper.accept(&self.device);
         }
         Ok(Transfer::finished(&self.device, ()))
     }
 
-    fn upload_in_flight(
+    #[inline]
+    pub fn begin_upload(
+        &self,
+        to: &mut BufferViewMut<'_>,
+        plan: &Plan,
+        step: Option<&str>,
+    ) -> Result<(Gate, Trace)> {
+        let mut gate = Gate::default();
+        to.gate_write(&mut gate)?;
+        let leaves = to.as_view().leaves().len();
+        let subject = Subject { operation: Operation::ToDevice, step, bytes: plan.bytes, leaves };
+        Ok((gate, Trace::new(self, subject)))
+    }
+
+    #[inline]
+    pub fn can_upload_inline(&self, plan: &Plan, gate: &Gate) -> bool {
+        self.up.works_in_place(plan) && gate.is_open()
+    }
+
+    /// # Safety
+    /// It [can run inline](Self::can_upload_inline), and the plan's host side is alive and unchanged meanwhile.
+    #[inline]
+    pub unsafe fn upload_inline(
+        &self,
+        to: &mut BufferViewMut<'_>,
+        plan: &Plan,
+        trace: &mut Trace,
+    ) -> Result<()> {
+        let _entered = trace.span().entered();
+        let sample = self.up.cost.sample(&plan.copies, plan.bytes, plan.converts);
+        let cpu = Cpu::new(UP, &self.workers, to.as_view().tree(), plan.bytes);
+        // SAFETY: we borrow the buffer, the CPU reaches it, and the open gate leaves no other work on it.
+        unsafe { cpu.in_place(&plan.copies, plan.bytes) }?;
+        drop(sample);
+        trace.count(self, Route::InPlace, plan.bytes, plan.copies.len());
+        to.define_complete();
+        Ok(())
+    }
+
+    pub fn upload_in_flight(
         self: &Arc<Self>,
         source: Source<'_>,
         to: BufferViewMut<'_>,

@@ -20,13 +20,14 @@ pub(super) enum Definition {
 #[derive(Debug)]
 pub(super) struct Hazards {
     pub definition: Definition,
+    pub is_frozen: bool,
     reads: SmallVec<[Signal; 1]>,
 }
 
 impl Hazards {
     #[inline]
     pub fn new(definition: Definition) -> Self {
-        Self { definition, reads: SmallVec::new() }
+        Self { definition, is_frozen: false, reads: SmallVec::new() }
     }
 
     #[inline]

@@ -178,6 +178,12 @@ impl ShapedBuffer {
         Ok(())
     }
 
+    /// Makes every leaf read-only for good, wherever it is later moved: a write or a donation gets
+    /// [`Error::ReadOnly`]. Use it on [imported](crate::TransferManager::import) memory that was lent only to read.
+    pub fn freeze(&mut self) {
+        self.hazards.get_mut().iter_mut().for_each(|hazards| hazards.is_frozen = true);
+    }
+
     /// A second handle on the same memory, which knows of no work on it.
     ///
     /// # Safety

@@ -112,6 +112,12 @@ impl<'a> BufferView<'a> {
         }
     }
 
+    /// Whether some leaf of the view is [frozen](ShapedBuffer::freeze).
+    pub fn is_frozen(&self) -> Result<bool> {
+        self.device().check_process()?;
+        Ok(self.buffer.hazards.lock()[self.leaves()].iter().any(|hazards| hazards.is_frozen))
+    }
+
     /// The shape of the whole buffer, against which errors name leaves.
     #[inline]
     pub(crate) fn tree(&self) -> &'a Shape {
@@ -262,6 +268,9 @@ impl BufferViewMut<'_> {
         for (leaf, hazards) in leaves.clone().zip(&self.buffer.hazards.get_mut()[leaves]) {
             if hazards.is_taken() {
                 return Err(Error::Taken { index: leaf_index(&self.buffer.shape, leaf) });
+            }
+            if hazards.is_frozen {
+                return Err(Error::ReadOnly { index: leaf_index(&self.buffer.shape, leaf) });
             }
             hazards.gate_write(gate);
         }

@@ -83,6 +83,13 @@ impl DefinitionEvent {
         }
     }
 
+    /// Blocks until the event [is recorded](Self::is_recorded), or gives [`Error::TimedOut`] at the deadline.
+    pub fn wait_recorded(&self, deadline: Option<Instant>) -> Result<()> {
+        self.check_process()?;
+        check_may_block(&self.device, || deadline.is_none() && self.needs_user())?;
+        block_on_until(self.recorded(), deadline).unwrap_or(Err(Error::TimedOut))
+    }
+
     /// Makes later work on `stream` wait for the data, and refuses as [`Launch::read`](crate::Launch::read) does.
     ///
     /// It does not keep the memory alive, and a failure that the device reports later does not stop the stream.
