@@ -224,7 +224,8 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
     /// The event is live and has been recorded.
     unsafe fn query(&self, event: RawEvent) -> Result<bool, Fault>;
 
-    /// Sleeps until an event has been reached. Faults mean what they do for [`query`](Self::query).
+    /// Sleeps until an event has been reached, or the device is lost. Faults mean what they do for
+    /// [`query`](Self::query).
     ///
     /// # Safety
     /// The event is live and has been recorded.

@@ -270,7 +270,7 @@ impl Device {
 
     /// Takes the faults met while freeing memory, streams and events, which are never blamed on another call.
     pub fn take_cleanup_faults(&self) -> Vec<Fault> {
-        self.0.driver.take_cleanup_faults()
+        self.check_process().map_or(Vec::new(), |()| self.0.driver.take_cleanup_faults())
     }
 
     /// Whether the caller is one of this device's callbacks, which must not wait for a later one.

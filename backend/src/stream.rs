@@ -312,12 +312,14 @@ impl Stream {
             let ordered = id == self.id()
                 || covered.iter().any(|&(other, seq)| other == id && seq >= event.seq);
             let pending = if ordered { None } else { event.timeline.pending_event(event.seq) };
-            self.driver().note_wait(pending.is_some());
-            let Some(pending) = pending else { continue };
-            // A lost device's newest event may never have been recorded.
-            if let Some(lost) = event.timeline.driver.lost() {
+            // A lost device's newest points may have no event, or one that was never recorded.
+            if let Some(lost) =
+                event.timeline.driver.lost().filter(|_| !ordered && !event.is_reached())
+            {
                 return Err(lost.clone());
             }
+            self.driver().note_wait(pending.is_some());
+            let Some(pending) = pending else { continue };
             if !self.can_wait_for(event) {
                 let (ours, theirs) = (&self.driver().info, &event.timeline.driver.info);
                 return Err(Fault::new(

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use crate::driver::Driver;
-use crate::runtime::{Mutex, Wakers, block_on};
+use crate::runtime::{Mutex, MutexGuard, Wakers, block_on};
 use crate::{Device, DeviceError, Frontier, Priority, Stream, StreamId};
 
 /// Lends streams and takes them back. Clones share the pool, and leases may outlive it.
@@ -150,7 +150,7 @@ impl StreamPool {
 
     /// Whether a stream of this pool was lent to wait for other work, which has not finished.
     pub fn is_stalled(&self, stream: StreamId) -> bool {
-        let state = self.0.state.lock();
+        let Some(state) = self.state() else { return false };
         state
             .entries
             .iter()
@@ -160,13 +160,15 @@ impl StreamPool {
     /// Follows all work so far on the pool's streams.
     pub fn frontier(&self) -> Frontier {
         let mut frontier = Frontier::default();
-        self.0.state.lock().entries.iter().for_each(|entry| frontier.insert(&entry.stream.tail()));
+        if let Some(state) = self.state() {
+            state.entries.iter().for_each(|entry| frontier.insert(&entry.stream.tail()));
+        }
         frontier
     }
 
-    /// What the pool holds and has done.
+    /// What the pool holds and has done. In a forked child that is nothing.
     pub fn stats(&self) -> StreamPoolStats {
-        let state = self.0.state.lock();
+        let Some(state) = self.state() else { return StreamPoolStats::default() };
         StreamPoolStats {
             limit: self.0.limit,
             streams: state.entries.len(),
@@ -174,6 +176,11 @@ impl StreamPool {
             created: state.created,
             discarded: state.discarded,
         }
+    }
+
+    /// `None` in a forked child, where a thread that is gone may hold the lock.
+    fn state(&self) -> Option<MutexGuard<'_, State>> {
+        (!self.0.driver.process.has_forked()).then(|| self.0.state.lock())
     }
 
     /// Shares the stream that was returned longest ago, which is the likeliest to finish first.

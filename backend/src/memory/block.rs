@@ -24,6 +24,8 @@ enum Share {
     Sole(Loan),
     /// Pinned memory, which can be found by its address.
     Findable(Arc<Loan>),
+    /// What was found that way. It keeps the memory, which is still another block's to use.
+    Found(Arc<Loan>),
 }
 
 #[derive(Debug)]
@@ -58,7 +60,7 @@ impl Block {
     fn loan(&self) -> &Loan {
         match &self.share {
             Share::Sole(loan) => loan,
-            Share::Findable(loan) => loan,
+            Share::Findable(loan) | Share::Found(loan) => loan,
         }
     }
 
@@ -84,7 +86,15 @@ impl Block {
 
     /// Keeps the memory from being reused or freed before `event` has been reached.
     pub fn note_use(&self, event: &Event) {
-        self.loan().uses.lock().insert(event);
+        let loan = self.loan();
+        if !loan.driver().process.has_forked() {
+            loan.uses.lock().insert(event);
+        }
+    }
+
+    /// Whether it came from [`Device::pinned_block`], and so only keeps memory that another block's holder uses.
+    pub fn is_second_handle(&self) -> bool {
+        matches!(self.share, Share::Found(_))
     }
 }
 
@@ -142,6 +152,6 @@ impl Device {
     pub fn pinned_block(&self, start: Address, len: usize) -> Option<Block> {
         self.check_process().ok()?;
         let loan = self.driver().pinned.find(start, len)?.upgrade()?;
-        Some(Block { share: Share::Findable(loan), listed: false })
+        Some(Block { share: Share::Found(loan), listed: false })
     }
 }

@@ -125,8 +125,16 @@ impl MemoryPool {
         std::iter::from_fn(|| self.0.free_one(0)).sum()
     }
 
-    /// What the pool holds and has done.
+    /// Its bounds.
+    pub fn limits(&self) -> &MemoryLimits {
+        &self.0.limits
+    }
+
+    /// What the pool holds and has done. In a forked child that is nothing.
     pub fn stats(&self) -> MemoryStats {
+        if self.0.driver.process.has_forked() {
+            return MemoryStats::default();
+        }
         let State { cache, stats, .. } = &*self.0.state.lock();
         MemoryStats {
             limit: self.0.limits.bytes,

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, io, ptr};
+use std::{fmt, io};
 
 use super::sync::{spawn, thread_local};
 use super::{Condvar, Mutex, Process, contain_panic};
@@ -16,7 +16,7 @@ type Job = Box<dyn FnOnce() + Send>;
 
 thread_local! {
     #[allow(clippy::missing_const_for_thread_local, reason = "loom has no `const` form")]
-    static SERVING: Cell<*const Shared> = Cell::new(ptr::null());
+    static SERVING: Cell<Option<&'static str>> = Cell::new(None);
 }
 
 /// Runs jobs one at a time, in order. Jobs still run after the last handle is dropped.
@@ -84,9 +84,9 @@ impl WorkQueue {
         Ok(())
     }
 
-    /// Whether the caller is one of this queue's jobs.
+    /// Whether the caller is a job of this queue, or of its namesake on another device.
     pub fn is_current(&self) -> bool {
-        SERVING.with(Cell::get) == Arc::as_ptr(&self.0.0)
+        SERVING.with(Cell::get) == Some(self.0.0.name)
     }
 
     /// Waits until the jobs have run and the thread has left, and says whether that happened in time.
@@ -101,7 +101,7 @@ impl WorkQueue {
 
 impl Shared {
     fn serve(&self) {
-        SERVING.with(|serving| serving.set(self));
+        SERVING.with(|serving| serving.set(Some(self.name)));
         while let Some(job) = self.next_job() {
             contain_panic(job);
         }

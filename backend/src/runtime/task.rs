@@ -8,43 +8,67 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
-use super::atomic::{AtomicBool, Ordering};
 use super::sync::thread_local;
 use super::{Condvar, Mutex, WorkQueue, contain_panic};
 
 struct Task {
-    future: Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
-    queued: AtomicBool,
+    state: Mutex<State>,
     queue: WorkQueue,
+}
+
+struct State {
+    /// Taken out while it is polled, so that a future that panics is dropped and fails what it promised.
+    future: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    /// Only a waiting task is queued by a wake-up. Any other is queued already, being polled, or finished.
+    is_waiting: bool,
+    /// It has been woken since its last poll began.
+    is_woken: bool,
 }
 
 impl Task {
     fn new(queue: &WorkQueue, future: impl Future<Output = ()> + Send + 'static) -> Arc<Self> {
-        Arc::new(Self {
-            future: Mutex::new(Some(Box::pin(future))),
-            queued: false.into(),
-            queue: queue.clone(),
-        })
+        let state = State { future: Some(Box::pin(future)), is_waiting: false, is_woken: false };
+        Arc::new(Self { state: Mutex::new(state), queue: queue.clone() })
     }
 
-    fn poll(self: &Arc<Self>) {
-        let waker = Waker::from(Arc::clone(self));
-        let mut slot = self.future.lock();
-        // Taken out, so that a future that panics is dropped and fails what it promised.
-        let Some(mut future) = slot.take() else { return };
-        if future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
-            *slot = Some(future);
+    fn schedule(self: Arc<Self>) {
+        self.queue.clone().push(move || self.run());
+    }
+
+    fn run(self: Arc<Self>) {
+        // If the queue can have no thread, the task goes on here.
+        while self.poll() {
+            let task = Arc::clone(&self);
+            if self.queue.try_push(Box::new(move || task.run())).is_ok() {
+                return;
+            }
         }
+    }
+
+    /// Says whether the task was woken meanwhile, and so has to be polled again.
+    fn poll(self: &Arc<Self>) -> bool {
+        let mut state = self.state.lock();
+        state.is_woken = false;
+        let Some(mut future) = state.future.take() else { return false };
+        drop(state);
+        let waker = Waker::from(Arc::clone(self));
+        if future.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
+            return false;
+        }
+        let mut state = self.state.lock();
+        (state.future, state.is_waiting) = (Some(future), !state.is_woken);
+        state.is_woken
     }
 }
 
 impl Wake for Task {
     fn wake(self: Arc<Self>) {
-        if !self.queued.swap(true, Ordering::AcqRel) {
-            self.queue.clone().push(move || {
-                self.queued.swap(false, Ordering::AcqRel);
-                self.poll();
-            });
+        let mut state = self.state.lock();
+        state.is_woken = true;
+        let was_waiting = std::mem::take(&mut state.is_waiting);
+        drop(state);
+        if was_waiting {
+            self.schedule();
         }
     }
 }
@@ -52,13 +76,13 @@ impl Wake for Task {
 impl WorkQueue {
     /// Runs a future on this queue's thread.
     pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
-        Task::new(self, future).wake();
+        Task::new(self, future).schedule();
     }
 
     /// Runs a future on the caller's thread until it first has to wait, and on this queue's from then on.
     pub fn spawn_started(&self, future: impl Future<Output = ()> + Send + 'static) {
         let task = Task::new(self, future);
-        contain_panic(|| task.poll());
+        contain_panic(|| task.run());
     }
 }
 

@@ -21,6 +21,7 @@ const OUT_OF_REACH: u64 = 1 << 54;
 const POISON: u8 = 0xA5;
 const POISONED_BYTES: usize = 4 << 20;
 const LONGEST_DELAY_MICROS: u64 = 300;
+const LOSS_CHECK_PERIOD: Duration = Duration::from_micros(200);
 
 /// Wraps a backend to count its calls, check its operations, delay and hold its streams, and inject faults.
 #[derive(Debug)]
@@ -32,6 +33,8 @@ pub struct TestBackend {
     seed: Option<u64>,
     peer_access: bool,
     state: Mutex<State>,
+    /// Each hold and closure that a stream has yet to get past has a clone.
+    blockers: Arc<()>,
 }
 
 #[derive(Debug, Default)]
@@ -61,6 +64,7 @@ impl TestBackend {
             seed: None,
             peer_access: true,
             state: Mutex::default(),
+            blockers: Arc::default(),
         }
     }
 
@@ -172,9 +176,11 @@ impl TestBackend {
                 .is_multiple_of(4)
                 .then(|| Duration::from_micros((random >> 8) % LONGEST_DELAY_MICROS))
         });
-        (delay.is_some() || !latches.is_empty()).then(|| -> HostFn {
+        let blocker = (!latches.is_empty()).then(|| Arc::clone(&self.blockers));
+        (delay.is_some() || blocker.is_some()).then(|| -> HostFn {
             Box::new(move || {
                 latches.iter().for_each(|latch| latch.wait());
+                drop(blocker);
                 delay.into_iter().for_each(std::thread::sleep);
             })
         })
@@ -278,6 +284,11 @@ unsafe impl Backend for TestBackend {
 
     unsafe fn enqueue_host_fn(&self, stream: RawStream, function: HostFn) -> Result<(), Fault> {
         self.count(Call::HostFn)?;
+        let blocker = Arc::clone(&self.blockers);
+        let function = Box::new(move || {
+            function();
+            drop(blocker);
+        });
         // SAFETY: the caller's promise.
         unsafe { self.inner.enqueue_host_fn(stream, function) }
     }
@@ -312,6 +323,12 @@ unsafe impl Backend for TestBackend {
 
     unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault> {
         self.count(Call::Poll)?;
+        // The inner backend knows nothing of an injected loss, and would sleep through it behind a hold.
+        // SAFETY: the caller's promise.
+        while Arc::strong_count(&self.blockers) > 1 && !unsafe { self.inner.query(event) }? {
+            self.state.lock().ledger.lost.clone().map_or(Ok(()), Err)?;
+            std::thread::sleep(LOSS_CHECK_PERIOD);
+        }
         // SAFETY: the caller's promise.
         unsafe { self.inner.synchronize(event) }?;
         self.outcome(event)

@@ -140,6 +140,33 @@ fn a_lost_device_wakes_its_waiters_and_refuses_new_work() {
 }
 
 #[test]
+fn a_loss_ends_a_blocking_wait_behind_a_hold() {
+    let (backend, device) = open();
+    let stream = stream(&device);
+    let _hold = stream.hold().unwrap();
+    let pending = stream.tail();
+    let waiter = thread::spawn(move || pending.wait());
+    // The waiter is asleep once it has stopped polling.
+    eventually(|| {
+        let polls = backend.counters().calls(Call::Poll);
+        thread::sleep(Duration::from_millis(20));
+        polls > 0 && polls == backend.counters().calls(Call::Poll)
+    });
+    backend.inject(Call::AllocateDevice, 1, FaultKind::Lost);
+    device.memory(MemoryKind::Device).allocate(1).unwrap_err();
+    eventually(|| waiter.is_finished());
+    assert!(waiter.join().unwrap().unwrap_err().is_fatal());
+}
+
+#[test]
+fn no_stream_passes_work_that_a_lost_device_could_not_record() {
+    let ((backend, lost), (_, sound)) = (open(), open());
+    (1..=3).for_each(|nth| backend.inject(Call::CreateEvent, nth, FaultKind::Failed));
+    let point = stream(&lost).record_foreign_work().unwrap_err().enqueued.unwrap();
+    assert!(stream(&sound).wait_for(&point.into()).is_err());
+}
+
+#[test]
 fn a_panic_in_a_closure_fails_its_event_with_the_message() {
     let device = Device::open(Platform::Host, 0).unwrap();
     let stream = device.streams().borrow(Priority::Default).unwrap();
