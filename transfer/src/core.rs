@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bufferry_backend::runtime::WorkQueue;
-use bufferry_backend::{Block, Device, Event, Stream, StreamPool};
+use bufferry_backend::{Block, Device, DeviceError, Event, MemoryKind, Stream, StreamPool};
 use bufferry_literal::relayout::{PlanCache, Workers};
 
 use crate::buffer::Packing;
@@ -85,6 +85,22 @@ impl Core {
     pub fn schedule<'a>(&'a self, pinned: Option<&'a mut Vec<Block>>) -> Schedule<'a> {
         let (chunk_bytes, small_leaf) = (self.up.ring.chunk_bytes(), self.packing.small_leaf);
         Schedule { device: &self.device, chunk_bytes, small_leaf, pinned }
+    }
+
+    /// A block from one of the device's pools.
+    ///
+    /// A pool waits only for memory that it has got back. What a running transfer holds of a dropped buffer still
+    /// counts as in use, so a full pool is asked again as those transfers end.
+    #[inline]
+    pub fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Block, DeviceError> {
+        let pool = self.device.memory(kind);
+        let may_fit_later = |result: &Result<_, _>| {
+            matches!(result, Err(DeviceError::OutOfMemory(_)))
+                && len <= pool.limits().bytes
+                // A copy that allocates would wait for itself.
+                && !self.copies.is_current()
+        };
+        self.lifecycle.retry(pool.limits().patience, || pool.allocate(len), may_fit_later)
     }
 
     /// Drops `value` once `event` has an outcome.

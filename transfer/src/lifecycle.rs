@@ -3,12 +3,12 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bufferry_backend::Frontier;
-use bufferry_backend::runtime::{Condvar, Mutex};
+use bufferry_backend::runtime::{Condvar, Mutex, MutexGuard};
 use bufferry_shape::Shape;
 
 use crate::order::{Gate, Label};
@@ -17,18 +17,24 @@ use crate::{Error, Result};
 #[derive(Debug, Default)]
 pub(crate) struct Lifecycle {
     closed: AtomicBool,
+    /// How many transfers have left. It changes only under the lock.
+    departures: AtomicU64,
     state: Mutex<State>,
-    idle: Condvar,
+    departed: Condvar,
 }
 
 #[derive(Debug, Default)]
 struct State {
     seats: Vec<Option<Entry>>,
     vacant: Vec<usize>,
+    arrivals: u64,
+    /// Threads that want to hear of each departure.
+    watchers: usize,
 }
 
 #[derive(Clone, Debug)]
 struct Entry {
+    arrival: u64,
     label: Label,
     shape: Shape,
     gate: Gate,
@@ -58,9 +64,11 @@ impl Lifecycle {
 
     /// Counts a transfer as running until a matching [`leave`](Self::leave).
     pub fn enter(&self, label: Label, shape: &Shape, gate: &Gate) -> Result<Seat> {
-        let entry = Entry { label, shape: shape.clone(), gate: gate.clone(), parked: None };
+        let (shape, gate) = (shape.clone(), gate.clone());
         let mut state = self.state.lock();
         self.check_open()?;
+        state.arrivals += 1;
+        let entry = Entry { arrival: state.arrivals, label, shape, gate, parked: None };
         let seat = state.vacant.pop().unwrap_or_else(|| {
             state.seats.push(None);
             state.seats.len() - 1
@@ -73,11 +81,59 @@ impl Lifecycle {
         let mut state = self.state.lock();
         let entry = state.seats[seat.0].take();
         state.vacant.push(seat.0);
-        let is_last = state.running() == 0;
+        self.departures.fetch_add(1, Ordering::Release);
+        let is_watched = state.watchers > 0;
         drop((state, entry));
-        if is_last && self.check_open().is_err() {
-            self.idle.notify_all();
+        if is_watched {
+            self.departed.notify_all();
         }
+    }
+
+    /// Runs `attempt` until it is not `unlucky`, each time that a transfer has left. It gives up after `patience`,
+    /// or once all that were running at the first try have left or wait for the user.
+    #[inline]
+    pub fn retry<T>(
+        &self,
+        patience: Duration,
+        attempt: impl Fn() -> T,
+        unlucky: impl Fn(&T) -> bool,
+    ) -> T {
+        let mut limits = None;
+        loop {
+            let seen = self.departures.load(Ordering::Acquire);
+            let result = attempt();
+            if !unlucky(&result) {
+                return result;
+            }
+            let state = self.state.lock();
+            let (newest, deadline) =
+                *limits.get_or_insert((state.arrivals, Instant::now().checked_add(patience)));
+            let may_leave = |entry: &Entry| entry.arrival <= newest && !entry.gate.needs_user();
+            let has_moved = |_: &State| self.departures.load(Ordering::Relaxed) != seen;
+            let is_last = !state.seats.iter().flatten().any(may_leave)
+                || deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            if is_last {
+                let is_stale = has_moved(&state);
+                drop(state);
+                return if is_stale { attempt() } else { result };
+            }
+            if !self.watch(state, deadline, has_moved) {
+                return result;
+            }
+        }
+    }
+
+    /// Sleeps until `done` holds after a departure, and says whether it did in time.
+    fn watch(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        deadline: Option<Instant>,
+        done: impl Fn(&State) -> bool,
+    ) -> bool {
+        state.watchers += 1;
+        let mut state = self.departed.wait_until(state, deadline, &done);
+        state.watchers -= 1;
+        done(&state)
     }
 
     /// Waits for somebody else's work, unless the manager shuts down first.
@@ -120,8 +176,7 @@ impl Lifecycle {
             state.seats.iter_mut().flatten().filter_map(|entry| entry.parked.take()).collect();
         drop(state);
         parked.into_iter().for_each(Waker::wake);
-        let is_idle = |state: &State| state.running() == 0;
-        is_idle(&self.idle.wait_until(self.state.lock(), Some(deadline), is_idle))
+        self.watch(self.state.lock(), Some(deadline), |state| state.running() == 0)
     }
 }
 

@@ -74,13 +74,13 @@ impl TransferManager {
     #[doc(alias = "AllocateScopedShapedBuffer")]
     pub fn allocate(&self, shape: &Shape) -> Result<ShapedBuffer> {
         self.0.check()?;
-        ShapedBuffer::allocate(&self.0.device, shape.clone(), self.0.packing)
+        ShapedBuffer::allocate(&self.0, shape.clone())
     }
 
     /// A literal of zeros in pinned memory, which needs no staging when a transfer owns it.
     /// It counts against [`DeviceOptions::pinned_limit`](crate::DeviceOptions::pinned_limit).
     pub fn pinned_literal(&self, shape: &Shape) -> Result<OwnedLiteral> {
-        pooled_literal(&self.0.device, MemoryKind::PinnedHost, &shape.to_host_shape(), true)
+        pooled_literal(&self.0, MemoryKind::PinnedHost, &shape.to_host_shape(), true)
     }
 
     /// Allocates a buffer and starts to fill it. [`Source`] says when the host memory is free again.
@@ -99,7 +99,7 @@ impl TransferManager {
     ) -> Result<(ShapedBuffer, Transfer)> {
         self.0.check()?;
         let shape = self.device_shape(source.literal().shape())?;
-        let mut buffer = ShapedBuffer::allocate(&self.0.device, shape, self.0.packing)?;
+        let mut buffer = ShapedBuffer::allocate(&self.0, shape)?;
         let transfer = self.0.upload(source, (&mut buffer).into(), step)?;
         Ok((buffer, transfer))
     }
@@ -235,14 +235,16 @@ impl TransferManager {
         self.0.check_for(from)?;
         check_transferable(from)?;
         let shape = from.shape().to_host_shape();
-        pooled_literal(self.device(), MemoryKind::UnpinnedHost, &shape, !shape.is_static())
+        pooled_literal(&self.0, MemoryKind::UnpinnedHost, &shape, !shape.is_static())
     }
 
-    /// What it has moved, and what it and its device hold. It takes locks, so a forked child must not call it.
+    /// What it has moved, and what it and its device hold. In a forked child they hold nothing.
     pub fn stats(&self) -> TransferStats {
         let core = &*self.0;
-        let ((running, parked), (infeed, outfeed)) =
-            (core.lifecycle.counts(), core.feeds.lengths());
+        let ((running, parked), (infeed, outfeed)) = match core.device.check_process() {
+            Ok(()) => (core.lifecycle.counts(), core.feeds.lengths()),
+            Err(_) => Default::default(),
+        };
         TransferStats {
             traffic: core.counters.traffic(),
             launches: core.counters.launches.load(Ordering::Relaxed),

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use bufferry::{Error, Frontier, Launch, Op, Operand, Result, ShapedBuffer};
+use bufferry::runtime::block_on;
+use bufferry::{Frontier, Launch, Op, Operand, ShapedBuffer};
 use fastrand::Rng;
 
 use super::Checked;
@@ -17,16 +18,6 @@ enum Kernel {
     Fill(u8),
 }
 
-/// Work that was parked until just now reaches its stream a moment later.
-fn once_recorded<T>(mut add_operand: impl FnMut() -> Checked<Result<T>>) -> Checked<Result<T>> {
-    loop {
-        match add_operand()? {
-            Err(Error::NotRecorded { .. }) => std::thread::yield_now(),
-            result => return Ok(result),
-        }
-    }
-}
-
 impl Program<'_> {
     pub fn launch(&mut self) -> Checked<bool> {
         let position = self.pick();
@@ -36,7 +27,9 @@ impl Program<'_> {
         let part = Part { bytes: None, ..Part::draw(&entry.model, &mut self.random) };
         let value = part.read(&entry.model);
         let Some(mut launch) = self.begin(entry.side, &value)? else { return Ok(false) };
-        let input = match once_recorded(|| Ok(launch.read(part.view(&entry.buffer)?)))? {
+        let input = part.view(&entry.buffer)?;
+        block_on(input.definition_event().recorded())?;
+        let input = match launch.read(input) {
             Ok(_) if value.is_unreadable() => return Err("a read should have been refused".into()),
             Ok(input) => input,
             Err(error) => return value.explain(&error).map(|()| true),
@@ -57,7 +50,8 @@ impl Program<'_> {
         let mut value = part.read(&self.own(position).model);
         let Some(mut launch) = self.begin(side, &value)? else { return Ok(false) };
         let Entry { buffer, model, .. } = self.own(position);
-        let operand = match once_recorded(|| Ok(launch.donate(part.view_mut(buffer)?)))? {
+        let mut input = part.view_mut(buffer)?;
+        let operand = match block_on(input.recorded()).and_then(|()| launch.donate(input)) {
             Ok(_) if value.is_unreadable() => return Err("a read should have been refused".into()),
             Ok(operand) => operand,
             Err(error) => return value.explain(&error).map(|()| true),

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use bufferry_backend::{Block, Device, MemoryKind};
+use bufferry_backend::{Block, MemoryKind};
 use bufferry_shape::{Shape, ShapeError, ShapeKind};
 use smallvec::SmallVec;
 
 use super::hazards::{Definition, Hazards};
 use super::{Place, ShapedBuffer};
+use crate::core::Core;
 use crate::error::leaf_index;
 use crate::{DynamicForm, Error, Result};
 
@@ -87,11 +88,12 @@ fn align(offset: usize, alignment: usize) -> usize {
 
 impl ShapedBuffer {
     /// A buffer of exactly this shape, whose leaves nothing has written.
-    pub(crate) fn allocate(device: &Device, shape: Shape, packing: Packing) -> Result<Self> {
+    pub(crate) fn allocate(core: &Core, shape: Shape) -> Result<Self> {
         check_holdable(&shape)?;
+        let (device, packing) = (&core.device, core.packing);
         let (leaves, alignment) = (shape.leaves(), device.info().alignment);
         let allocate = |leaf: usize, kind, len| {
-            device.memory(kind).allocate(len).map(Arc::new).map_err(|cause| Error::Allocation {
+            core.allocate(kind, len).map(Arc::new).map_err(|cause| Error::Allocation {
                 index: leaf_index(&shape, leaf),
                 shape: leaves[leaf].clone(),
                 cause,

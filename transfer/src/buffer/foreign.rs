@@ -57,6 +57,12 @@ impl TransferManager {
             if !core.device.owns_block(&block) {
                 return Err(Error::wrong_device("block", "another device".into(), &core.device));
             }
+            if block.is_second_handle() {
+                return Err(Error::InvalidUse(format!(
+                    "the block for leaf {} came from Device::pinned_block, and its memory is another's to use",
+                    leaf_index(shape, position)
+                )));
+            }
             if block.size() < len || block.kind() != kind {
                 let (index, size, has) = (leaf_index(shape, position), block.size(), block.kind());
                 return Err(Error::InvalidUse(format!(

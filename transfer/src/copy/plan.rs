@@ -43,13 +43,25 @@ pub(super) struct Reshaped {
     pub index: ShapeIndex,
 }
 
-/// One side's last leaf in a list, which tells whether the next lies in the same block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Direct,
+    Download,
+    Upload,
+    Relay,
+}
+
+/// The way and the two sides of the last leaf that was planned.
 #[derive(Default)]
-struct Previous<'a>(Option<&'a Place>);
+struct Previous<'a>(Option<(Way, [&'a Place; 2])>);
 
 impl<'a> Previous<'a> {
-    fn follow(&mut self, place: &'a Place) -> bool {
-        self.0.replace(place).is_some_and(|previous| previous.shares_memory_with(place))
+    /// For each side, whether the next leaf lies in the same block as the one before it on its way.
+    fn follow(&mut self, way: Way, places: [&'a Place; 2]) -> [bool; 2] {
+        let previous = self.0.replace((way, places)).filter(|(last_way, _)| *last_way == way);
+        [0, 1].map(|side| {
+            previous.is_some_and(|(_, last)| last[side].shares_memory_with(places[side]))
+        })
     }
 }
 
@@ -86,7 +98,7 @@ impl CopyPlan {
         let alignment = here.info().alignment.min(there.info().alignment);
 
         let mut direct: Vec<(CopyRange, usize)> = Vec::new();
-        let (mut previous_from, mut previous_to) = (Previous::default(), Previous::default());
+        let mut previous = Previous::default();
         let shapes = from.shape().leaves().iter().zip(to.shape().leaves());
         for (position, ((from_shape, to_shape), (from_place, to_place))) in
             shapes.zip(from.places().iter().zip(to.places())).enumerate()
@@ -122,27 +134,27 @@ impl CopyPlan {
             };
             let mut download = LeafCopy::plain(from_leaf, range.to, from_place, from.offset(), len);
             let mut upload = LeafCopy::plain(to_leaf, range.from, to_place, to.offset(), len);
-            (download.same_block, upload.same_block) =
-                (previous_from.follow(from_place), previous_to.follow(to_place));
-
-            if is_direct
-                && from_place.kind == MemoryKind::Device
-                && to_place.kind == MemoryKind::Device
-            {
-                let together = download.same_block && upload.same_block;
-                if !direct
-                    .last_mut()
-                    .is_some_and(|(last, _)| together && last.extend(range, alignment))
-                {
-                    direct.push((range, to_leaf));
+            let way = match (from_place.kind, to_place.kind) {
+                (MemoryKind::Device, MemoryKind::Device) if is_direct => Way::Direct,
+                _ if is_reachable(there, to_place) => Way::Download,
+                _ if is_reachable(here, from_place) => Way::Upload,
+                _ => Way::Relay,
+            };
+            [download.same_block, upload.same_block] = previous.follow(way, [from_place, to_place]);
+            match way {
+                Way::Direct => {
+                    let last =
+                        direct.last_mut().filter(|_| download.same_block && upload.same_block);
+                    if !last.is_some_and(|(last, _)| last.extend(range, alignment)) {
+                        direct.push((range, to_leaf));
+                    }
                 }
-            } else if is_reachable(there, to_place) {
-                plan.downloads.push(download);
-            } else if is_reachable(here, from_place) {
-                plan.uploads.push(upload);
-            } else {
-                plan.relay.0.push(download);
-                plan.relay.1.push(upload);
+                Way::Download => plan.downloads.push(download),
+                Way::Upload => plan.uploads.push(upload),
+                Way::Relay => {
+                    plan.relay.0.push(download);
+                    plan.relay.1.push(upload);
+                }
             }
         }
 

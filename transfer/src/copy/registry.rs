@@ -65,7 +65,9 @@ impl TransferManager {
         + Sync
         + 'static,
     ) {
-        self.0.registry.functions.lock().push(([from.into(), to.into()], Arc::new(function)));
+        if self.device().check_process().is_ok() {
+            self.0.registry.functions.lock().push(([from.into(), to.into()], Arc::new(function)));
+        }
     }
 }
 

@@ -3,10 +3,11 @@
 use std::any::Any;
 use std::ptr::NonNull;
 
-use bufferry_backend::{Block, Device, MemoryKind};
+use bufferry_backend::{Block, MemoryKind};
 use bufferry_literal::{HostMemory, OwnedLiteral};
 use bufferry_shape::{Shape, ShapeIndex};
 
+use crate::core::Core;
 use crate::{Error, Result};
 
 struct Pooled(Block);
@@ -21,7 +22,7 @@ unsafe impl HostMemory for Pooled {
 
 /// A literal in memory of a host `kind`. Unless `zeroed`, it holds an earlier block's bytes.
 pub(crate) fn pooled_literal(
-    device: &Device,
+    core: &Core,
     kind: MemoryKind,
     shape: &Shape,
     zeroed: bool,
@@ -29,7 +30,7 @@ pub(crate) fn pooled_literal(
     let len = OwnedLiteral::byte_size_for(shape)?;
     let refused =
         |cause| Error::Allocation { index: ShapeIndex::root(), shape: shape.clone(), cause };
-    let block = device.memory(kind).allocate(len).map_err(refused)?;
+    let block = core.allocate(kind, len).map_err(refused)?;
     if zeroed {
         // SAFETY: the block is host memory of this length, and is ours.
         unsafe { block.address().as_ptr().write_bytes(0, len) };

@@ -89,6 +89,21 @@ impl TransferManager {
     }
 }
 
+impl BufferViewMut<'_> {
+    /// Resolves once all work so far on the view, reads included, has reached its stream. A
+    /// [donation](Launch::donate) then gets no [`Error::NotRecorded`].
+    pub fn recorded(&mut self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let mut gate = Gate::default();
+        let collected = self.as_view().device().check_process().map_err(Error::from);
+        let collected = collected.and_then(|()| self.gate_write(&mut gate));
+        async move {
+            collected?;
+            gate.recorded().await;
+            Ok(())
+        }
+    }
+}
+
 impl Launch {
     /// Adds an input: the stream waits for its data, and nothing overwrites or reuses it before the kernel is done.
     ///
@@ -113,7 +128,8 @@ impl Launch {
     /// The input's leaves are then [taken](Error::Taken), unless [`cancel`](Self::cancel) gives them back.
     ///
     /// # Errors
-    /// As [`read`](Self::read), and [`Error::Exported`] while others hold a leaf. Either way nothing has changed.
+    /// As [`read`](Self::read), also for the readers (see [`BufferViewMut::recorded`]), and [`Error::Exported`] while
+    /// others hold a leaf. Either way nothing has changed.
     pub fn donate<'b>(&mut self, input: impl Into<BufferViewMut<'b>>) -> Result<Operand> {
         let mut input = input.into();
         self.manager.0.check_for(&input.as_view())?;
@@ -139,6 +155,7 @@ impl Launch {
         if !operand.shape().is_tuple() {
             return Ok(operand.address());
         }
+        self.manager.0.check()?;
         let tables = operand.book().tables(&self.manager)?;
         self.wait_to_read(&tables.memory.as_view())?;
         Ok(tables.address(operand.index()))
@@ -225,6 +242,7 @@ impl Launch {
         recorded: Result<Event, SubmitError>,
         verdict: Result<()>,
     ) -> Result<Vec<ShapedBuffer>> {
+        self.manager.device().check_process()?;
         let outputs =
             std::mem::take(&mut self.outputs).into_iter().filter_map(|output| output.buffer);
         let outputs: Vec<_> = outputs.map(|buffer| self.defined(buffer)).collect();
@@ -256,7 +274,7 @@ impl Launch {
 
 impl Drop for Launch {
     fn drop(&mut self) {
-        if self.promise.is_some() && self.manager.device().check_process().is_ok() {
+        if self.promise.is_some() {
             // A kernel may have been enqueued all the same.
             let recorded = self.stream.record_foreign_work();
             _ = self.end(recorded, Err(Error::Abandoned));

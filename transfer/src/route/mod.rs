@@ -4,6 +4,7 @@ mod batch;
 mod cpu;
 mod fetch;
 mod flight;
+mod line;
 mod ring;
 mod send;
 mod streams;

@@ -15,6 +15,8 @@ use bufferry_backend::{
     Address, Block, Device, DeviceError, Event, Frontier, MemoryKind, MemoryLimits, MemoryPool,
 };
 
+use super::line::Line;
+
 /// Slots start on a boundary that suits both vector stores and copy engines.
 pub(super) const SLOT_ALIGNMENT: usize = 256;
 
@@ -27,6 +29,7 @@ pub(crate) struct Ring {
     chunk_bytes: usize,
     max_chunks: usize,
     state: Mutex<State>,
+    line: Line,
 }
 
 #[derive(Debug, Default)]
@@ -85,6 +88,7 @@ impl Ring {
             chunk_bytes,
             max_chunks,
             state: Mutex::default(),
+            line: Line::default(),
         })
     }
 
@@ -123,12 +127,16 @@ impl Ring {
 
     /// A slot for a copy that waits for no producer. The caller must hold no other slot.
     pub async fn take(self: &Arc<Self>, len: usize) -> Result<Slot, DeviceError> {
+        let mut turn = None;
         loop {
             self.device.check()?;
             if let Some(slot) = self.try_take(len, false)? {
                 return Ok(slot);
             }
-            poll_fn(|cx| self.poll_free(cx)).await;
+            match turn {
+                None => turn = Some(self.line.wait().await),
+                Some(_) => poll_fn(|cx| self.poll_free(cx)).await,
+            }
         }
     }
 
@@ -142,6 +150,9 @@ impl Ring {
     }
 
     pub fn stats(&self) -> StagingStats {
+        if self.device.check_process().is_err() {
+            return StagingStats::default();
+        }
         let pinned = self.pinned.stats();
         StagingStats {
             limit: self.chunk_bytes * self.max_chunks,
