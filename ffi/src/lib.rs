@@ -1,5 +1,6 @@
 //! bufferry for callers outside Rust. It uses the public API of the `bufferry` crate alone.
 
 pub mod c;
+pub mod dlpack;
 pub mod pjrt;
 pub mod xla_abi;

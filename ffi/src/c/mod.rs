@@ -1,1 +1,65 @@
-//! The C API, which `include/bufferry.h` is generated from.
+//! The C API. `include/bufferry.h` is generated from this module, and opens with the rules that all of it follows.
+//!
+//! The header is every function's safety contract. Handles are references and boxes here, so that most functions
+//! need `unsafe` only for the caller's arrays and structs. A Rust program that hosts generated code makes handles
+//! from its own values, as in `BufferryManager(manager)`.
+
+#![allow(clippy::missing_safety_doc, reason = "the header's rules are the contract")]
+
+// In the header's order, which the blank lines keep rustfmt from sorting.
+mod arguments;
+
+mod error;
+
+mod release;
+
+mod symbols;
+
+mod device;
+
+mod element;
+
+mod shape;
+
+mod literal;
+
+mod stream;
+
+mod event;
+
+mod manager;
+
+mod buffer;
+
+mod transfer;
+
+mod prepared;
+
+mod launch;
+
+mod foreign;
+
+mod dlpack;
+
+mod feed;
+
+mod stats;
+
+pub use self::buffer::*;
+pub use self::device::*;
+pub use self::dlpack::*;
+pub use self::element::*;
+pub use self::error::*;
+pub use self::event::*;
+pub use self::feed::*;
+pub use self::foreign::*;
+pub use self::launch::*;
+pub use self::literal::*;
+pub use self::manager::*;
+pub use self::prepared::*;
+pub use self::release::BufferryRelease;
+pub use self::shape::*;
+pub use self::stats::*;
+pub use self::stream::*;
+pub use self::symbols::*;
+pub use self::transfer::*;

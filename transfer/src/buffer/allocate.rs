@@ -27,7 +27,7 @@ pub(crate) struct Packing {
     pub dynamic_form: DynamicForm,
 }
 
-/// The size and kind of memory of a leaf that has bytes. Spaces other than the two host spaces are on the device.
+/// The size and kind of memory of a leaf that has bytes.
 #[inline]
 pub(crate) fn need(leaf: &Shape) -> Option<(usize, MemoryKind)> {
     let array = match leaf.kind() {
@@ -35,12 +35,17 @@ pub(crate) fn need(leaf: &Shape) -> Option<(usize, MemoryKind)> {
         ShapeKind::Opaque => return Some((size_of::<u64>(), MemoryKind::Device)),
         _ => return None,
     };
-    let kind = match array.layout().memory_space() {
-        PINNED_HOST_SPACE => MemoryKind::PinnedHost,
-        UNPINNED_HOST_SPACE => MemoryKind::UnpinnedHost,
+    Some((array.device_byte_size(), memory_kind(leaf))).filter(|(len, _)| *len > 0)
+}
+
+/// Spaces other than the two host spaces are on the device.
+#[inline]
+pub(super) fn memory_kind(leaf: &Shape) -> MemoryKind {
+    match leaf.as_array().map(|array| array.layout().memory_space()) {
+        Some(PINNED_HOST_SPACE) => MemoryKind::PinnedHost,
+        Some(UNPINNED_HOST_SPACE) => MemoryKind::UnpinnedHost,
         _ => MemoryKind::Device,
-    };
-    Some((array.device_byte_size(), kind)).filter(|(len, _)| *len > 0)
+    }
 }
 
 /// A device holds all that can be transferred, and also opaque values, which only kernels touch.

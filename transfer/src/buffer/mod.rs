@@ -109,6 +109,11 @@ impl ShapedBuffer {
         Ok(Self::from_parts(device, Shape::tuple(shapes)?, places, hazards))
     }
 
+    /// The size and kind of the memory that a leaf of this shape takes, or `None` if it has no bytes.
+    pub fn memory_for(leaf: &Shape) -> Option<(usize, MemoryKind)> {
+        need(leaf)
+    }
+
     /// The device that holds it.
     pub fn device(&self) -> &Device {
         &self.device

@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 
-use bufferry_backend::{Address, Device};
+use bufferry_backend::{Address, Device, MemoryKind};
 use bufferry_shape::{PrimitiveType, Shape, ShapeIndex};
 use smallvec::SmallVec;
 
+use super::allocate::memory_kind;
 use super::hazards::{Definition, Hazards};
 use super::{Place, ShapedBuffer};
 use crate::error::leaf_index;
@@ -96,6 +97,11 @@ impl<'a> BufferView<'a> {
     pub fn addresses(&self) -> impl ExactSizeIterator<Item = Address> + use<'a> {
         let offset = self.offset();
         self.places().iter().map(move |place| place.address.offset(offset))
+    }
+
+    /// The kind of memory of each leaf, in the same order. A range of bytes has that of its leaf.
+    pub fn memory_kinds(&self) -> impl ExactSizeIterator<Item = MemoryKind> + use<'a> {
+        self.tree().leaves()[self.leaves()].iter().map(memory_kind)
     }
 
     /// Says when every leaf of the view holds its data. It has already failed if one cannot be read.

@@ -1,0 +1,1222 @@
+// bufferry moves trees of arrays between host and device, and keeps track of when each may be read, written or freed.
+// This file is generated from ffi/src/c by cbindgen. docs/c-api.md is its guide.
+//
+// Errors     A function that can fail returns null, or an error that the caller frees. A handle that it was to make is
+//            then null, and unless it says otherwise nothing has changed. No function aborts or unwinds.
+// Pointers   An argument is borrowed for the call and must not be null, unless the function says otherwise. An array
+//            of no elements may be null, and so may the argument of any `_free`. Text is terminated UTF-8.
+// Handles    Each is freed once, in any order: it keeps what it needs of the others alive. Freeing never waits.
+// Structs    Start with zeros, and set `struct_size` to the struct's sizeof. One that is too short is refused, and so
+//            is one that sets a field that the library does not know. A function that fills a struct sets
+//            `struct_size` to how much of it that was.
+// Threads    Any thread may call any function, also at the same time as others. A handle that a call has exclusive
+//            use of must be in no other call meanwhile.
+// Callbacks  They run one at a time on a thread of the device's, outside every lock, and may call this library.
+//            They must return: no longjmp and no exception.
+// Addresses  A device's are 64-bit integers. On a host device they are pointers.
+
+#ifndef BUFFERRY_H
+#define BUFFERRY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// From dlpack.h, which only a user of these two needs.
+struct DLManagedTensor;
+struct DLManagedTensorVersioned;
+
+// The header's major version. A library with another is not compatible.
+#define BUFFERRY_VERSION_MAJOR 0
+
+// The header's minor version. A later one only adds functions, constants and trailing fields.
+#define BUFFERRY_VERSION_MINOR 1
+
+// A timeout that never ends, as does any other below zero.
+#define BUFFERRY_FOREVER -1
+
+// A tree of arrays on a device, with a definition event on each leaf.
+typedef struct BufferryBuffer BufferryBuffer;
+
+// An open device. Opening the same hardware again gives another, with its own streams, limits and buffers.
+typedef struct BufferryDevice BufferryDevice;
+
+// A code and a message.
+typedef struct BufferryError BufferryError;
+
+// Says when a transfer is done or some leaves hold their data, or why they never will. It only observes.
+typedef struct BufferryEvent BufferryEvent;
+
+// A hold on a buffer's memory. While it lasts the memory stays alive, writes to it park, and donation is refused.
+typedef struct BufferryExport BufferryExport;
+
+// Work that a runtime is about to put on its own stream: name the operands, enqueue the kernel, and commit.
+// Operands are numbered from 0, in the order that they were added.
+typedef struct BufferryLaunch BufferryLaunch;
+
+// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
+typedef struct BufferryManager BufferryManager;
+
+// A value in dense host memory that the library has allocated. Each leaf is aligned to 64 bytes.
+typedef struct BufferryOwnedLiteral BufferryOwnedLiteral;
+
+// Keeps a range of the caller's host memory pinned.
+typedef struct BufferryPin BufferryPin;
+
+// Uploads and downloads between one host shape and one device shape, planned ahead. Each call takes one pointer
+// for each of the shape's leaves, to dense memory at any alignment. That of a leaf with no bytes is ignored.
+typedef struct BufferryPrepared BufferryPrepared;
+
+// A tree of tuples whose leaves are arrays, with their layouts, and tokens. It never changes.
+typedef struct BufferryShape BufferryShape;
+
+// An ordered queue of work on a device.
+typedef struct BufferryStream BufferryStream;
+
+// What kind of failure an error is. Later versions may add codes.
+typedef int32_t BufferryCode;
+
+// A function of this library.
+typedef struct {
+  // Its name in this header.
+  const char *name;
+  // Where it is.
+  const void *address;
+} BufferrySymbol;
+
+// The bounds of a device's pools. A field that is zero keeps its default.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The most device memory to hold. By default, all of it.
+  size_t memory_limit;
+  // The most pinned memory, staging aside. By default, a quarter of the host's memory.
+  size_t pinned_limit;
+  // The most ordinary host memory. By default, all of the host's.
+  size_t host_limit;
+  // The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB.
+  size_t cache_limit;
+} BufferryDeviceOptions;
+
+// Gives lent memory back. It is called exactly once, also when the call that it was passed to fails: on the
+// device's callback thread, or else during that call. A forked child does not call those of its parent.
+//
+// `may_be_in_use` says that a lost device may still touch the memory, which must then be leaked.
+typedef void (*BufferryRelease)(void *user_data, bool may_be_in_use);
+
+// Facts about a device.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // `host` or `cuda`.
+  const char *platform;
+  // The name that the driver gives it.
+  const char *name;
+  // Its number within its platform.
+  size_t ordinal;
+  // The size of its memory.
+  size_t memory_bytes;
+  // Every leaf that it allocates starts at a multiple of this.
+  size_t alignment;
+  // 1 if the CPU may use its addresses as pointers, and otherwise 0.
+  size_t host_addressable;
+} BufferryDeviceInfo;
+
+// The type of an array's elements, by its number in XLA's `PrimitiveType`. On the host, an element of fewer than
+// 8 bits takes the low bits of a byte.
+typedef int32_t BufferryType;
+
+// What a shape is.
+typedef int32_t BufferryShapeKind;
+
+// Facts about a shape. Those of an array are zero for any other kind.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // What it is.
+  BufferryShapeKind kind;
+  // An array's element type.
+  BufferryType element_type;
+  // Bit `i` is set if an array's dimension `i` is dynamic.
+  uint64_t dynamic_dimensions;
+  // An array's number of dimensions.
+  size_t rank;
+  // The size, or the bound, of each of them.
+  const size_t *dimensions;
+  // Their order in memory, fastest-varying first.
+  const size_t *minor_to_major;
+  // The size of an array in dense host memory.
+  size_t host_bytes;
+  // The size of an array on a device, with its padding, packing and dynamic sizes.
+  size_t device_bytes;
+  // A tuple's number of elements.
+  size_t child_count;
+  // The number of leaves. Every list of leaves is in the order of the shape's text.
+  size_t leaf_count;
+} BufferryShapeInfo;
+
+// The host memory of one leaf, at any alignment.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The lowest byte. An upload only reads it. It may be null if `size` is 0.
+  void *data;
+  // The bytes at `data`. Without strides, that is exactly the array's `host_bytes`, or 0 for a token.
+  size_t size;
+  // The bytes between neighbours in each dimension, or null if the array is dense in its shape's order.
+  // They may be negative. Only in a source may they be zero, or make elements overlap.
+  const ptrdiff_t *byte_strides;
+  // With strides, the offset from `data` of the element whose indices are all 0.
+  size_t origin;
+  // The current size of every dimension of a dynamic array, which a download writes. Null for any other leaf.
+  int32_t *dynamic_sizes;
+} BufferryLeaf;
+
+// A value in host memory. A call reads this struct, its leaves and their strides before it returns; only `data`
+// and `dynamic_sizes` are ever used later. No two leaves of a destination may share an element.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // Its shape, with no tiles or padding.
+  const BufferryShape *shape;
+  // One for each of the shape's leaves.
+  const BufferryLeaf *leaves;
+  // How many there are.
+  size_t leaf_count;
+} BufferryLiteral;
+
+// How a stream's work ranks against other streams'.
+typedef int32_t BufferryPriority;
+
+// Code that a stream runs on the host.
+typedef void (*BufferryHostFunction)(void *user_data);
+
+// Is given an event's outcome: null, or an error that it must free.
+typedef void (*BufferryOnReady)(void *user_data, BufferryError *error);
+
+// How a device holds the valid elements of a dynamic array.
+typedef int32_t BufferryDynamicForm;
+
+// The settings of a manager. A field that is zero keeps its default.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The most pinned memory for staging, half for each direction. By default 64 MiB, and at least 8 KiB.
+  size_t staging_bytes;
+  // The most that one staged copy carries. By default 4 MiB, and at least 1 KiB.
+  size_t chunk_bytes;
+  // The largest leaf that shares memory and a copy with its neighbours. By default 256 KiB.
+  size_t small_leaf_bytes;
+  // The most heap memory for borrowed sources whose uploads cannot start yet. By default 64 MiB.
+  size_t spill_bytes;
+  // The most threads on one large copy. By default one for each core, up to 8.
+  size_t threads;
+  // The most pooled streams for each direction. By default 4.
+  size_t pooled_streams;
+  // The most values that each feed holds. By default 8.
+  size_t feed_capacity;
+  // The stream of uploads. Set all three streams, to the same one if you like, or none to have them pooled.
+  const BufferryStream *to_device_stream;
+  // The stream of downloads.
+  const BufferryStream *from_device_stream;
+  // The stream of copies between buffers.
+  const BufferryStream *device_to_device_stream;
+  // The form of dynamic arrays in the buffers that it allocates.
+  BufferryDynamicForm dynamic_form;
+  // Not zero, to measure `BufferryTraffic.nanoseconds`. That wakes a thread for each transfer.
+  int32_t timing;
+} BufferryManagerOptions;
+
+// A subtree of a buffer, or some bytes of one leaf. A null part is the whole buffer.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The tuple positions that lead to the subtree.
+  const size_t *index;
+  // How many there are.
+  size_t depth;
+  // Null, or a start and an end among an array's bytes on the device. The part is then a `u8` array.
+  const size_t *byte_range;
+} BufferryPart;
+
+// How a tensor is exchanged. With no flag, memory is shared where the layout allows, and otherwise copied within
+// the same kind of memory.
+typedef uint32_t BufferryDLPackFlags;
+
+// What a transfer does.
+typedef int32_t BufferryOperation;
+
+// How bytes travel.
+typedef int32_t BufferryRoute;
+
+// What has gone by one route.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // Bytes in the device's form.
+  uint64_t bytes;
+  // Operations on a stream, or passes of the CPU.
+  uint64_t copies;
+  // From each transfer's call to its end. Zero unless the manager's `timing` is on.
+  uint64_t nanoseconds;
+} BufferryTraffic;
+
+// The state of a manager.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // Launches begun.
+  uint64_t launches;
+  // Waits between streams that were handed to the device.
+  uint64_t waits_issued;
+  // Waits that were not needed.
+  uint64_t waits_skipped;
+  // Staging chunks in ordinary memory, because the driver refused to pin.
+  uint64_t unpinned_chunks;
+  // Transfers that still need the host.
+  size_t running;
+  // Those of them that wait for other work, holding no stream and no staging.
+  size_t parked;
+  // Heap bytes that hold the borrowed sources of parked uploads.
+  size_t spilled_bytes;
+  // Staging memory held.
+  size_t staging_bytes;
+  // The sum of each direction's most pinned staging memory.
+  size_t peak_staging_bytes;
+  // Pooled streams held.
+  size_t pooled_streams;
+  // Values in the infeed.
+  size_t infeed_length;
+  // Values in the outfeed.
+  size_t outfeed_length;
+} BufferryStats;
+
+// Where memory lives.
+typedef int32_t BufferryMemoryKind;
+
+// The state of one of a device's pools.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The most that it may hold.
+  size_t limit;
+  // Bytes in live buffers and literals.
+  size_t in_use;
+  // Freed bytes that unfinished work may still touch.
+  size_t busy;
+  // Bytes ready for reuse.
+  size_t idle;
+  // All bytes held from the driver.
+  size_t reserved;
+  // The most that `in_use` has been.
+  size_t peak_in_use;
+  // The most that `reserved` has been.
+  size_t peak_reserved;
+  // Requests met.
+  uint64_t allocations;
+  // Requests that had to go to the driver.
+  uint64_t backend_allocations;
+} BufferryMemoryStats;
+
+// The code of a null error.
+#define BUFFERRY_OK 0
+
+// The arguments are wrong, alone or together.
+#define BUFFERRY_INVALID_ARGUMENT 1
+
+// The request is valid, but this library, or DLPack, cannot express it.
+#define BUFFERRY_UNSUPPORTED 2
+
+// The platform or the device cannot be used on this machine.
+#define BUFFERRY_UNAVAILABLE 3
+
+// A pool is full. A smaller request may succeed.
+#define BUFFERRY_OUT_OF_MEMORY 4
+
+// A leaf is unwritten, taken, exported or read-only, a launch has ended, or a stream is capturing a graph.
+#define BUFFERRY_INVALID_STATE 5
+
+// A stream cannot wait for the work yet. See `bufferry_event_wait_recorded`.
+#define BUFFERRY_NOT_RECORDED 6
+
+// The time ran out. The work goes on.
+#define BUFFERRY_TIMED_OUT 7
+
+// The feed is closed, or the manager has been shut down.
+#define BUFFERRY_CLOSED 8
+
+// A callback tried to block on work that may need a later callback.
+#define BUFFERRY_WOULD_DEADLOCK 9
+
+// The launch that was to write the data failed, or was freed before it ended.
+#define BUFFERRY_PRODUCER_FAILED 10
+
+// One operation failed on the device, which goes on working.
+#define BUFFERRY_DEVICE_FAILED 11
+
+// The device is unusable.
+#define BUFFERRY_DEVICE_LOST 12
+
+// The device belongs to the process that this one was forked from.
+#define BUFFERRY_FORKED 13
+
+// A bug in the library.
+#define BUFFERRY_INTERNAL 14
+
+// The device's own memory.
+#define BUFFERRY_MEMORY_DEVICE 0
+
+// Host memory that the device's copy engines can reach. A layout asks for it with `S(5)`.
+#define BUFFERRY_MEMORY_PINNED_HOST 1
+
+// Ordinary host memory. A layout asks for it with `S(6)`.
+#define BUFFERRY_MEMORY_UNPINNED_HOST 2
+
+#define BUFFERRY_PRED 1
+
+#define BUFFERRY_S1 30
+
+#define BUFFERRY_S2 26
+
+#define BUFFERRY_S4 21
+
+#define BUFFERRY_S8 2
+
+#define BUFFERRY_S16 3
+
+#define BUFFERRY_S32 4
+
+#define BUFFERRY_S64 5
+
+#define BUFFERRY_U1 31
+
+#define BUFFERRY_U2 27
+
+#define BUFFERRY_U4 22
+
+#define BUFFERRY_U8 6
+
+#define BUFFERRY_U16 7
+
+#define BUFFERRY_U32 8
+
+#define BUFFERRY_U64 9
+
+#define BUFFERRY_F4E2M1FN 32
+
+#define BUFFERRY_F6E2M3FN 36
+
+#define BUFFERRY_F6E3M2FN 35
+
+#define BUFFERRY_F8E3M4 29
+
+#define BUFFERRY_F8E4M3 28
+
+#define BUFFERRY_F8E4M3FN 20
+
+#define BUFFERRY_F8E4M3FNUZ 25
+
+#define BUFFERRY_F8E4M3B11FNUZ 23
+
+#define BUFFERRY_F8E5M2 19
+
+#define BUFFERRY_F8E5M2FNUZ 24
+
+#define BUFFERRY_F8E8M0FNU 33
+
+#define BUFFERRY_BF16 16
+
+#define BUFFERRY_F16 10
+
+#define BUFFERRY_F32 11
+
+#define BUFFERRY_F64 12
+
+#define BUFFERRY_C64 15
+
+#define BUFFERRY_C128 18
+
+// An array.
+#define BUFFERRY_SHAPE_ARRAY 1
+
+// A tuple.
+#define BUFFERRY_SHAPE_TUPLE 2
+
+// A token, which has no bytes.
+#define BUFFERRY_SHAPE_TOKEN 3
+
+// `opaque[]` or `b(..)`, which cannot be transferred.
+#define BUFFERRY_SHAPE_OTHER 4
+
+// Runs when nothing else wants to.
+#define BUFFERRY_PRIORITY_LOWEST -1
+
+// The driver's default.
+#define BUFFERRY_PRIORITY_DEFAULT 0
+
+// Runs first.
+#define BUFFERRY_PRIORITY_HIGHEST 1
+
+// Where they would be if every size were at its bound.
+#define BUFFERRY_DYNAMIC_BOUNDED 0
+
+// At the front, as a static array of the current sizes.
+#define BUFFERRY_DYNAMIC_COMPACT 1
+
+// Refuse what would need a copy, and say why.
+#define BUFFERRY_DLPACK_MUST_SHARE 1
+
+// Copy even what could be shared.
+#define BUFFERRY_DLPACK_MUST_COPY 2
+
+// The result must be in the device's own memory.
+#define BUFFERRY_DLPACK_ON_DEVICE 4
+
+// The result must be in ordinary host memory, as a host device's is.
+#define BUFFERRY_DLPACK_ON_CPU 8
+
+// A literal goes to a buffer.
+#define BUFFERRY_OPERATION_TO_DEVICE 0
+
+// A buffer goes to a literal.
+#define BUFFERRY_OPERATION_FROM_DEVICE 1
+
+// A buffer goes to a buffer.
+#define BUFFERRY_OPERATION_DEVICE_TO_DEVICE 2
+
+// Every route together.
+#define BUFFERRY_ROUTE_ALL 0
+
+// The CPU reaches both sides, and copies with no stream.
+#define BUFFERRY_ROUTE_IN_PLACE 1
+
+// One DMA between pinned memory and the device.
+#define BUFFERRY_ROUTE_DIRECT 2
+
+// Small leaves share a staging slot and a copy.
+#define BUFFERRY_ROUTE_PACKED 3
+
+// A large leaf passes through staging in chunks.
+#define BUFFERRY_ROUTE_CHUNKED 4
+
+// A copy within one device's memory.
+#define BUFFERRY_ROUTE_ON_DEVICE 5
+
+// A copy straight between two devices.
+#define BUFFERRY_ROUTE_PEER 6
+
+// From one buffer to another through host memory.
+#define BUFFERRY_ROUTE_RELAYED 7
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The code of `error`, or `BUFFERRY_OK` if that is null.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryCode bufferry_error_code(const BufferryError *error);
+
+// The message of `error`, which is empty if that is null.
+//
+// Ownership: the text lives as long as `error`.
+// Threads: any.
+const char *bufferry_error_message(const BufferryError *error);
+
+// Frees an error.
+//
+// Ownership: takes `error`.
+// Threads: exclusive use of `error`.
+void bufferry_error_free(BufferryError *error);
+
+// The library's version, to compare with the header's. Either argument may be null.
+//
+// Ownership: borrows.
+// Threads: any.
+void bufferry_version(uint32_t *major, uint32_t *minor);
+
+// Every function of this header, for a JIT's linker. It works in a static build too, where `dlsym` does not.
+// `count`, which may be null, gets the length.
+//
+// Ownership: the table lives as long as the library.
+// Threads: any.
+const BufferrySymbol *bufferry_symbols(size_t *count);
+
+// The address of the function with this name, or null if there is none.
+//
+// Ownership: borrows.
+// Threads: any.
+const void *bufferry_symbol(const char *name);
+
+// Opens a device of `platform`, which is `host` or `cuda`. If that is null, `BUFFERRY_BACKEND` decides, and
+// without it CUDA is used where it works. `options` may be null.
+//
+// Ownership: the caller frees `*device`.
+// Threads: any.
+BufferryError *bufferry_device_open(const char *platform,
+                                    size_t ordinal,
+                                    const BufferryDeviceOptions *options,
+                                    BufferryDevice **device);
+
+// Opens the device of a runtime's own `CUcontext`. `options` and `release` may be null.
+//
+// Ownership: the context stays live until `release`, which is never called if a lost device may still touch
+// memory. The caller frees `*device`.
+// Threads: any.
+BufferryError *bufferry_device_adopt_cuda_context(uint64_t context,
+                                                  const BufferryDeviceOptions *options,
+                                                  BufferryRelease release,
+                                                  void *user_data,
+                                                  BufferryDevice **device);
+
+// Fills `info`.
+//
+// Ownership: its texts live as long as `device`.
+// Threads: any.
+BufferryError *bufferry_device_info(const BufferryDevice *device, BufferryDeviceInfo *info);
+
+// Frees the handle. The device stays open while anything made on it lasts.
+//
+// Ownership: takes `device`.
+// Threads: exclusive use of `device`.
+void bufferry_device_free(BufferryDevice *device);
+
+// Parses XLA's text, such as `(f32[3,5]{0,1:T(2,2)}, s4[<=7], token[])`. It can express every layout.
+//
+// Ownership: the caller frees `*shape`.
+// Threads: any.
+BufferryError *bufferry_shape_parse(const char *text, BufferryShape **shape);
+
+// A static array. `minor_to_major` has `rank` entries, or is null for row-major order.
+//
+// Ownership: the caller frees `*shape`.
+// Threads: any.
+BufferryError *bufferry_shape_array(BufferryType element_type,
+                                    const size_t *dimensions,
+                                    size_t rank,
+                                    const size_t *minor_to_major,
+                                    BufferryShape **shape);
+
+// A tuple of `count` shapes.
+//
+// Ownership: borrows `children`. The caller frees `*shape`.
+// Threads: any.
+BufferryError *bufferry_shape_tuple(const BufferryShape *const *children, size_t count, BufferryShape **shape);
+
+// The shape that a path of `depth` tuple positions leads to. With a depth of 0, that is a copy of the handle.
+//
+// Ownership: the caller frees `*subshape`.
+// Threads: any.
+BufferryError *bufferry_shape_subshape(const BufferryShape *shape,
+                                       const size_t *index,
+                                       size_t depth,
+                                       BufferryShape **subshape);
+
+// The shape of the leaf at `position` among all of the leaves.
+//
+// Ownership: the caller frees `*leaf`.
+// Threads: any.
+BufferryError *bufferry_shape_leaf(const BufferryShape *shape, size_t position, BufferryShape **leaf);
+
+// Fills `info`.
+//
+// Ownership: its arrays live as long as `shape`.
+// Threads: any.
+BufferryError *bufferry_shape_info(const BufferryShape *shape, BufferryShapeInfo *info);
+
+// Writes XLA's text for the shape, as `snprintf` would. `length`, which may be null, gets the full length.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_shape_print(const BufferryShape *shape, char *text, size_t capacity, size_t *length);
+
+// Frees a shape. Nothing made from it needs it.
+//
+// Ownership: takes `shape`.
+// Threads: exclusive use of `shape`.
+void bufferry_shape_free(BufferryShape *shape);
+
+// A literal of zeros in pinned memory. A transfer that is given a release callback moves it without staging.
+//
+// Ownership: the caller frees `*owned`.
+// Threads: any.
+BufferryError *bufferry_owned_literal_new_pinned(const BufferryManager *manager,
+                                                 const BufferryShape *shape,
+                                                 BufferryOwnedLiteral **owned);
+
+// Fills `literal` with the shape and the memory of `owned`, which may be read and written. To index its leaves
+// in a program that may meet a later library, step by their `struct_size`.
+//
+// Ownership: all that it points to lives as long as `owned`.
+// Threads: any.
+BufferryError *bufferry_owned_literal_view(const BufferryOwnedLiteral *owned, BufferryLiteral *literal);
+
+// Frees a literal that no transfer is using.
+//
+// Ownership: takes `owned`.
+// Threads: exclusive use of `owned`.
+void bufferry_owned_literal_free(BufferryOwnedLiteral *owned);
+
+// Creates a stream. On CUDA it is not ordered with the null stream.
+//
+// Ownership: the caller frees `*stream`.
+// Threads: any.
+BufferryError *bufferry_stream_new(const BufferryDevice *device, BufferryPriority priority, BufferryStream **stream);
+
+// Wraps a runtime's `CUstream`. The legacy default stream, 0 or 1, is accepted, and the per-thread one is not.
+// On the host, `raw` can only come from `bufferry_stream_raw`.
+//
+// Ownership: `raw` stays live while `*stream` does, and any manager, launch or DLPack tensor that was given it.
+// The caller frees `*stream`.
+// Threads: any.
+BufferryError *bufferry_stream_adopt(const BufferryDevice *device, uint64_t raw, BufferryStream **stream);
+
+// The backend's handle, for launching kernels. On CUDA it is the `CUstream`.
+//
+// Ownership: `*raw` lives as long as `stream`.
+// Threads: any.
+BufferryError *bufferry_stream_raw(const BufferryStream *stream, uint64_t *raw);
+
+// Runs `function` in stream order, on another thread. This is how a host device runs a kernel.
+// On CUDA it must not call the driver or this library, and does not run once the device is lost.
+//
+// Ownership: `user_data` lasts until `function` has run.
+// Threads: any.
+BufferryError *bufferry_stream_run_on_host(const BufferryStream *stream,
+                                           BufferryHostFunction function,
+                                           void *user_data);
+
+// Blocks until the work that is now on the stream has stopped.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_stream_wait(const BufferryStream *stream);
+
+// Frees a stream without waiting. Its work still runs. An adopted stream is not destroyed.
+//
+// Ownership: takes `stream`.
+// Threads: exclusive use of `stream`.
+void bufferry_stream_free(BufferryStream *stream);
+
+// Says whether there is an outcome yet, and returns it if it is a failure. It never blocks.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_event_poll(const BufferryEvent *event, bool *is_ready);
+
+// Blocks until there is an outcome, and returns it.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_event_wait(const BufferryEvent *event, int64_t timeout_ns);
+
+// Blocks until the work has reached its streams, so that another stream can wait for it. Work behind a launch
+// that has not ended has not. This says nothing of the outcome.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_event_wait_recorded(const BufferryEvent *event, int64_t timeout_ns);
+
+// Calls `callback` once with the outcome, on the device's callback thread, unless this returns an error.
+//
+// Ownership: `user_data` lasts until then. `event` need not.
+// Threads: any.
+BufferryError *bufferry_event_on_ready(const BufferryEvent *event, BufferryOnReady callback, void *user_data);
+
+// Makes later work on `stream` wait for the event. It keeps no memory alive: a launch or an export does.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_event_hold_back(const BufferryEvent *event, const BufferryStream *stream);
+
+// Frees an event. The work goes on.
+//
+// Ownership: takes `event`.
+// Threads: exclusive use of `event`.
+void bufferry_event_free(BufferryEvent *event);
+
+// A manager for `device`. `options` may be null. It allocates nothing and starts no thread until it is used.
+//
+// Ownership: the caller frees `*manager`.
+// Threads: any.
+BufferryError *bufferry_manager_new(const BufferryDevice *device,
+                                    const BufferryManagerOptions *options,
+                                    BufferryManager **manager);
+
+// The shape that `bufferry_to_device` gives a literal: the same dimension orders, with 1, 2 and 4 bit elements
+// packed.
+//
+// Ownership: the caller frees `*device_shape`.
+// Threads: any.
+BufferryError *bufferry_manager_device_shape(const BufferryManager *manager,
+                                             const BufferryShape *host_shape,
+                                             BufferryShape **device_shape);
+
+// Frees idle staging and pooled memory. `freed`, which may be null, gets the bytes. On CUDA this may wait for
+// the device.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_manager_trim(const BufferryManager *manager, size_t *freed);
+
+// Refuses new work, closes the feeds, fails parked work, and waits for the rest. After a timeout it may be
+// called again.
+//
+// Ownership: borrows; the manager must still be freed.
+// Threads: any.
+BufferryError *bufferry_manager_shutdown(const BufferryManager *manager, int64_t timeout_ns);
+
+// Frees a manager without waiting. Its work goes on, and its buffers stay valid.
+//
+// Ownership: takes `manager`.
+// Threads: exclusive use of `manager`.
+void bufferry_manager_free(BufferryManager *manager);
+
+// A buffer of exactly this shape and these layouts. Its leaves cannot be read until something writes them.
+//
+// Ownership: the caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_buffer_allocate(const BufferryManager *manager,
+                                        const BufferryShape *shape,
+                                        BufferryBuffer **buffer);
+
+// The shape of a part, with the layouts that the device holds it in.
+//
+// Ownership: the caller frees `*shape`.
+// Threads: any.
+BufferryError *bufferry_buffer_shape(const BufferryBuffer *buffer, const BufferryPart *part, BufferryShape **shape);
+
+// Waits for the sizes of a part's dynamic leaves, and gives the static shape that they make.
+//
+// Ownership: the caller frees `*shape`.
+// Threads: any.
+BufferryError *bufferry_buffer_current_shape(const BufferryManager *manager,
+                                             const BufferryBuffer *buffer,
+                                             const BufferryPart *part,
+                                             BufferryShape **shape);
+
+// The event that says when a part holds its data. It has already failed if a leaf cannot be read.
+//
+// Ownership: the caller frees `*event`.
+// Threads: any.
+BufferryError *bufferry_buffer_event(const BufferryBuffer *buffer, const BufferryPart *part, BufferryEvent **event);
+
+// Moves the subtree at `index` into a buffer of its own, without copying. `buffer` keeps its shape, and refuses
+// any use of those leaves.
+//
+// Ownership: the caller frees `*taken`, and still `buffer`.
+// Threads: exclusive use of `buffer`.
+BufferryError *bufferry_buffer_take(BufferryBuffer *buffer, const size_t *index, size_t depth, BufferryBuffer **taken);
+
+// Swaps the subtree at `index`, taken or not, with `other`, which has the same shape and layouts.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `buffer` and `other`.
+BufferryError *bufferry_buffer_swap(BufferryBuffer *buffer, const size_t *index, size_t depth, BufferryBuffer *other);
+
+// Moves the leaves of `count` buffers into one tuple, without copying.
+//
+// Ownership: the caller frees `*tuple`, and still each element, whose leaves are taken.
+// Threads: exclusive use of the elements.
+BufferryError *bufferry_buffer_tuple(const BufferryManager *manager,
+                                     BufferryBuffer *const *elements,
+                                     size_t count,
+                                     BufferryBuffer **tuple);
+
+// Makes every leaf read-only for good: an overwrite or a donation is refused.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `buffer`.
+BufferryError *bufferry_buffer_freeze(BufferryBuffer *buffer);
+
+// Frees a buffer without waiting. Its memory is reused once the work that touches it has stopped.
+//
+// Ownership: takes `buffer`.
+// Threads: exclusive use of `buffer`.
+void bufferry_buffer_free(BufferryBuffer *buffer);
+
+// Allocates a buffer and starts to fill it. It can be used at once: whatever reads it waits, and gets any failure.
+//
+// With a null `release` the call is done with the host memory when it returns, and may block if that is larger
+// than the staging memory. Otherwise it never blocks, and pinned memory goes by direct DMA.
+//
+// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_to_device(const BufferryManager *manager,
+                                  const BufferryLiteral *literal,
+                                  BufferryRelease release,
+                                  void *user_data,
+                                  BufferryBuffer **buffer);
+
+// Starts to overwrite a part of a buffer, after all earlier work on it. The layouts may differ. `release` is as
+// in `bufferry_to_device`. `done` may be null, since a later failure also goes to the leaves.
+//
+// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*done`.
+// Threads: exclusive use of `buffer`.
+BufferryError *bufferry_to_device_into(const BufferryManager *manager,
+                                       const BufferryLiteral *literal,
+                                       BufferryRelease release,
+                                       void *user_data,
+                                       BufferryBuffer *buffer,
+                                       const BufferryPart *part,
+                                       BufferryEvent **done);
+
+// Waits for a part's data, and returns it in new host memory, in the device's dimension order.
+//
+// Ownership: the caller frees `*owned`.
+// Threads: any.
+BufferryError *bufferry_from_device(const BufferryManager *manager,
+                                    const BufferryBuffer *buffer,
+                                    const BufferryPart *part,
+                                    BufferryOwnedLiteral **owned);
+
+// Waits for a part's data, and writes it in the literal's own layout. Gaps between strides stay untouched.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_from_device_into(const BufferryManager *manager,
+                                         const BufferryBuffer *buffer,
+                                         const BufferryPart *part,
+                                         const BufferryLiteral *literal);
+
+// Like `bufferry_from_device_into`, but never blocks, and pinned memory goes by direct DMA. The data is there
+// once `*done` has succeeded. `release` may be null; then leak pinned memory after `BUFFERRY_DEVICE_LOST`.
+//
+// Ownership: the host memory is the transfer's until `*done` has an outcome. The caller frees `*done`.
+// Threads: any.
+BufferryError *bufferry_from_device_async(const BufferryManager *manager,
+                                          const BufferryBuffer *buffer,
+                                          const BufferryPart *part,
+                                          const BufferryLiteral *literal,
+                                          BufferryRelease release,
+                                          void *user_data,
+                                          BufferryEvent **done);
+
+// Starts to copy a part to a new buffer of the same shape on the device of `to_manager`, which may be `manager`.
+// It never blocks.
+//
+// Ownership: the caller frees `*copy`.
+// Threads: any.
+BufferryError *bufferry_copy(const BufferryManager *manager,
+                             const BufferryBuffer *buffer,
+                             const BufferryPart *part,
+                             const BufferryManager *to_manager,
+                             BufferryBuffer **copy);
+
+// Starts to copy a part over a part of another buffer. Devices, layouts and kinds of memory may differ. It never
+// blocks. `done` may be null.
+//
+// Ownership: the caller frees `*done`.
+// Threads: exclusive use of `to_buffer`.
+BufferryError *bufferry_copy_into(const BufferryManager *manager,
+                                  const BufferryBuffer *buffer,
+                                  const BufferryPart *part,
+                                  const BufferryManager *to_manager,
+                                  BufferryBuffer *to_buffer,
+                                  const BufferryPart *to_part,
+                                  BufferryEvent **done);
+
+// Plans transfers between host memory of one static shape and buffers of another, which may differ from it in
+// layout alone. If `host_shape` is null, the host has the device's dimension orders.
+//
+// Ownership: the caller frees `*prepared`.
+// Threads: any.
+BufferryError *bufferry_prepare(const BufferryManager *manager,
+                                const BufferryShape *host_shape,
+                                const BufferryShape *device_shape,
+                                BufferryPrepared **prepared);
+
+// Starts to overwrite a buffer of the prepared shape, and is done with the host memory when it returns.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `buffer`.
+BufferryError *bufferry_prepared_to_device(const BufferryPrepared *prepared,
+                                           const void *const *leaves,
+                                           BufferryBuffer *buffer);
+
+// Downloads a buffer of the prepared shape. With a null `done` it waits for the data, and otherwise never blocks.
+//
+// Ownership: the host memory is the transfer's until `*done` has an outcome; the array of pointers is only
+// borrowed. The caller frees `*done`.
+// Threads: any.
+BufferryError *bufferry_prepared_from_device(const BufferryPrepared *prepared,
+                                             const BufferryBuffer *buffer,
+                                             void *const *leaves,
+                                             BufferryEvent **done);
+
+// Frees a plan. Its transfers go on.
+//
+// Ownership: takes `prepared`.
+// Threads: exclusive use of `prepared`.
+void bufferry_prepared_free(BufferryPrepared *prepared);
+
+// Begins a launch on a stream of the manager's device.
+//
+// Ownership: the caller frees `*launch`, also after it has ended.
+// Threads: any.
+BufferryError *bufferry_launch_begin(const BufferryManager *manager,
+                                     const BufferryStream *stream,
+                                     BufferryLaunch **launch);
+
+// Adds an input: the stream waits for its data, and nothing overwrites or reuses it before the kernel is done.
+// `operand`, which may be null, gets its number.
+//
+// Ownership: borrows; `buffer` may be freed at once.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_read(BufferryLaunch *launch,
+                                    const BufferryBuffer *buffer,
+                                    const BufferryPart *part,
+                                    size_t *operand);
+
+// Adds an output of exactly this shape, in new memory. `operand`, which may be null, gets its number.
+//
+// Ownership: the launch has the output until `bufferry_launch_take_output`.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_output(BufferryLaunch *launch, const BufferryShape *shape, size_t *operand);
+
+// Adds an output that takes over a subtree's memory and contents, once its readers are done. `operand`, which
+// may be null, gets its number.
+//
+// Ownership: the leaves are taken out of `buffer`, which the caller still frees.
+// Threads: exclusive use of `launch` and `buffer`.
+BufferryError *bufferry_launch_donate(BufferryLaunch *launch,
+                                      BufferryBuffer *buffer,
+                                      const BufferryPart *part,
+                                      size_t *operand);
+
+// Where each of an operand's `count` leaves starts. One with no bytes is at 0.
+//
+// Ownership: the addresses are for this launch's kernel alone.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_addresses(BufferryLaunch *launch, size_t operand, uint64_t *addresses, size_t count);
+
+// The address from which compiled code walks an operand: an array's own, or a tuple's index table, which holds
+// one 64-bit address for each element. A buffer's tables are written on first use, and the stream waits for them.
+//
+// Ownership: the address is for this launch's kernel alone.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_root_address(BufferryLaunch *launch, size_t operand, uint64_t *address);
+
+// Hands out an output, once. Before the launch ends, its consumers park until then. After a cancellation, it
+// gives a donated input back as it was.
+//
+// Ownership: the caller frees `*buffer`.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_take_output(BufferryLaunch *launch, size_t operand, BufferryBuffer **buffer);
+
+// Ends the launch, and records the event that defines its outputs. The work enqueued on the stream meanwhile must
+// write every byte of each new output, read only operands, and write only outputs.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_commit(BufferryLaunch *launch);
+
+// Ends a launch whose kernel could not be run. Whatever reads its outputs gets `BUFFERRY_PRODUCER_FAILED`, with
+// this message.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_fail(BufferryLaunch *launch, const char *message);
+
+// Ends a launch that has enqueued nothing. Its donated inputs can then be taken, and swapped back into place.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_cancel(BufferryLaunch *launch);
+
+// Frees a launch, and the outputs that were not taken. If it has not ended, its outputs fail.
+//
+// Ownership: takes `launch`.
+// Threads: exclusive use of `launch`.
+void bufferry_launch_free(BufferryLaunch *launch);
+
+// A buffer over the caller's memory, which holds a value of exactly this shape: now, or if `ready` is not null,
+// once the work now on that stream is done. `addresses` has one entry for each of the `count` leaves, in the kind of
+// memory that its layout names. That of a leaf with no bytes is ignored. `release` may be null.
+//
+// Ownership: the memory is the library's until `release`, which follows the last handle on it and all work.
+// The caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_import(const BufferryManager *manager,
+                               const BufferryShape *shape,
+                               const uint64_t *addresses,
+                               size_t count,
+                               const BufferryStream *ready,
+                               BufferryRelease release,
+                               void *user_data,
+                               BufferryBuffer **buffer);
+
+// Pins writable host memory where it is, so that transfers with a release callback need no staging for it.
+// `release` may be null.
+//
+// Ownership: the memory stays allocated until `release`, which follows the freeing of `*pin` and the last copy.
+// Threads: any.
+BufferryError *bufferry_pin(const BufferryDevice *device,
+                            void *data,
+                            size_t size,
+                            BufferryRelease release,
+                            void *user_data,
+                            BufferryPin **pin);
+
+// Unpins the memory in the background, once no copy uses it.
+//
+// Ownership: takes `pin`.
+// Threads: exclusive use of `pin`.
+void bufferry_pin_free(BufferryPin *pin);
+
+// Lends where each of a part's `count` leaves starts, to be read. It does not wait: the data is there when the
+// part's `bufferry_buffer_event` says so.
+//
+// Ownership: the addresses are valid until the caller frees `*hold`, even if `buffer` goes first.
+// Threads: any.
+BufferryError *bufferry_export(const BufferryBuffer *buffer,
+                               const BufferryPart *part,
+                               uint64_t *addresses,
+                               size_t count,
+                               BufferryExport **hold);
+
+// Makes the hold outlast the work that is now on `stream`, so that it can be freed without waiting for that.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `hold`.
+BufferryError *bufferry_export_note_use(BufferryExport *hold, const BufferryStream *stream);
+
+// Says that the outside reads are over, but for those that were noted.
+//
+// Ownership: takes `hold`.
+// Threads: exclusive use of `hold`.
+void bufferry_export_free(BufferryExport *hold);
+
+// A buffer over a DLPack 1.x tensor, or a copy of it. A shared read-only tensor gives a frozen buffer. A copy has
+// read the tensor when this returns.
+//
+// `stream` is the one that the producer was told of: the data is there once the work now on it is done. If it is
+// null, the data is there already.
+//
+// Ownership: takes `tensor`, also on failure, and calls its deleter once, as it would a release callback.
+// The caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_dlpack_import(const BufferryManager *manager,
+                                      struct DLManagedTensorVersioned *tensor,
+                                      BufferryDLPackFlags flags,
+                                      const BufferryStream *stream,
+                                      BufferryBuffer **buffer);
+
+// As `bufferry_dlpack_import`, for the struct that has no version. It cannot say that it is read-only; if it is,
+// call `bufferry_buffer_freeze`.
+//
+// Ownership: takes `tensor`, also on failure. The caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_dlpack_import_legacy(const BufferryManager *manager,
+                                             struct DLManagedTensor *tensor,
+                                             BufferryDLPackFlags flags,
+                                             const BufferryStream *stream,
+                                             BufferryBuffer **buffer);
+
+// A DLPack 1.1 tensor of a part that is one static array. A shared one is marked read-only, and is a hold as
+// `bufferry_export` gives. A copy is marked as one, and is the consumer's to write.
+//
+// `stream` is the consumer's. It is made to wait for the data, and the memory outlasts the work that is on it
+// when the deleter runs. If it is null, the call blocks until the data is there.
+//
+// Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
+// Threads: any.
+BufferryError *bufferry_dlpack_export(const BufferryManager *manager,
+                                      const BufferryBuffer *buffer,
+                                      const BufferryPart *part,
+                                      BufferryDLPackFlags flags,
+                                      const BufferryStream *stream,
+                                      struct DLManagedTensorVersioned **tensor);
+
+// As `bufferry_dlpack_export`, for the struct that has no version. It cannot say that shared memory is read-only,
+// which it still is. A frozen leaf is therefore never shared.
+//
+// Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
+// Threads: any.
+BufferryError *bufferry_dlpack_export_legacy(const BufferryManager *manager,
+                                             const BufferryBuffer *buffer,
+                                             const BufferryPart *part,
+                                             BufferryDLPackFlags flags,
+                                             const BufferryStream *stream,
+                                             struct DLManagedTensor **tensor);
+
+// Waits for room in the manager's infeed, and starts an upload as `bufferry_to_device` does. Here and in the other
+// calls on a feed, a timeout leaves the queue as it was.
+//
+// Ownership: the host memory stays unchanged until `release`, if there is one.
+// Threads: any.
+BufferryError *bufferry_infeed_push(const BufferryManager *manager,
+                                    const BufferryLiteral *literal,
+                                    BufferryRelease release,
+                                    void *user_data,
+                                    int64_t timeout_ns);
+
+// Waits for the infeed's oldest value. Its upload may still be running.
+//
+// Ownership: the caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_infeed_pop(const BufferryManager *manager, int64_t timeout_ns, BufferryBuffer **buffer);
+
+// Refuses further values with `BUFFERRY_CLOSED`, which a pop too gives once it has taken the rest.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_infeed_close(const BufferryManager *manager);
+
+// Waits for room in the manager's outfeed, and starts to download a part, whose data need not be there yet.
+//
+// Ownership: borrows; `buffer` may be freed at once.
+// Threads: any.
+BufferryError *bufferry_outfeed_push(const BufferryManager *manager,
+                                     const BufferryBuffer *buffer,
+                                     const BufferryPart *part,
+                                     int64_t timeout_ns);
+
+// Waits for the outfeed's oldest value, and gives it or its producer's failure.
+//
+// Ownership: the caller frees `*owned`.
+// Threads: any.
+BufferryError *bufferry_outfeed_pop(const BufferryManager *manager, int64_t timeout_ns, BufferryOwnedLiteral **owned);
+
+// As `bufferry_infeed_close`, for the outfeed.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_outfeed_close(const BufferryManager *manager);
+
+// Fills `traffic` with what one operation has sent by one route. A copy counts with its source's manager.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_manager_traffic(const BufferryManager *manager,
+                                        BufferryOperation operation,
+                                        BufferryRoute route,
+                                        BufferryTraffic *traffic);
+
+// Fills `stats`.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_manager_stats(const BufferryManager *manager, BufferryStats *stats);
+
+// Fills `stats` for one of the device's pools.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_device_memory_stats(const BufferryDevice *device,
+                                            BufferryMemoryKind kind,
+                                            BufferryMemoryStats *stats);
+
+// Writes the statistics, and what each unfinished transfer waits for, as `bufferry_shape_print` writes. Print it
+// when a program seems stuck.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_manager_print(const BufferryManager *manager, char *text, size_t capacity, size_t *length);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* BUFFERRY_H */

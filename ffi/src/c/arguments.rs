@@ -1,0 +1,185 @@
+//! Checks what C passes, as far as anything can.
+
+use std::ffi::{CStr, c_char};
+use std::fmt::Display;
+use std::slice;
+use std::time::{Duration, Instant};
+
+use super::error::{BUFFERRY_UNSUPPORTED, Failure, Result};
+
+/// No version of a struct will be larger, so such a `struct_size` was never set.
+const LARGEST_STRUCT: usize = 4096;
+
+#[inline]
+pub(super) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
+    argument.ok_or_else(|| null(name))
+}
+
+#[cold]
+pub(super) fn null(name: impl Display) -> Failure {
+    Failure::invalid(format_args!("`{name}` is null"))
+}
+
+#[cold]
+pub(super) fn unknown(name: &str, value: impl Display, kind: &str) -> Failure {
+    Failure::invalid(format_args!("`{name}` is {value}, which is no {kind}"))
+}
+
+#[inline]
+pub(super) fn check_array<T>(start: *const T, len: usize, name: impl Display) -> Result<()> {
+    let size = len.checked_mul(size_of::<T>()).filter(|&size| size <= isize::MAX as usize);
+    if start.is_null() {
+        Err(null(name))
+    } else if !start.is_aligned() {
+        Err(Failure::invalid(format_args!("`{name}` is not aligned to {}", align_of::<T>())))
+    } else if size.and_then(|size| start.addr().checked_add(size)).is_none() {
+        Err(Failure::invalid(format_args!("`{name}` cannot be {len} elements long")))
+    } else {
+        Ok(())
+    }
+}
+
+/// # Safety
+/// Unless it is null, `start` points to `len` values that nothing writes during `'a`.
+#[inline]
+pub(super) unsafe fn array<'a, T>(
+    start: *const T,
+    len: usize,
+    name: impl Display,
+) -> Result<&'a [T]> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    check_array(start, len, name)?;
+    // SAFETY: the check and the caller's promise.
+    Ok(unsafe { slice::from_raw_parts(start, len) })
+}
+
+/// # Safety
+/// Unless it is null, `start` points to `len` values that nothing else uses during `'a`.
+#[inline]
+pub(super) unsafe fn array_mut<'a, T>(
+    start: *mut T,
+    len: usize,
+    name: impl Display,
+) -> Result<&'a mut [T]> {
+    if len == 0 {
+        return Ok(&mut []);
+    }
+    check_array(start, len, name)?;
+    // SAFETY: the check and the caller's promise.
+    Ok(unsafe { slice::from_raw_parts_mut(start, len) })
+}
+
+/// # Safety
+/// Unless it is null, `start` is terminated text that lasts for `'a`.
+pub(super) unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a str> {
+    check_array(start, 1, name)?;
+    // SAFETY: the caller's promise.
+    let text = unsafe { CStr::from_ptr(start) }.to_str();
+    text.map_err(|error| Failure::invalid(format_args!("`{name}` is not UTF-8: {error}")))
+}
+
+/// Writes as `snprintf` does, but never cuts a character in two.
+///
+/// # Safety
+/// `text` has room for `capacity` bytes.
+pub(super) unsafe fn write_text(
+    value: impl Display,
+    text: *mut c_char,
+    capacity: usize,
+    length: Option<&mut usize>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let (room, value) =
+        (unsafe { array_mut(text.cast::<u8>(), capacity, "text") }?, value.to_string());
+    if let Some(most) = capacity.checked_sub(1) {
+        let len = value.floor_char_boundary(most);
+        room[..len].copy_from_slice(&value.as_bytes()[..len]);
+        room[len] = 0;
+    }
+    if let Some(length) = length {
+        *length = value.len();
+    }
+    Ok(())
+}
+
+/// A struct of the header that starts with its `struct_size`.
+///
+/// # Safety
+/// It is `repr(C)`, its first field is that `usize`, it has no padding, and any bytes are a value of it.
+pub(super) unsafe trait Versioned: Copy {
+    /// What the caller says that its struct's size is.
+    ///
+    /// # Safety
+    /// Unless it is null, `pointer` points to a `usize`.
+    #[inline]
+    unsafe fn size_at(pointer: *const Self, name: impl Display + Copy) -> Result<usize> {
+        check_array(pointer, 1, name)?;
+        // SAFETY: the check and the caller's promise.
+        let (size, least) = (unsafe { pointer.cast::<usize>().read() }, size_of::<Self>());
+        if (least..=LARGEST_STRUCT).contains(&size) {
+            return Ok(size);
+        }
+        Err(Failure::invalid(format_args!(
+            "the struct_size of `{name}` is {size}; set it to the struct's sizeof, which is {least} in this version"
+        )))
+    }
+
+    /// Reads the fields that this version knows. Any later ones must be zero.
+    ///
+    /// # Safety
+    /// Unless it is null, `pointer` points to as many bytes as its `struct_size` says.
+    #[inline]
+    unsafe fn read(pointer: *const Self, name: impl Display + Copy) -> Result<Self> {
+        // SAFETY: the caller's promise, and the size has been checked before it is used.
+        let (known, newer) = unsafe {
+            let newer = Self::size_at(pointer, name)? - size_of::<Self>();
+            (pointer.read(), slice::from_raw_parts(pointer.add(1).cast::<u8>(), newer))
+        };
+        if newer.iter().any(|&byte| byte != 0) {
+            let message = format_args!("`{name}` sets a field that is newer than this library");
+            return Err(Failure::new(BUFFERRY_UNSUPPORTED, message));
+        }
+        Ok(known)
+    }
+
+    /// [`read`](Self::read), where null stands for all zeros.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline]
+    unsafe fn read_or_default(pointer: *const Self, name: &str) -> Result<Self> {
+        // SAFETY: zeros are a value, and the caller vouches for the pointer.
+        unsafe {
+            if pointer.is_null() { Ok(std::mem::zeroed()) } else { Self::read(pointer, name) }
+        }
+    }
+
+    /// Fills the fields that this version knows, and sets `struct_size` to their size.
+    ///
+    /// # Safety
+    /// As [`read`](Self::read), and the bytes are writable.
+    unsafe fn write(self, pointer: *mut Self, name: &str) -> Result<()> {
+        // SAFETY: the caller's promise, and the check that there is room.
+        unsafe {
+            Self::size_at(pointer, name)?;
+            pointer.write(self);
+            pointer.cast::<usize>().write(size_of::<Self>());
+        }
+        Ok(())
+    }
+}
+
+/// `None` for a negative timeout, and for one that ends beyond what the clock can tell.
+pub(super) fn deadline(timeout_ns: i64) -> Option<Instant> {
+    Instant::now().checked_add(Duration::from_nanos(timeout_ns.try_into().ok()?))
+}
+
+/// Applies each setting that is not zero.
+pub(super) fn apply<T, const N: usize>(options: T, settings: [Setting<T>; N]) -> T {
+    let chosen = settings.into_iter().filter(|&(value, _)| value != 0);
+    chosen.fold(options, |options, (value, set)| set(options, value))
+}
+
+type Setting<T> = (usize, fn(T, usize) -> T);

@@ -1,0 +1,257 @@
+//! Buffers, and parts of them.
+
+use std::ops::Range;
+
+use bufferry::{BufferView, BufferViewMut, Error, Shape, ShapedBuffer};
+
+use super::arguments::{Versioned, array, null, required};
+use super::error::{Failure, Result, call, create, free};
+use super::{BufferryError, BufferryEvent, BufferryManager, BufferryShape};
+
+/// A tree of arrays on a device, with a definition event on each leaf.
+#[derive(Debug)]
+pub struct BufferryBuffer(pub ShapedBuffer);
+
+/// A subtree of a buffer, or some bytes of one leaf. A null part is the whole buffer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferryPart {
+    /// `sizeof` this struct.
+    pub struct_size: usize,
+    /// The tuple positions that lead to the subtree.
+    pub index: *const usize,
+    /// How many there are.
+    pub depth: usize,
+    /// Null, or a start and an end among an array's bytes on the device. The part is then a `u8` array.
+    pub byte_range: *const usize,
+}
+
+// SAFETY: it is all words.
+unsafe impl Versioned for BufferryPart {}
+
+impl BufferryPart {
+    /// # Safety
+    /// `part` follows the header's rules, and lasts for `'a`.
+    pub(super) unsafe fn fields<'a>(
+        part: *const Self,
+    ) -> Result<(&'a [usize], Option<Range<usize>>)> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Self { index, depth, byte_range, .. } = Self::read_or_default(part, "part")?;
+            let ends = (!byte_range.is_null()).then(|| array(byte_range, 2, "part.byte_range"));
+            Ok((array(index, depth, "part.index")?, ends.transpose()?.map(|ends| ends[0]..ends[1])))
+        }
+    }
+}
+
+/// # Safety
+/// `part` follows the header's rules.
+#[inline]
+pub(super) unsafe fn view(
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+) -> Result<BufferView<'_>> {
+    let buffer = &required(buffer, "buffer")?.0;
+    if part.is_null() {
+        return Ok(buffer.into());
+    }
+    // SAFETY: the caller's promise.
+    let (index, range) = unsafe { BufferryPart::fields(part) }?;
+    Ok(range.into_iter().try_fold(buffer.view(index)?, |view, range| view.bytes(range))?)
+}
+
+/// # Safety
+/// `part` follows the header's rules.
+#[inline]
+pub(super) unsafe fn view_mut(
+    buffer: Option<&mut BufferryBuffer>,
+    part: *const BufferryPart,
+) -> Result<BufferViewMut<'_>> {
+    let buffer = &mut required(buffer, "buffer")?.0;
+    if part.is_null() {
+        return Ok(buffer.into());
+    }
+    // SAFETY: the caller's promise.
+    let (index, range) = unsafe { BufferryPart::fields(part) }?;
+    Ok(range.into_iter().try_fold(buffer.view_mut(index)?, BufferViewMut::bytes)?)
+}
+
+/// Two arguments that Rust must never see as references to one buffer.
+pub(super) fn check_distinct(
+    first: *const BufferryBuffer,
+    second: *const BufferryBuffer,
+) -> Result<()> {
+    if first == second && !first.is_null() {
+        return Err(Failure::invalid(
+            "the two buffers are the same; take one part out of it first",
+        ));
+    }
+    Ok(())
+}
+
+/// A buffer of exactly this shape and these layouts. Its leaves cannot be read until something writes them.
+///
+/// Ownership: the caller frees `*buffer`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_buffer_allocate(
+    manager: Option<&BufferryManager>,
+    shape: Option<&BufferryShape>,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    create(buffer, "buffer", || {
+        Ok(BufferryBuffer(required(manager, "manager")?.0.allocate(&required(shape, "shape")?.0)?))
+    })
+}
+
+/// The shape of a part, with the layouts that the device holds it in.
+///
+/// Ownership: the caller frees `*shape`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_shape(
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    shape: Option<&mut *mut BufferryShape>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    create(shape, "shape", || Ok(BufferryShape(unsafe { view(buffer, part) }?.shape().clone())))
+}
+
+/// Waits for the sizes of a part's dynamic leaves, and gives the static shape that they make.
+///
+/// Ownership: the caller frees `*shape`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_current_shape(
+    manager: Option<&BufferryManager>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    shape: Option<&mut *mut BufferryShape>,
+) -> Option<Box<BufferryError>> {
+    create(shape, "shape", || {
+        // SAFETY: the header's rules.
+        let view = unsafe { view(buffer, part) }?;
+        Ok(BufferryShape(required(manager, "manager")?.0.current_shape(view).wait()?))
+    })
+}
+
+/// The event that says when a part holds its data. It has already failed if a leaf cannot be read.
+///
+/// Ownership: the caller frees `*event`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_event(
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    event: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    create(event, "event", || Ok(BufferryEvent(unsafe { view(buffer, part) }?.definition_event())))
+}
+
+/// Moves the subtree at `index` into a buffer of its own, without copying. `buffer` keeps its shape, and refuses
+/// any use of those leaves.
+///
+/// Ownership: the caller frees `*taken`, and still `buffer`.
+/// Threads: exclusive use of `buffer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_take(
+    buffer: Option<&mut BufferryBuffer>,
+    index: *const usize,
+    depth: usize,
+    taken: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    create(taken, "taken", || {
+        // SAFETY: the header's rules.
+        let index = unsafe { array(index, depth, "index") }?;
+        Ok(BufferryBuffer(required(buffer, "buffer")?.0.take(index)?))
+    })
+}
+
+/// Swaps the subtree at `index`, taken or not, with `other`, which has the same shape and layouts.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `buffer` and `other`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_swap(
+    buffer: *mut BufferryBuffer,
+    index: *const usize,
+    depth: usize,
+    other: *mut BufferryBuffer,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        check_distinct(buffer, other)?;
+        // SAFETY: the header's rules, and the two differ.
+        let (buffer, index, other) =
+            unsafe { (buffer.as_mut(), array(index, depth, "index")?, other.as_mut()) };
+        Ok(required(buffer, "buffer")?.0.swap(index, &mut required(other, "other")?.0)?)
+    })
+}
+
+/// Moves the leaves of `count` buffers into one tuple, without copying.
+///
+/// Ownership: the caller frees `*tuple`, and still each element, whose leaves are taken.
+/// Threads: exclusive use of the elements.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_tuple(
+    manager: Option<&BufferryManager>,
+    elements: *const *mut BufferryBuffer,
+    count: usize,
+    tuple: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    create(tuple, "tuple", || {
+        let device = required(manager, "manager")?.0.device();
+        // SAFETY: the header's rules.
+        let elements = unsafe { array(elements, count, "elements") }?;
+        // A buffer may be listed twice, so no two of these references ever exist together.
+        let element = |position: usize| {
+            // SAFETY: the header's rules.
+            let element = unsafe { elements[position].as_mut() }.map(|element| &mut element.0);
+            element.ok_or_else(|| null(format_args!("elements[{position}]")))
+        };
+
+        let shapes = (0..count).map(|position| match element(position)? {
+            element if element.device() == device => Ok(element.shape().clone()),
+            element => {
+                let (found, expected) = (format!("{:#}", element.device()), format!("{device:#}"));
+                Err(Error::WrongDevice { what: "buffer", found, expected }.into())
+            }
+        });
+        Shape::tuple(shapes.collect::<Result<Vec<_>>>()?)?;
+
+        let mut taken = Vec::with_capacity(count);
+        for position in 0..count {
+            match element(position)?.take([]) {
+                Ok(leaves) => taken.push(leaves),
+                Err(error) => {
+                    for (position, leaves) in taken.iter_mut().enumerate() {
+                        element(position)?.swap([], leaves)?;
+                    }
+                    return Err(error.into());
+                }
+            }
+        }
+        Ok(BufferryBuffer(ShapedBuffer::tuple(device, taken)?))
+    })
+}
+
+/// Makes every leaf read-only for good: an overwrite or a donation is refused.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `buffer`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_buffer_freeze(
+    buffer: Option<&mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    call(|| required(buffer, "buffer").map(|buffer| buffer.0.freeze()))
+}
+
+/// Frees a buffer without waiting. Its memory is reused once the work that touches it has stopped.
+///
+/// Ownership: takes `buffer`.
+/// Threads: exclusive use of `buffer`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_buffer_free(buffer: Option<Box<BufferryBuffer>>) {
+    free(buffer);
+}

@@ -1,0 +1,166 @@
+//! DLPack exchange, versioned and legacy.
+
+use std::ptr::{self, NonNull};
+
+use super::arguments::{required, unknown};
+use super::buffer::view;
+use super::error::{Failure, Result, call, create};
+use super::{
+    BUFFERRY_UNSUPPORTED, BufferryBuffer, BufferryError, BufferryManager, BufferryPart,
+    BufferryStream,
+};
+use crate::dlpack::{
+    self, Copying, DLManagedTensor, DLManagedTensorVersioned, Managed, Refusal, Terms,
+};
+
+/// How a tensor is exchanged. With no flag, memory is shared where the layout allows, and otherwise copied within
+/// the same kind of memory.
+pub type BufferryDLPackFlags = u32;
+/// Refuse what would need a copy, and say why.
+pub const BUFFERRY_DLPACK_MUST_SHARE: BufferryDLPackFlags = 1;
+/// Copy even what could be shared.
+pub const BUFFERRY_DLPACK_MUST_COPY: BufferryDLPackFlags = 2;
+/// The result must be in the device's own memory.
+pub const BUFFERRY_DLPACK_ON_DEVICE: BufferryDLPackFlags = 4;
+/// The result must be in ordinary host memory, as a host device's is.
+pub const BUFFERRY_DLPACK_ON_CPU: BufferryDLPackFlags = 8;
+
+fn terms(flags: BufferryDLPackFlags, stream: Option<&BufferryStream>) -> Result<Terms<'_>> {
+    let invalid = || unknown("flags", flags, "valid combination of BufferryDLPackFlags");
+    let copying_flags = BUFFERRY_DLPACK_MUST_SHARE | BUFFERRY_DLPACK_MUST_COPY;
+    let copying = match flags & copying_flags {
+        0 => Copying::IfNeeded,
+        BUFFERRY_DLPACK_MUST_SHARE => Copying::Never,
+        BUFFERRY_DLPACK_MUST_COPY => Copying::Always,
+        _ => return Err(invalid()),
+    };
+    let memory = match flags & !copying_flags {
+        0 => None,
+        BUFFERRY_DLPACK_ON_DEVICE => Some(bufferry::MemoryKind::Device),
+        BUFFERRY_DLPACK_ON_CPU => Some(bufferry::MemoryKind::UnpinnedHost),
+        _ => return Err(invalid()),
+    };
+    Ok(Terms { copying, memory, stream: stream.map(|stream| &stream.0) })
+}
+
+fn failure(refusal: Refusal) -> Failure {
+    match refusal {
+        Refusal::Unsupported(message) => Failure::new(BUFFERRY_UNSUPPORTED, message),
+        Refusal::Malformed(message) => Failure::invalid(message),
+        Refusal::Transfer(error) => error.into(),
+    }
+}
+
+/// # Safety
+/// `tensor` is null, or a live tensor that is ours from now on.
+unsafe fn import<T: Managed>(
+    manager: Option<&BufferryManager>,
+    tensor: *mut T,
+    flags: BufferryDLPackFlags,
+    stream: Option<&BufferryStream>,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the caller's promise.
+    let tensor = NonNull::new(tensor).map(|tensor| unsafe { dlpack::Foreign::new(tensor) });
+    create(buffer, "buffer", move || {
+        let (manager, tensor) = (&required(manager, "manager")?.0, required(tensor, "tensor")?);
+        dlpack::import(manager, tensor, terms(flags, stream)?).map(BufferryBuffer).map_err(failure)
+    })
+}
+
+/// # Safety
+/// `part` follows the header's rules.
+unsafe fn export<T: Managed>(
+    manager: Option<&BufferryManager>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    flags: BufferryDLPackFlags,
+    stream: Option<&BufferryStream>,
+    tensor: Option<&mut *mut T>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let tensor = required(tensor, "tensor")?;
+        *tensor = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        let (view, manager) = (unsafe { view(buffer, part) }?, &required(manager, "manager")?.0);
+        *tensor = dlpack::export(manager, &view, terms(flags, stream)?).map_err(failure)?.as_ptr();
+        Ok(())
+    })
+}
+
+/// A buffer over a DLPack 1.x tensor, or a copy of it. A shared read-only tensor gives a frozen buffer. A copy has
+/// read the tensor when this returns.
+///
+/// `stream` is the one that the producer was told of: the data is there once the work now on it is done. If it is
+/// null, the data is there already.
+///
+/// Ownership: takes `tensor`, also on failure, and calls its deleter once, as it would a release callback.
+/// The caller frees `*buffer`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_dlpack_import(
+    manager: Option<&BufferryManager>,
+    tensor: *mut DLManagedTensorVersioned,
+    flags: BufferryDLPackFlags,
+    stream: Option<&BufferryStream>,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    unsafe { import(manager, tensor, flags, stream, buffer) }
+}
+
+/// As `bufferry_dlpack_import`, for the struct that has no version. It cannot say that it is read-only; if it is,
+/// call `bufferry_buffer_freeze`.
+///
+/// Ownership: takes `tensor`, also on failure. The caller frees `*buffer`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_dlpack_import_legacy(
+    manager: Option<&BufferryManager>,
+    tensor: *mut DLManagedTensor,
+    flags: BufferryDLPackFlags,
+    stream: Option<&BufferryStream>,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    unsafe { import(manager, tensor, flags, stream, buffer) }
+}
+
+/// A DLPack 1.1 tensor of a part that is one static array. A shared one is marked read-only, and is a hold as
+/// `bufferry_export` gives. A copy is marked as one, and is the consumer's to write.
+///
+/// `stream` is the consumer's. It is made to wait for the data, and the memory outlasts the work that is on it
+/// when the deleter runs. If it is null, the call blocks until the data is there.
+///
+/// Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_dlpack_export(
+    manager: Option<&BufferryManager>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    flags: BufferryDLPackFlags,
+    stream: Option<&BufferryStream>,
+    tensor: Option<&mut *mut DLManagedTensorVersioned>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    unsafe { export(manager, buffer, part, flags, stream, tensor) }
+}
+
+/// As `bufferry_dlpack_export`, for the struct that has no version. It cannot say that shared memory is read-only,
+/// which it still is. A frozen leaf is therefore never shared.
+///
+/// Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_dlpack_export_legacy(
+    manager: Option<&BufferryManager>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    flags: BufferryDLPackFlags,
+    stream: Option<&BufferryStream>,
+    tensor: Option<&mut *mut DLManagedTensor>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    unsafe { export(manager, buffer, part, flags, stream, tensor) }
+}

@@ -1,0 +1,198 @@
+//! Errors, and the guard that keeps a panic from crossing into C.
+
+use std::any::Any;
+use std::ffi::{CString, c_char};
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+use bufferry::{DeviceError, Error, FaultKind, LiteralError};
+
+use super::arguments::required;
+
+/// What kind of failure an error is. Later versions may add codes.
+pub type BufferryCode = i32;
+/// The code of a null error.
+pub const BUFFERRY_OK: BufferryCode = 0;
+/// The arguments are wrong, alone or together.
+pub const BUFFERRY_INVALID_ARGUMENT: BufferryCode = 1;
+/// The request is valid, but this library, or DLPack, cannot express it.
+pub const BUFFERRY_UNSUPPORTED: BufferryCode = 2;
+/// The platform or the device cannot be used on this machine.
+pub const BUFFERRY_UNAVAILABLE: BufferryCode = 3;
+/// A pool is full. A smaller request may succeed.
+pub const BUFFERRY_OUT_OF_MEMORY: BufferryCode = 4;
+/// A leaf is unwritten, taken, exported or read-only, a launch has ended, or a stream is capturing a graph.
+pub const BUFFERRY_INVALID_STATE: BufferryCode = 5;
+/// A stream cannot wait for the work yet. See `bufferry_event_wait_recorded`.
+pub const BUFFERRY_NOT_RECORDED: BufferryCode = 6;
+/// The time ran out. The work goes on.
+pub const BUFFERRY_TIMED_OUT: BufferryCode = 7;
+/// The feed is closed, or the manager has been shut down.
+pub const BUFFERRY_CLOSED: BufferryCode = 8;
+/// A callback tried to block on work that may need a later callback.
+pub const BUFFERRY_WOULD_DEADLOCK: BufferryCode = 9;
+/// The launch that was to write the data failed, or was freed before it ended.
+pub const BUFFERRY_PRODUCER_FAILED: BufferryCode = 10;
+/// One operation failed on the device, which goes on working.
+pub const BUFFERRY_DEVICE_FAILED: BufferryCode = 11;
+/// The device is unusable.
+pub const BUFFERRY_DEVICE_LOST: BufferryCode = 12;
+/// The device belongs to the process that this one was forked from.
+pub const BUFFERRY_FORKED: BufferryCode = 13;
+/// A bug in the library.
+pub const BUFFERRY_INTERNAL: BufferryCode = 14;
+
+/// A code and a message.
+#[derive(Debug)]
+pub struct BufferryError {
+    code: BufferryCode,
+    message: CString,
+}
+
+/// The code of `error`, or `BUFFERRY_OK` if that is null.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_error_code(error: Option<&BufferryError>) -> BufferryCode {
+    error.map_or(BUFFERRY_OK, |error| error.code)
+}
+
+/// The message of `error`, which is empty if that is null.
+///
+/// Ownership: the text lives as long as `error`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_error_message(error: Option<&BufferryError>) -> *const c_char {
+    error.map_or(c"", |error| &error.message).as_ptr()
+}
+
+/// Frees an error.
+///
+/// Ownership: takes `error`.
+/// Threads: exclusive use of `error`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_error_free(error: Option<Box<BufferryError>>) {
+    free(error);
+}
+
+/// An error on its way out.
+#[derive(Debug)]
+pub(super) struct Failure(Box<BufferryError>);
+
+pub(super) type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    #[cold]
+    pub fn new(code: BufferryCode, message: impl Display) -> Self {
+        let message = CString::new(message.to_string().replace('\0', "\\0")).unwrap_or_default();
+        Self(Box::new(BufferryError { code, message }))
+    }
+
+    #[cold]
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(BUFFERRY_INVALID_ARGUMENT, message)
+    }
+
+    #[cold]
+    fn of_panic(payload: Box<dyn Any + Send>) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        let failure = Self::new(BUFFERRY_INTERNAL, format_args!("bufferry panicked: {text}"));
+        if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
+            std::mem::forget(second);
+        }
+        failure
+    }
+}
+
+impl<E> From<E> for Failure
+where
+    Error: From<E>,
+{
+    #[cold]
+    fn from(error: E) -> Self {
+        let error = Error::from(error);
+        Self::new(code_of(&error), error)
+    }
+}
+
+fn code_of(error: &Error) -> BufferryCode {
+    match error {
+        Error::Allocation { cause, .. }
+        | Error::Copy { cause, .. }
+        | Error::Kernel { cause }
+        | Error::Device(cause) => code_of_device(cause),
+        Error::Literal(LiteralError::OutOfMemory { .. }) => BUFFERRY_OUT_OF_MEMORY,
+        Error::Undefined { .. }
+        | Error::Taken { .. }
+        | Error::Exported { .. }
+        | Error::ReadOnly { .. } => BUFFERRY_INVALID_STATE,
+        Error::NotCopyable { .. } | Error::Relayout { .. } => BUFFERRY_UNSUPPORTED,
+        Error::NotRecorded { .. } => BUFFERRY_NOT_RECORDED,
+        Error::TimedOut => BUFFERRY_TIMED_OUT,
+        Error::Closed | Error::ShutDown => BUFFERRY_CLOSED,
+        Error::WouldDeadlock => BUFFERRY_WOULD_DEADLOCK,
+        Error::Producer(_) | Error::Abandoned => BUFFERRY_PRODUCER_FAILED,
+        _ => BUFFERRY_INVALID_ARGUMENT,
+    }
+}
+
+fn code_of_device(error: &DeviceError) -> BufferryCode {
+    match error {
+        DeviceError::Unavailable { .. } => BUFFERRY_UNAVAILABLE,
+        DeviceError::OutOfMemory(_) => BUFFERRY_OUT_OF_MEMORY,
+        DeviceError::Capturing
+        | DeviceError::AlreadyPinned { .. }
+        | DeviceError::StreamsExhausted { .. } => BUFFERRY_INVALID_STATE,
+        DeviceError::Forked => BUFFERRY_FORKED,
+        DeviceError::Fault(fault) => match fault.kind() {
+            FaultKind::Lost => BUFFERRY_DEVICE_LOST,
+            FaultKind::OutOfMemory => BUFFERRY_OUT_OF_MEMORY,
+            _ => BUFFERRY_DEVICE_FAILED,
+        },
+        _ => BUFFERRY_INVALID_ARGUMENT,
+    }
+}
+
+/// Runs the body of a C function.
+#[inline]
+pub(super) fn call(body: impl FnOnce() -> Result<()>) -> Option<Box<BufferryError>> {
+    let outcome = catch_unwind(AssertUnwindSafe(body));
+    outcome.unwrap_or_else(|payload| Err(Failure::of_panic(payload))).err().map(|failure| failure.0)
+}
+
+/// Runs the body of a C function that makes a handle for the argument `name`, which is null after a failure.
+#[inline]
+pub(super) fn create<T>(
+    out: Option<&mut *mut T>,
+    name: &str,
+    make: impl FnOnce() -> Result<T>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let out = required(out, name)?;
+        *out = ptr::null_mut();
+        *out = Box::into_raw(Box::new(make()?));
+        Ok(())
+    })
+}
+
+/// [`create`], for a handle that the caller need not ask for.
+#[inline]
+pub(super) fn create_if_wanted<T>(
+    out: Option<&mut *mut T>,
+    make: impl FnOnce() -> Result<T>,
+) -> Option<Box<BufferryError>> {
+    match out {
+        Some(_) => create(out, "", make),
+        None => call(|| make().map(drop)),
+    }
+}
+
+pub(super) fn free<T>(handle: Option<Box<T>>) {
+    call(|| {
+        drop(handle);
+        Ok(())
+    });
+}

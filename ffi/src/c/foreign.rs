@@ -1,0 +1,142 @@
+//! Memory that comes from, or is lent to, code that knows nothing of events.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use bufferry::{Address, Block, Export, LiteralError, ShapedBuffer};
+
+use super::arguments::{array, null, required};
+use super::buffer::view;
+use super::error::{call, create, free};
+use super::launch::write_addresses;
+use super::release::Release;
+use super::{
+    BufferryBuffer, BufferryDevice, BufferryError, BufferryManager, BufferryPart, BufferryRelease,
+    BufferryShape, BufferryStream,
+};
+
+/// Keeps a range of the caller's host memory pinned.
+#[derive(Debug)]
+pub struct BufferryPin(pub Block);
+
+/// A hold on a buffer's memory. While it lasts the memory stays alive, writes to it park, and donation is refused.
+#[derive(Debug)]
+pub struct BufferryExport(pub Export);
+
+/// A buffer over the caller's memory, which holds a value of exactly this shape: now, or if `ready` is not null,
+/// once the work now on that stream is done. `addresses` has one entry for each of the `count` leaves, in the kind of
+/// memory that its layout names. That of a leaf with no bytes is ignored. `release` may be null.
+///
+/// Ownership: the memory is the library's until `release`, which follows the last handle on it and all work.
+/// The caller frees `*buffer`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_import(
+    manager: Option<&BufferryManager>,
+    shape: Option<&BufferryShape>,
+    addresses: *const u64,
+    count: usize,
+    ready: Option<&BufferryStream>,
+    release: BufferryRelease,
+    user_data: *mut c_void,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let release = Arc::new(unsafe { Release::new(release, user_data) });
+    create(buffer, "buffer", move || {
+        let (manager, shape) = (&required(manager, "manager")?.0, &required(shape, "shape")?.0);
+        if count != shape.leaf_count() {
+            return Err(LiteralError::LeafCount { shape: shape.clone(), given: count }.into());
+        }
+        // SAFETY: the header's rules.
+        let addresses = unsafe { array(addresses, count, "addresses") }?;
+        let ready =
+            ready.map(|stream| stream.0.record().map_err(|error| error.cause)).transpose()?;
+        let mut blocks = Vec::new();
+        for (position, (leaf, &address)) in shape.leaves().iter().zip(addresses).enumerate() {
+            let Some((len, kind)) = ShapedBuffer::memory_for(leaf) else { continue };
+            if address == 0 {
+                return Err(null(format_args!("addresses[{position}]")));
+            }
+            // SAFETY: the caller lends the memory until the release.
+            blocks.push(unsafe {
+                manager.device().import_memory(kind, Address(address), len, release.share())
+            }?);
+        }
+        Ok(BufferryBuffer(manager.import(shape, blocks, ready.as_ref())?))
+    })
+}
+
+/// Pins writable host memory where it is, so that transfers with a release callback need no staging for it.
+/// `release` may be null.
+///
+/// Ownership: the memory stays allocated until `release`, which follows the freeing of `*pin` and the last copy.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_pin(
+    device: Option<&BufferryDevice>,
+    data: *mut c_void,
+    size: usize,
+    release: BufferryRelease,
+    user_data: *mut c_void,
+    pin: Option<&mut *mut BufferryPin>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let release = unsafe { Release::new(release, user_data) };
+    create(pin, "pin", move || {
+        let device = &required(device, "device")?.device;
+        // SAFETY: the caller lends the memory until the release.
+        Ok(BufferryPin(unsafe { device.pin(data.cast(), size, release.into_callback()) }?))
+    })
+}
+
+/// Unpins the memory in the background, once no copy uses it.
+///
+/// Ownership: takes `pin`.
+/// Threads: exclusive use of `pin`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_pin_free(pin: Option<Box<BufferryPin>>) {
+    free(pin);
+}
+
+/// Lends where each of a part's `count` leaves starts, to be read. It does not wait: the data is there when the
+/// part's `bufferry_buffer_event` says so.
+///
+/// Ownership: the addresses are valid until the caller frees `*hold`, even if `buffer` goes first.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_export(
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    addresses: *mut u64,
+    count: usize,
+    hold: Option<&mut *mut BufferryExport>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    create(hold, "hold", || unsafe {
+        let export = view(buffer, part)?.export()?;
+        write_addresses(export.shape(), export.addresses(), addresses, count)?;
+        Ok(BufferryExport(export))
+    })
+}
+
+/// Makes the hold outlast the work that is now on `stream`, so that it can be freed without waiting for that.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `hold`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_export_note_use(
+    hold: Option<&mut BufferryExport>,
+    stream: Option<&BufferryStream>,
+) -> Option<Box<BufferryError>> {
+    call(|| Ok(required(hold, "hold")?.0.note_use(&required(stream, "stream")?.0)?))
+}
+
+/// Says that the outside reads are over, but for those that were noted.
+///
+/// Ownership: takes `hold`.
+/// Threads: exclusive use of `hold`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_export_free(hold: Option<Box<BufferryExport>>) {
+    free(hold);
+}

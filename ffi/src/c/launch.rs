@@ -1,0 +1,292 @@
+//! The bracket around a kernel.
+
+use std::ffi::c_char;
+
+use bufferry::{Address, Launch, Operand, Shape, ShapedBuffer};
+
+use super::arguments::{array_mut, required, text};
+use super::buffer::{view, view_mut};
+use super::error::{Failure, Result, call, create, free};
+use super::{
+    BUFFERRY_INVALID_STATE, BufferryBuffer, BufferryError, BufferryManager, BufferryPart,
+    BufferryShape, BufferryStream,
+};
+
+/// Work that a runtime is about to put on its own stream: name the operands, enqueue the kernel, and commit.
+/// Operands are numbered from 0, in the order that they were added.
+#[derive(Debug)]
+pub struct BufferryLaunch {
+    /// `None` once it has ended.
+    open: Option<Launch>,
+    operands: Vec<Slot>,
+}
+
+#[derive(Debug)]
+struct Slot {
+    operand: Operand,
+    role: Role,
+}
+
+#[derive(Debug)]
+enum Role {
+    /// An input, or an output that the caller has or can never have.
+    Nothing,
+    New,
+    Donated,
+    /// What the launch's end gave.
+    Ready(ShapedBuffer),
+}
+
+fn ended() -> Failure {
+    Failure::new(BUFFERRY_INVALID_STATE, "the launch has already ended")
+}
+
+fn slot(operands: &mut [Slot], operand: usize) -> Result<&mut Slot> {
+    let count = operands.len();
+    let missing = || {
+        Failure::invalid(format_args!(
+            "the launch has {count} operands, so none is number {operand}"
+        ))
+    };
+    operands.get_mut(operand).ok_or_else(missing)
+}
+
+fn add(
+    launch: Option<&mut BufferryLaunch>,
+    role: Role,
+    number: Option<&mut usize>,
+    name: impl FnOnce(&mut Launch) -> Result<Operand>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let BufferryLaunch { open, operands } = required(launch, "launch")?;
+        let operand = name(open.as_mut().ok_or_else(ended)?)?;
+        *number.unwrap_or(&mut 0) = operands.len();
+        operands.push(Slot { operand, role });
+        Ok(())
+    })
+}
+
+/// Ends a launch, and gives the buffers that come back to the operands whose role `is_returned`.
+fn end(
+    launch: Option<&mut BufferryLaunch>,
+    is_returned: fn(&Role) -> bool,
+    finish: impl FnOnce(Launch) -> Result<Vec<ShapedBuffer>>,
+) -> Result<()> {
+    let BufferryLaunch { open, operands } = required(launch, "launch")?;
+    let mut buffers = finish(open.take().ok_or_else(ended)?)?.into_iter();
+    for Slot { role, .. } in operands {
+        *role =
+            is_returned(role).then(|| buffers.next()).flatten().map_or(Role::Nothing, Role::Ready);
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `to` has room for `count` addresses.
+pub(super) unsafe fn write_addresses(
+    shape: &Shape,
+    addresses: &[Address],
+    to: *mut u64,
+    count: usize,
+) -> Result<()> {
+    if count != addresses.len() {
+        let (shape, leaves) = (shape.brief(), addresses.len());
+        return Err(Failure::invalid(format_args!(
+            "{shape} has {leaves} leaves, but `count` is {count}"
+        )));
+    }
+    // SAFETY: the caller's promise.
+    let to = unsafe { array_mut(to, count, "addresses") }?;
+    to.iter_mut().zip(addresses).for_each(|(to, address)| *to = address.0);
+    Ok(())
+}
+
+/// Begins a launch on a stream of the manager's device.
+///
+/// Ownership: the caller frees `*launch`, also after it has ended.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_launch_begin(
+    manager: Option<&BufferryManager>,
+    stream: Option<&BufferryStream>,
+    launch: Option<&mut *mut BufferryLaunch>,
+) -> Option<Box<BufferryError>> {
+    create(launch, "launch", || {
+        let open = required(manager, "manager")?.0.launch(&required(stream, "stream")?.0)?;
+        Ok(BufferryLaunch { open: Some(open), operands: Vec::new() })
+    })
+}
+
+/// Adds an input: the stream waits for its data, and nothing overwrites or reuses it before the kernel is done.
+/// `operand`, which may be null, gets its number.
+///
+/// Ownership: borrows; `buffer` may be freed at once.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_read(
+    launch: Option<&mut BufferryLaunch>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    operand: Option<&mut usize>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    add(launch, Role::Nothing, operand, |launch| Ok(launch.read(unsafe { view(buffer, part) }?)?))
+}
+
+/// Adds an output of exactly this shape, in new memory. `operand`, which may be null, gets its number.
+///
+/// Ownership: the launch has the output until `bufferry_launch_take_output`.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_launch_output(
+    launch: Option<&mut BufferryLaunch>,
+    shape: Option<&BufferryShape>,
+    operand: Option<&mut usize>,
+) -> Option<Box<BufferryError>> {
+    add(launch, Role::New, operand, |launch| Ok(launch.output(&required(shape, "shape")?.0)?))
+}
+
+/// Adds an output that takes over a subtree's memory and contents, once its readers are done. `operand`, which
+/// may be null, gets its number.
+///
+/// Ownership: the leaves are taken out of `buffer`, which the caller still frees.
+/// Threads: exclusive use of `launch` and `buffer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_donate(
+    launch: Option<&mut BufferryLaunch>,
+    buffer: Option<&mut BufferryBuffer>,
+    part: *const BufferryPart,
+    operand: Option<&mut usize>,
+) -> Option<Box<BufferryError>> {
+    add(launch, Role::Donated, operand, |launch| {
+        // SAFETY: the header's rules.
+        Ok(launch.donate(unsafe { view_mut(buffer, part) }?)?)
+    })
+}
+
+/// Where each of an operand's `count` leaves starts. One with no bytes is at 0.
+///
+/// Ownership: the addresses are for this launch's kernel alone.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_addresses(
+    launch: Option<&mut BufferryLaunch>,
+    operand: usize,
+    addresses: *mut u64,
+    count: usize,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let BufferryLaunch { open, operands } = required(launch, "launch")?;
+        open.as_ref().ok_or_else(ended)?;
+        let operand = &slot(operands, operand)?.operand;
+        // SAFETY: the header's rules.
+        unsafe { write_addresses(operand.shape(), operand.addresses(), addresses, count) }
+    })
+}
+
+/// The address from which compiled code walks an operand: an array's own, or a tuple's index table, which holds
+/// one 64-bit address for each element. A buffer's tables are written on first use, and the stream waits for them.
+///
+/// Ownership: the address is for this launch's kernel alone.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_launch_root_address(
+    launch: Option<&mut BufferryLaunch>,
+    operand: usize,
+    address: Option<&mut u64>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let (BufferryLaunch { open, operands }, address) =
+            (required(launch, "launch")?, required(address, "address")?);
+        *address =
+            open.as_mut().ok_or_else(ended)?.root_address(&slot(operands, operand)?.operand)?.0;
+        Ok(())
+    })
+}
+
+/// Hands out an output, once. Before the launch ends, its consumers park until then. After a cancellation, it
+/// gives a donated input back as it was.
+///
+/// Ownership: the caller frees `*buffer`.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_launch_take_output(
+    launch: Option<&mut BufferryLaunch>,
+    operand: usize,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    create(buffer, "buffer", || {
+        let BufferryLaunch { open, operands } = required(launch, "launch")?;
+        let slot = slot(operands, operand)?;
+        match (std::mem::replace(&mut slot.role, Role::Nothing), open) {
+            (Role::Ready(buffer), _) => Ok(BufferryBuffer(buffer)),
+            (Role::New | Role::Donated, Some(launch)) => {
+                Ok(BufferryBuffer(launch.take_output(&slot.operand)?))
+            }
+            _ => Err(Failure::new(
+                BUFFERRY_INVALID_STATE,
+                format_args!(
+                    "operand {operand} is an input, has been taken, or went with a launch that was not committed"
+                ),
+            )),
+        }
+    })
+}
+
+/// Ends the launch, and records the event that defines its outputs. The work enqueued on the stream meanwhile must
+/// write every byte of each new output, read only operands, and write only outputs.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_commit(
+    launch: Option<&mut BufferryLaunch>,
+) -> Option<Box<BufferryError>> {
+    let is_output = |role: &Role| matches!(role, Role::New | Role::Donated);
+    // SAFETY: the caller vouches for the kernel.
+    call(|| end(launch, is_output, |launch| Ok(unsafe { launch.commit() }?)))
+}
+
+/// Ends a launch whose kernel could not be run. Whatever reads its outputs gets `BUFFERRY_PRODUCER_FAILED`, with
+/// this message.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_fail(
+    launch: Option<&mut BufferryLaunch>,
+    message: *const c_char,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        // SAFETY: the header's rules.
+        let message = unsafe { text(message, "message") }?;
+        end(
+            launch,
+            |_| false,
+            |launch| {
+                launch.fail(message);
+                Ok(Vec::new())
+            },
+        )
+    })
+}
+
+/// Ends a launch that has enqueued nothing. Its donated inputs can then be taken, and swapped back into place.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_launch_cancel(
+    launch: Option<&mut BufferryLaunch>,
+) -> Option<Box<BufferryError>> {
+    call(|| end(launch, |role| matches!(role, Role::Donated), |launch| Ok(launch.cancel())))
+}
+
+/// Frees a launch, and the outputs that were not taken. If it has not ended, its outputs fail.
+///
+/// Ownership: takes `launch`.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_launch_free(launch: Option<Box<BufferryLaunch>>) {
+    free(launch);
+}

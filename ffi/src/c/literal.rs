@@ -1,0 +1,196 @@
+//! Host memory: the caller's, described by structs, and the library's, behind a handle.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use bufferry::{Leaf, LeafMut, Literal, LiteralError, LiteralMut, OwnedLiteral, Shape, Strides};
+
+use super::arguments::{Versioned, array, array_mut, required};
+use super::error::{Result, call, create, free};
+use super::{BufferryError, BufferryManager, BufferryShape};
+
+/// The host memory of one leaf, at any alignment.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferryLeaf {
+    /// `sizeof` this struct.
+    pub struct_size: usize,
+    /// The lowest byte. An upload only reads it. It may be null if `size` is 0.
+    pub data: *mut c_void,
+    /// The bytes at `data`. Without strides, that is exactly the array's `host_bytes`, or 0 for a token.
+    pub size: usize,
+    /// The bytes between neighbours in each dimension, or null if the array is dense in its shape's order.
+    /// They may be negative. Only in a source may they be zero, or make elements overlap.
+    pub byte_strides: *const isize,
+    /// With strides, the offset from `data` of the element whose indices are all 0.
+    pub origin: usize,
+    /// The current size of every dimension of a dynamic array, which a download writes. Null for any other leaf.
+    pub dynamic_sizes: *mut i32,
+}
+
+// SAFETY: it is all words.
+unsafe impl Versioned for BufferryLeaf {}
+
+/// A value in host memory. A call reads this struct, its leaves and their strides before it returns; only `data`
+/// and `dynamic_sizes` are ever used later. No two leaves of a destination may share an element.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferryLiteral {
+    /// `sizeof` this struct.
+    pub struct_size: usize,
+    /// Its shape, with no tiles or padding.
+    pub shape: *const BufferryShape,
+    /// One for each of the shape's leaves.
+    pub leaves: *const BufferryLeaf,
+    /// How many there are.
+    pub leaf_count: usize,
+}
+
+// SAFETY: it is all words.
+unsafe impl Versioned for BufferryLiteral {}
+
+impl BufferryLiteral {
+    /// # Safety
+    /// `literal` follows the header's rules, and nothing writes its memory during `'a`.
+    pub(super) unsafe fn source<'a>(literal: *const Self) -> Result<Literal<'a>> {
+        // SAFETY: the caller's promise covers every pointer in the literal.
+        unsafe {
+            let (shape, leaves) = Self::leaves(literal, |position, leaf, rank, strides| {
+                let name = format_args!("leaves[{position}].data");
+                let mut made = Leaf::new(array(leaf.data.cast(), leaf.size, name)?);
+                if !leaf.dynamic_sizes.is_null() {
+                    made =
+                        made.with_dynamic_sizes(array(leaf.dynamic_sizes, rank, "dynamic_sizes")?);
+                }
+                Ok(strides.into_iter().fold(made, Leaf::with_strides))
+            })?;
+            Ok(Literal::from_leaves(shape, leaves)?)
+        }
+    }
+
+    /// # Safety
+    /// `literal` follows the header's rules, and nothing else uses its memory during `'a`.
+    pub(super) unsafe fn destination<'a>(literal: *const Self) -> Result<LiteralMut<'a>> {
+        // SAFETY: the caller's promise covers every pointer in the literal.
+        unsafe {
+            let (shape, leaves) = Self::leaves(literal, |position, leaf, rank, strides| {
+                let name = format_args!("leaves[{position}].data");
+                let mut made = LeafMut::new(array_mut(leaf.data.cast(), leaf.size, name)?);
+                if !leaf.dynamic_sizes.is_null() {
+                    made = made.with_dynamic_sizes(array_mut(
+                        leaf.dynamic_sizes,
+                        rank,
+                        "dynamic_sizes",
+                    )?);
+                }
+                Ok(strides.into_iter().fold(made, LeafMut::with_strides))
+            })?;
+            Ok(LiteralMut::from_leaves(shape, leaves)?)
+        }
+    }
+
+    /// The shape, and what `make` makes of each leaf's position, struct, rank and strides.
+    ///
+    /// # Safety
+    /// `literal` follows the header's rules, and its shape lasts for `'s`.
+    unsafe fn leaves<'s, L>(
+        literal: *const Self,
+        make: impl Fn(usize, BufferryLeaf, usize, Option<Strides>) -> Result<L>,
+    ) -> Result<(&'s Shape, Vec<L>)> {
+        // SAFETY: the caller's promise.
+        let Self { shape, leaves: mut next, leaf_count, .. } =
+            unsafe { Self::read(literal, "literal") }?;
+        // SAFETY: the caller's promise.
+        let shape = &required(unsafe { shape.as_ref() }, "literal.shape")?.0;
+        if leaf_count != shape.leaf_count() {
+            return Err(LiteralError::LeafCount { shape: shape.clone(), given: leaf_count }.into());
+        }
+        let leaves = shape.leaves().iter().enumerate().map(|(position, leaf_shape)| {
+            // SAFETY: there are this many leaves, and each starts where the one before says that it ends.
+            let leaf = unsafe { BufferryLeaf::read(next, format_args!("leaves[{position}]")) }?;
+            next = next.wrapping_byte_add(leaf.struct_size);
+            let rank = leaf_shape.as_array().map_or(0, |array| array.rank());
+            let strides = (!leaf.byte_strides.is_null()).then(|| {
+                // SAFETY: the header asks for one stride for each dimension.
+                let strides = unsafe { array(leaf.byte_strides, rank, "byte_strides") };
+                strides.map(|strides| Strides::new(leaf.origin, strides))
+            });
+            make(position, leaf, rank, strides.transpose()?)
+        });
+        Ok((shape, leaves.collect::<Result<_>>()?))
+    }
+}
+
+/// A value in dense host memory that the library has allocated. Each leaf is aligned to 64 bytes.
+#[derive(Debug)]
+pub struct BufferryOwnedLiteral {
+    shape: BufferryShape,
+    leaves: Box<[BufferryLeaf]>,
+    /// Moving it does not move the memory that `leaves` point to.
+    _memory: OwnedLiteral,
+}
+
+impl From<OwnedLiteral> for BufferryOwnedLiteral {
+    fn from(mut literal: OwnedLiteral) -> Self {
+        let leaves = literal.leaves_mut().map(|leaf| {
+            let (bytes, _, sizes) = leaf.into_parts();
+            BufferryLeaf {
+                struct_size: size_of::<BufferryLeaf>(),
+                size: bytes.len(),
+                data: if bytes.is_empty() { ptr::null_mut() } else { bytes.as_mut_ptr().cast() },
+                byte_strides: ptr::null(),
+                origin: 0,
+                dynamic_sizes: sizes.map_or(ptr::null_mut(), <[i32]>::as_mut_ptr),
+            }
+        });
+        let leaves = leaves.collect();
+        Self { shape: BufferryShape(literal.shape().clone()), leaves, _memory: literal }
+    }
+}
+
+/// A literal of zeros in pinned memory. A transfer that is given a release callback moves it without staging.
+///
+/// Ownership: the caller frees `*owned`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_owned_literal_new_pinned(
+    manager: Option<&BufferryManager>,
+    shape: Option<&BufferryShape>,
+    owned: Option<&mut *mut BufferryOwnedLiteral>,
+) -> Option<Box<BufferryError>> {
+    create(owned, "owned", || {
+        Ok(required(manager, "manager")?.0.pinned_literal(&required(shape, "shape")?.0)?.into())
+    })
+}
+
+/// Fills `literal` with the shape and the memory of `owned`, which may be read and written. To index its leaves
+/// in a program that may meet a later library, step by their `struct_size`.
+///
+/// Ownership: all that it points to lives as long as `owned`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_owned_literal_view(
+    owned: Option<&BufferryOwnedLiteral>,
+    literal: *mut BufferryLiteral,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let BufferryOwnedLiteral { shape, leaves, .. } = required(owned, "owned")?;
+        let view = BufferryLiteral {
+            struct_size: 0,
+            shape,
+            leaves: leaves.as_ptr(),
+            leaf_count: leaves.len(),
+        };
+        // SAFETY: the header's rules.
+        unsafe { view.write(literal, "literal") }
+    })
+}
+
+/// Frees a literal that no transfer is using.
+///
+/// Ownership: takes `owned`.
+/// Threads: exclusive use of `owned`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_owned_literal_free(owned: Option<Box<BufferryOwnedLiteral>>) {
+    free(owned);
+}

@@ -1,0 +1,171 @@
+//! Making and ending transfer managers.
+
+use std::time::{Duration, Instant};
+
+use bufferry::{DynamicForm, StreamPolicy, TransferManager, TransferOptions};
+
+use super::arguments::{Versioned, apply, deadline, required, unknown};
+use super::error::{Failure, Result, call, create, free};
+use super::{BufferryDevice, BufferryError, BufferryShape, BufferryStream};
+
+/// Stands in for no deadline.
+const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+/// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
+#[derive(Debug)]
+pub struct BufferryManager(pub TransferManager);
+
+/// How a device holds the valid elements of a dynamic array.
+pub type BufferryDynamicForm = i32;
+/// Where they would be if every size were at its bound.
+pub const BUFFERRY_DYNAMIC_BOUNDED: BufferryDynamicForm = 0;
+/// At the front, as a static array of the current sizes.
+pub const BUFFERRY_DYNAMIC_COMPACT: BufferryDynamicForm = 1;
+
+/// The settings of a manager. A field that is zero keeps its default.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferryManagerOptions {
+    /// `sizeof` this struct.
+    pub struct_size: usize,
+    /// The most pinned memory for staging, half for each direction. By default 64 MiB, and at least 8 KiB.
+    pub staging_bytes: usize,
+    /// The most that one staged copy carries. By default 4 MiB, and at least 1 KiB.
+    pub chunk_bytes: usize,
+    /// The largest leaf that shares memory and a copy with its neighbours. By default 256 KiB.
+    pub small_leaf_bytes: usize,
+    /// The most heap memory for borrowed sources whose uploads cannot start yet. By default 64 MiB.
+    pub spill_bytes: usize,
+    /// The most threads on one large copy. By default one for each core, up to 8.
+    pub threads: usize,
+    /// The most pooled streams for each direction. By default 4.
+    pub pooled_streams: usize,
+    /// The most values that each feed holds. By default 8.
+    pub feed_capacity: usize,
+    /// The stream of uploads. Set all three streams, to the same one if you like, or none to have them pooled.
+    pub to_device_stream: *const BufferryStream,
+    /// The stream of downloads.
+    pub from_device_stream: *const BufferryStream,
+    /// The stream of copies between buffers.
+    pub device_to_device_stream: *const BufferryStream,
+    /// The form of dynamic arrays in the buffers that it allocates.
+    pub dynamic_form: BufferryDynamicForm,
+    /// Not zero, to measure `BufferryTraffic.nanoseconds`. That wakes a thread for each transfer.
+    pub timing: i32,
+}
+
+// SAFETY: it is all integers and pointers, and the two halves make a word.
+unsafe impl Versioned for BufferryManagerOptions {}
+
+impl BufferryManagerOptions {
+    /// # Safety
+    /// Each stream is null or live.
+    unsafe fn to_options(self) -> Result<TransferOptions> {
+        let streams =
+            [self.to_device_stream, self.from_device_stream, self.device_to_device_stream];
+        // SAFETY: the caller's promise.
+        let policy = match streams.map(|stream| Some(unsafe { stream.as_ref() }?.0.clone())) {
+            [None, None, None] => StreamPolicy::Pooled,
+            [Some(to_device), Some(from_device), Some(device_to_device)] => {
+                StreamPolicy::Dedicated { to_device, from_device, device_to_device }
+            }
+            _ => return Err(Failure::invalid("`options` must set all three streams, or none")),
+        };
+        let form = match self.dynamic_form {
+            BUFFERRY_DYNAMIC_BOUNDED => DynamicForm::Bounded,
+            BUFFERRY_DYNAMIC_COMPACT => DynamicForm::Compact,
+            form => return Err(unknown("options.dynamic_form", form, "BufferryDynamicForm")),
+        };
+        Ok(apply(
+            TransferOptions::default()
+                .stream_policy(policy)
+                .dynamic_form(form)
+                .timing(self.timing != 0),
+            [
+                (self.staging_bytes, TransferOptions::staging_bytes),
+                (self.chunk_bytes, TransferOptions::chunk_bytes),
+                (self.small_leaf_bytes, TransferOptions::small_leaf_bytes),
+                (self.spill_bytes, TransferOptions::spill_bytes),
+                (self.threads, TransferOptions::threads),
+                (self.pooled_streams, TransferOptions::pooled_streams),
+                (self.feed_capacity, TransferOptions::feed_capacity),
+            ],
+        ))
+    }
+}
+
+/// A manager for `device`. `options` may be null. It allocates nothing and starts no thread until it is used.
+///
+/// Ownership: the caller frees `*manager`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_manager_new(
+    device: Option<&BufferryDevice>,
+    options: *const BufferryManagerOptions,
+    manager: Option<&mut *mut BufferryManager>,
+) -> Option<Box<BufferryError>> {
+    create(manager, "manager", || {
+        // SAFETY: the header's rules.
+        let options = unsafe { Versioned::read_or_default(options, "options")?.to_options() }?;
+        let device = required(device, "device")?.device.clone();
+        Ok(BufferryManager(TransferManager::with_options(device, options)?))
+    })
+}
+
+/// The shape that `bufferry_to_device` gives a literal: the same dimension orders, with 1, 2 and 4 bit elements
+/// packed.
+///
+/// Ownership: the caller frees `*device_shape`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_manager_device_shape(
+    manager: Option<&BufferryManager>,
+    host_shape: Option<&BufferryShape>,
+    device_shape: Option<&mut *mut BufferryShape>,
+) -> Option<Box<BufferryError>> {
+    create(device_shape, "device_shape", || {
+        let manager = &required(manager, "manager")?.0;
+        Ok(BufferryShape(manager.device_shape(&required(host_shape, "host_shape")?.0)?))
+    })
+}
+
+/// Frees idle staging and pooled memory. `freed`, which may be null, gets the bytes. On CUDA this may wait for
+/// the device.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_manager_trim(
+    manager: Option<&BufferryManager>,
+    freed: Option<&mut usize>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        *freed.unwrap_or(&mut 0) = required(manager, "manager")?.0.trim();
+        Ok(())
+    })
+}
+
+/// Refuses new work, closes the feeds, fails parked work, and waits for the rest. After a timeout it may be
+/// called again.
+///
+/// Ownership: borrows; the manager must still be freed.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_manager_shutdown(
+    manager: Option<&BufferryManager>,
+    timeout_ns: i64,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let deadline = deadline(timeout_ns).unwrap_or_else(|| Instant::now() + CENTURY);
+        Ok(required(manager, "manager")?.0.shutdown(deadline)?)
+    })
+}
+
+/// Frees a manager without waiting. Its work goes on, and its buffers stay valid.
+///
+/// Ownership: takes `manager`.
+/// Threads: exclusive use of `manager`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_manager_free(manager: Option<Box<BufferryManager>>) {
+    free(manager);
+}

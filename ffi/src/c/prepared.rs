@@ -1,0 +1,117 @@
+//! Transfers that are planned once, and then called with only pointers.
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+
+use bufferry::Prepared;
+
+use super::arguments::{array, check_array, required};
+use super::error::{Result, call, create, free};
+use super::{BufferryBuffer, BufferryError, BufferryEvent, BufferryManager, BufferryShape};
+
+/// Uploads and downloads between one host shape and one device shape, planned ahead. Each call takes one pointer
+/// for each of the shape's leaves, to dense memory at any alignment. That of a leaf with no bytes is ignored.
+#[derive(Debug)]
+pub struct BufferryPrepared(pub Prepared);
+
+impl BufferryPrepared {
+    /// Each leaf's memory, none of which is null.
+    ///
+    /// # Safety
+    /// `leaves` is null, or has a pointer for each leaf and lasts for `'a`.
+    #[inline]
+    unsafe fn memory<'a>(
+        &'a self,
+        leaves: *const *mut c_void,
+    ) -> Result<impl Iterator<Item = *mut [u8]> + Clone + 'a> {
+        let sizes = self.0.leaf_sizes();
+        // SAFETY: the caller's promise.
+        let starts = unsafe { array(leaves, sizes.len(), "leaves") }?;
+        let memory = starts.iter().zip(sizes).map(|(start, size)| {
+            let start = if size == 0 { NonNull::dangling().as_ptr() } else { start.cast() };
+            ptr::slice_from_raw_parts_mut(start, size)
+        });
+        for (position, leaf) in memory.clone().enumerate() {
+            check_array(leaf.cast::<u8>(), leaf.len(), format_args!("leaves[{position}]"))?;
+        }
+        Ok(memory)
+    }
+}
+
+/// Plans transfers between host memory of one static shape and buffers of another, which may differ from it in
+/// layout alone. If `host_shape` is null, the host has the device's dimension orders.
+///
+/// Ownership: the caller frees `*prepared`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_prepare(
+    manager: Option<&BufferryManager>,
+    host_shape: Option<&BufferryShape>,
+    device_shape: Option<&BufferryShape>,
+    prepared: Option<&mut *mut BufferryPrepared>,
+) -> Option<Box<BufferryError>> {
+    create(prepared, "prepared", || {
+        let device_shape = &required(device_shape, "device_shape")?.0;
+        let host_shape =
+            host_shape.map_or_else(|| device_shape.to_host_shape(), |shape| shape.0.clone());
+        Ok(BufferryPrepared(required(manager, "manager")?.0.prepare(&host_shape, device_shape)?))
+    })
+}
+
+/// Starts to overwrite a buffer of the prepared shape, and is done with the host memory when it returns.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `buffer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_prepared_to_device(
+    prepared: Option<&BufferryPrepared>,
+    leaves: *const *const c_void,
+    buffer: Option<&mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let prepared = required(prepared, "prepared")?;
+        // SAFETY: the header's rules.
+        let leaves = unsafe { prepared.memory(leaves.cast())?.map(|leaf| &*leaf) };
+        Ok(prepared.0.to_device_into(leaves, &mut required(buffer, "buffer")?.0)?)
+    })
+}
+
+/// Downloads a buffer of the prepared shape. With a null `done` it waits for the data, and otherwise never blocks.
+///
+/// Ownership: the host memory is the transfer's until `*done` has an outcome; the array of pointers is only
+/// borrowed. The caller frees `*done`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_prepared_from_device(
+    prepared: Option<&BufferryPrepared>,
+    buffer: Option<&BufferryBuffer>,
+    leaves: *const *mut c_void,
+    done: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    let arguments = || -> Result<_> {
+        let prepared = required(prepared, "prepared")?;
+        // SAFETY: the header's rules.
+        let leaves = unsafe { prepared.memory(leaves)?.map(|leaf| &mut *leaf) };
+        Ok((&prepared.0, &required(buffer, "buffer")?.0, leaves))
+    };
+    if done.is_none() {
+        return call(|| {
+            let (prepared, buffer, leaves) = arguments()?;
+            Ok(prepared.from_device_into(buffer, leaves)?)
+        });
+    }
+    create(done, "done", || {
+        let (prepared, buffer, leaves) = arguments()?;
+        // SAFETY: the caller leaves the memory alone until the outcome.
+        Ok(unsafe { prepared.from_device_into_raw(buffer, leaves) }?.into())
+    })
+}
+
+/// Frees a plan. Its transfers go on.
+///
+/// Ownership: takes `prepared`.
+/// Threads: exclusive use of `prepared`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_prepared_free(prepared: Option<Box<BufferryPrepared>>) {
+    free(prepared);
+}

@@ -1,0 +1,88 @@
+//! The version, and the table of functions for a JIT's linker.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+
+/// The header's major version. A library with another is not compatible.
+pub const BUFFERRY_VERSION_MAJOR: u32 = 0;
+/// The header's minor version. A later one only adds functions, constants and trailing fields.
+pub const BUFFERRY_VERSION_MINOR: u32 = 1;
+
+/// A function of this library.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferrySymbol {
+    /// Its name in this header.
+    pub name: *const c_char,
+    /// Where it is.
+    pub address: *const c_void,
+}
+
+// SAFETY: both pointers are to constants.
+unsafe impl Sync for BufferrySymbol {}
+
+macro_rules! symbols {
+    ($($name:ident)*) => {
+        &[$(BufferrySymbol {
+            name: concat!(stringify!($name), "\0").as_ptr().cast(),
+            address: super::$name as *const c_void,
+        }),*]
+    };
+}
+
+static SYMBOLS: &[BufferrySymbol] = symbols! {
+    bufferry_error_code bufferry_error_message bufferry_error_free bufferry_version bufferry_symbols bufferry_symbol
+    bufferry_device_open bufferry_device_adopt_cuda_context bufferry_device_info bufferry_device_free
+    bufferry_shape_parse bufferry_shape_array bufferry_shape_tuple bufferry_shape_subshape bufferry_shape_leaf
+    bufferry_shape_info bufferry_shape_print bufferry_shape_free bufferry_owned_literal_new_pinned
+    bufferry_owned_literal_view bufferry_owned_literal_free bufferry_stream_new bufferry_stream_adopt
+    bufferry_stream_raw bufferry_stream_run_on_host bufferry_stream_wait bufferry_stream_free bufferry_event_poll
+    bufferry_event_wait bufferry_event_wait_recorded bufferry_event_on_ready bufferry_event_hold_back
+    bufferry_event_free bufferry_manager_new bufferry_manager_device_shape bufferry_manager_trim
+    bufferry_manager_shutdown bufferry_manager_free bufferry_buffer_allocate bufferry_buffer_shape
+    bufferry_buffer_current_shape bufferry_buffer_event bufferry_buffer_take bufferry_buffer_swap
+    bufferry_buffer_tuple bufferry_buffer_freeze bufferry_buffer_free bufferry_to_device bufferry_to_device_into
+    bufferry_from_device bufferry_from_device_into bufferry_from_device_async bufferry_copy bufferry_copy_into
+    bufferry_prepare bufferry_prepared_to_device bufferry_prepared_from_device bufferry_prepared_free
+    bufferry_launch_begin bufferry_launch_read bufferry_launch_output bufferry_launch_donate
+    bufferry_launch_addresses bufferry_launch_root_address bufferry_launch_take_output bufferry_launch_commit
+    bufferry_launch_fail bufferry_launch_cancel bufferry_launch_free bufferry_import bufferry_pin bufferry_pin_free
+    bufferry_export bufferry_export_note_use bufferry_export_free bufferry_dlpack_import
+    bufferry_dlpack_import_legacy bufferry_dlpack_export bufferry_dlpack_export_legacy bufferry_infeed_push
+    bufferry_infeed_pop bufferry_infeed_close bufferry_outfeed_push bufferry_outfeed_pop bufferry_outfeed_close
+    bufferry_manager_traffic bufferry_manager_stats bufferry_device_memory_stats bufferry_manager_print
+};
+
+/// The library's version, to compare with the header's. Either argument may be null.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_version(major: Option<&mut u32>, minor: Option<&mut u32>) {
+    *major.unwrap_or(&mut 0) = BUFFERRY_VERSION_MAJOR;
+    *minor.unwrap_or(&mut 0) = BUFFERRY_VERSION_MINOR;
+}
+
+/// Every function of this header, for a JIT's linker. It works in a static build too, where `dlsym` does not.
+/// `count`, which may be null, gets the length.
+///
+/// Ownership: the table lives as long as the library.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_symbols(count: Option<&mut usize>) -> *const BufferrySymbol {
+    *count.unwrap_or(&mut 0) = SYMBOLS.len();
+    SYMBOLS.as_ptr()
+}
+
+/// The address of the function with this name, or null if there is none.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_symbol(name: *const c_char) -> *const c_void {
+    // SAFETY: the caller's name is terminated, as are ours.
+    let is_wanted = |symbol: &&BufferrySymbol| unsafe {
+        !name.is_null() && CStr::from_ptr(name) == CStr::from_ptr(symbol.name)
+    };
+    SYMBOLS.iter().find(is_wanted).map_or(ptr::null(), |symbol| symbol.address)
+}

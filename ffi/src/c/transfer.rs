@@ -1,0 +1,189 @@
+//! Uploads, downloads and copies between buffers.
+
+use std::ffi::c_void;
+
+use bufferry::Source;
+
+use super::arguments::required;
+use super::buffer::{check_distinct, view, view_mut};
+use super::error::{Result, call, create, create_if_wanted};
+use super::release::Release;
+use super::{
+    BufferryBuffer, BufferryError, BufferryEvent, BufferryLiteral, BufferryManager,
+    BufferryOwnedLiteral, BufferryPart, BufferryRelease,
+};
+
+/// # Safety
+/// `literal` follows the header's rules. Its memory is unchanged until the release, or if that is null during `'a`.
+pub(super) unsafe fn source<'a>(
+    literal: *const BufferryLiteral,
+    release: Release,
+) -> Result<Source<'a>> {
+    // SAFETY: the caller's promise.
+    let literal = unsafe { BufferryLiteral::source(literal) }?;
+    if release.is_null() {
+        return Ok(literal.into());
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Source::raw(literal, release.into_callback()) })
+}
+
+/// Allocates a buffer and starts to fill it. It can be used at once: whatever reads it waits, and gets any failure.
+///
+/// With a null `release` the call is done with the host memory when it returns, and may block if that is larger
+/// than the staging memory. Otherwise it never blocks, and pinned memory goes by direct DMA.
+///
+/// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*buffer`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_to_device(
+    manager: Option<&BufferryManager>,
+    literal: *const BufferryLiteral,
+    release: BufferryRelease,
+    user_data: *mut c_void,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let release = unsafe { Release::new(release, user_data) };
+    create(buffer, "buffer", move || {
+        // SAFETY: the header's rules.
+        let source = unsafe { source(literal, release) }?;
+        Ok(BufferryBuffer(required(manager, "manager")?.0.to_device(source)?))
+    })
+}
+
+/// Starts to overwrite a part of a buffer, after all earlier work on it. The layouts may differ. `release` is as
+/// in `bufferry_to_device`. `done` may be null, since a later failure also goes to the leaves.
+///
+/// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*done`.
+/// Threads: exclusive use of `buffer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_to_device_into(
+    manager: Option<&BufferryManager>,
+    literal: *const BufferryLiteral,
+    release: BufferryRelease,
+    user_data: *mut c_void,
+    buffer: Option<&mut BufferryBuffer>,
+    part: *const BufferryPart,
+    done: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let release = unsafe { Release::new(release, user_data) };
+    create_if_wanted(done, move || {
+        // SAFETY: the header's rules.
+        let (source, to) = unsafe { (source(literal, release)?, view_mut(buffer, part)?) };
+        Ok(required(manager, "manager")?.0.to_device_into(source, to)?.into())
+    })
+}
+
+/// Waits for a part's data, and returns it in new host memory, in the device's dimension order.
+///
+/// Ownership: the caller frees `*owned`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_from_device(
+    manager: Option<&BufferryManager>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    owned: Option<&mut *mut BufferryOwnedLiteral>,
+) -> Option<Box<BufferryError>> {
+    create(owned, "owned", || {
+        // SAFETY: the header's rules.
+        let from = unsafe { view(buffer, part) }?;
+        Ok(required(manager, "manager")?.0.from_device(from)?.into())
+    })
+}
+
+/// Waits for a part's data, and writes it in the literal's own layout. Gaps between strides stay untouched.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_from_device_into(
+    manager: Option<&BufferryManager>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    literal: *const BufferryLiteral,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        // SAFETY: the header's rules.
+        let (from, mut to) =
+            unsafe { (view(buffer, part)?, BufferryLiteral::destination(literal)?) };
+        Ok(required(manager, "manager")?.0.from_device_into(from, &mut to)?)
+    })
+}
+
+/// Like `bufferry_from_device_into`, but never blocks, and pinned memory goes by direct DMA. The data is there
+/// once `*done` has succeeded. `release` may be null; then leak pinned memory after `BUFFERRY_DEVICE_LOST`.
+///
+/// Ownership: the host memory is the transfer's until `*done` has an outcome. The caller frees `*done`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_from_device_async(
+    manager: Option<&BufferryManager>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    literal: *const BufferryLiteral,
+    release: BufferryRelease,
+    user_data: *mut c_void,
+    done: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let release = unsafe { Release::new(release, user_data) };
+    create(done, "done", move || {
+        let manager = &required(manager, "manager")?.0;
+        // SAFETY: the header's rules, which leave the memory to the transfer.
+        let transfer = unsafe {
+            let (from, to) = (view(buffer, part)?, BufferryLiteral::destination(literal)?);
+            manager.from_device_into_raw(from, to, release.into_callback())
+        };
+        Ok(transfer?.into())
+    })
+}
+
+/// Starts to copy a part to a new buffer of the same shape on the device of `to_manager`, which may be `manager`.
+/// It never blocks.
+///
+/// Ownership: the caller frees `*copy`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_copy(
+    manager: Option<&BufferryManager>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    to_manager: Option<&BufferryManager>,
+    copy: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    create(copy, "copy", || {
+        // SAFETY: the header's rules.
+        let copy = required(manager, "manager")?.0.copy(unsafe { view(buffer, part) }?);
+        Ok(BufferryBuffer(copy.to(&required(to_manager, "to_manager")?.0)?))
+    })
+}
+
+/// Starts to copy a part over a part of another buffer. Devices, layouts and kinds of memory may differ. It never
+/// blocks. `done` may be null.
+///
+/// Ownership: the caller frees `*done`.
+/// Threads: exclusive use of `to_buffer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_copy_into(
+    manager: Option<&BufferryManager>,
+    buffer: *const BufferryBuffer,
+    part: *const BufferryPart,
+    to_manager: Option<&BufferryManager>,
+    to_buffer: *mut BufferryBuffer,
+    to_part: *const BufferryPart,
+    done: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    create_if_wanted(done, || {
+        check_distinct(buffer, to_buffer)?;
+        // SAFETY: the header's rules, and the two differ.
+        let (from, to) = unsafe {
+            let to_buffer = required(to_buffer.as_mut(), "to_buffer")?;
+            (view(buffer.as_ref(), part)?, view_mut(Some(to_buffer), to_part)?)
+        };
+        let copy = required(manager, "manager")?.0.copy(from);
+        Ok(copy.over(&required(to_manager, "to_manager")?.0, to)?.into())
+    })
+}

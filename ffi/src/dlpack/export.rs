@@ -1,0 +1,150 @@
+//! A buffer becomes a tensor.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{self, NonNull};
+
+use bufferry::{
+    ArrayShape, BufferView, Device, Error, Export, MemoryKind, Stream, TransferManager,
+};
+
+use super::types::data_type;
+use super::{
+    DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DLDevice, DLTensor, FLAG_IS_COPIED,
+    FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, Managed, Refusal, Result, Terms, is_cuda,
+    memory_space, wrong_memory,
+};
+
+/// What the consumer is given a pointer to, and all that it keeps alive.
+#[repr(C)]
+struct Lent<T> {
+    managed: T,
+    _sizes_and_strides: Vec<i64>,
+    hold: Export,
+    stream: Option<Stream>,
+}
+
+pub(crate) fn export<T: Managed>(
+    manager: &TransferManager,
+    view: &BufferView<'_>,
+    terms: Terms<'_>,
+) -> Result<NonNull<T>> {
+    let device = manager.device();
+    if view.device() != device {
+        let (found, expected) = (format!("{:#}", view.device()), format!("{device:#}"));
+        return Err(Error::WrongDevice { what: "buffer", found, expected }.into());
+    }
+    let array = static_array(view)?;
+    let (element, layout) = (array.element_type(), array.layout());
+    let dtype = data_type(element)?;
+    let (source, target) = terms.memories(device, view.memory_kinds().next().unwrap_or_default());
+    let location = locate(device, target)?;
+
+    let is_padded = element.bit_width() < array.device_element_bits();
+    let must_pack = is_padded && !T::HAS_FLAGS;
+    if must_pack && !element.is_packable() {
+        return Err(Refusal::Unsupported(format!(
+            "a legacy tensor cannot say that {element} elements are padded"
+        )));
+    }
+    let obstacles = [
+        (!layout.tiles().is_empty(), "DLPack has no tiled layouts"),
+        (must_pack, "a legacy tensor cannot say that its elements are padded"),
+        (!T::HAS_FLAGS && view.is_frozen()?, "a legacy tensor cannot say that it is read-only"),
+    ];
+    let obstacle =
+        obstacles.into_iter().find_map(|(applies, why)| applies.then(|| why.to_string()));
+    let copies = terms.copies(obstacle.or_else(|| wrong_memory(source, target)))?;
+
+    let hold = if copies {
+        let bits = if must_pack {
+            element.bit_width()
+        } else {
+            layout.element_size_in_bits().unwrap_or(0)
+        };
+        let layout = layout
+            .to_order_only()
+            .with_element_size_in_bits(bits)
+            .with_memory_space(memory_space(target));
+        let mut copy = manager.allocate(&array.with_layout(layout)?.into())?;
+        manager.copy(view.clone()).over(manager, &mut copy)?;
+        copy.as_view().export()?
+    } else {
+        view.export()?
+    };
+    terms.stream.map_or_else(|| hold.ready().wait(), |stream| hold.ready().hold_back(stream))?;
+
+    let mut sizes_and_strides = sizes_and_strides(array);
+    let sizes = sizes_and_strides.as_mut_ptr();
+    let has_bytes = array.element_count() > 0;
+    let tensor = DLTensor {
+        data: if has_bytes { hold.addresses()[0].as_ptr().cast() } else { ptr::null_mut() },
+        device: location,
+        ndim: array.rank() as i32,
+        dtype,
+        shape: sizes,
+        strides: sizes.wrapping_add(array.rank()),
+        byte_offset: 0,
+    };
+    let padding = if is_padded { FLAG_IS_SUBBYTE_TYPE_PADDED } else { 0 };
+    let managed =
+        T::new(tensor, padding | if copies { FLAG_IS_COPIED } else { FLAG_READ_ONLY }, delete::<T>);
+    let lent = Lent {
+        managed,
+        _sizes_and_strides: sizes_and_strides,
+        hold,
+        stream: terms.stream.cloned(),
+    };
+    Ok(NonNull::from(Box::leak(Box::new(lent))).cast())
+}
+
+/// # Safety
+/// `managed` is null, or came from [`export`] and is not used again.
+unsafe extern "C" fn delete<T>(managed: *mut T) {
+    let Some(lent) = NonNull::new(managed.cast::<Lent<T>>()) else { return };
+    // SAFETY: the struct is the first field of a leaked box.
+    let mut lent = unsafe { Box::from_raw(lent.as_ptr()) };
+    _ = catch_unwind(AssertUnwindSafe(move || {
+        // Frameworks delete a tensor while their kernels still read it, and a deleter cannot report an error.
+        if let Some(stream) = lent.stream.take() {
+            _ = lent.hold.note_use(&stream);
+        }
+    }));
+}
+
+fn static_array<'a>(view: &'a BufferView<'_>) -> Result<&'a ArrayShape> {
+    let shape = view.shape();
+    let why = match shape.as_array() {
+        Some(array) if array.is_static() => return Ok(array),
+        Some(_) => "it has dynamic dimensions",
+        None if shape.is_tuple() => "it is a tuple; export each leaf",
+        None => "it is not an array",
+    };
+    Err(Refusal::Unsupported(format!("DLPack cannot express {}, because {why}", shape.brief())))
+}
+
+fn locate(device: &Device, memory: MemoryKind) -> Result<DLDevice> {
+    let (device_type, device_id) = match memory {
+        MemoryKind::Device if is_cuda(device) => (DEVICE_CUDA, device.info().ordinal as i32),
+        MemoryKind::PinnedHost if is_cuda(device) => (DEVICE_CUDA_HOST, 0),
+        MemoryKind::Device if !device.info().host_addressable => {
+            return Err(Refusal::Unsupported(format!(
+                "DLPack has no device type for the memory of {device}"
+            )));
+        }
+        _ => (DEVICE_CPU, 0),
+    };
+    Ok(DLDevice { device_type, device_id })
+}
+
+/// The sizes, and then the strides in elements.
+fn sizes_and_strides(array: &ArrayShape) -> Vec<i64> {
+    let mut both: Vec<_> = array.dimensions().iter().map(|&size| size as i64).collect();
+    both.resize(2 * array.rank(), 0);
+    let mut step = 1i64;
+    for &axis in array.layout().minor_to_major() {
+        both[array.rank() + axis] = step;
+        // Only an empty array's product can overflow, and its strides mean nothing.
+        step = step.checked_mul(both[axis].max(1)).unwrap_or(1);
+    }
+    both
+}

@@ -1,0 +1,245 @@
+//! A tensor becomes a buffer.
+
+use std::ptr::NonNull;
+use std::slice;
+
+use bufferry::{
+    Address, ArrayShape, Device, Layout, Leaf, Literal, MAX_RANK, MemoryKind, PrimitiveType,
+    Released, Shape, ShapedBuffer, Strides, TransferManager,
+};
+
+use super::types::{device_name, element_type};
+use super::{
+    DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DLDevice, FLAG_IS_SUBBYTE_TYPE_PADDED,
+    FLAG_READ_ONLY, Managed, Refusal, Result, Terms, is_cuda, memory_space, wrong_memory,
+};
+
+/// Another library's tensor. Dropping this calls its deleter.
+pub(crate) struct Foreign<T: Managed>(NonNull<T>);
+
+// SAFETY: DLPack lets a consumer call the deleter on any thread.
+unsafe impl<T: Managed> Send for Foreign<T> {}
+
+impl<T: Managed> Foreign<T> {
+    /// # Safety
+    /// The tensor is live, tells the truth about its memory, and is ours to delete.
+    pub unsafe fn new(tensor: NonNull<T>) -> Self {
+        Self(tensor)
+    }
+}
+
+impl<T: Managed> Drop for Foreign<T> {
+    fn drop(&mut self) {
+        // SAFETY: the tensor is live until its deleter, which only we call.
+        unsafe { T::deleter(self.0.as_ptr()).map(|delete| delete(self.0.as_ptr())) };
+    }
+}
+
+/// A tensor's fields, checked.
+struct Description {
+    /// Row-major, whatever the strides.
+    array: ArrayShape,
+    /// In elements.
+    strides: Option<Vec<i64>>,
+    /// The element whose indices are all 0.
+    start: Address,
+    memory: MemoryKind,
+    is_packed: bool,
+    is_read_only: bool,
+}
+
+pub(crate) fn import<T: Managed>(
+    manager: &TransferManager,
+    tensor: Foreign<T>,
+    terms: Terms<'_>,
+) -> Result<ShapedBuffer> {
+    let mut described = Description::of(&tensor, manager.device())?;
+    let target;
+    (described.memory, target) = terms.memories(manager.device(), described.memory);
+    let Some(order) = described.dense_order() else {
+        return import_strided(manager, tensor, &described, target, terms);
+    };
+
+    let copies = terms
+        .copies(wrong_memory(described.memory, target).or_else(|| described.misalignment()))?;
+    let shape = described.shape(order.clone(), described.memory)?;
+    let mut shared = share(manager, tensor, &shape, described.start, terms)?;
+    if !copies {
+        if described.is_read_only {
+            shared.freeze();
+        }
+        return Ok(shared);
+    }
+    let mut copy = manager.allocate(&described.shape(order, target)?)?;
+    // The producer is free to change its array once we return.
+    manager.copy(&shared).over(manager, &mut copy)?.wait()?;
+    Ok(copy)
+}
+
+/// Gathers the elements on the CPU, since there is no kernel to do it. A device's whole span is fetched first.
+fn import_strided<T: Managed>(
+    manager: &TransferManager,
+    tensor: Foreign<T>,
+    described: &Description,
+    target: MemoryKind,
+    terms: Terms<'_>,
+) -> Result<ShapedBuffer> {
+    let Description { array, start, memory, .. } = described;
+    let (given, element) = (described.strides.as_deref().unwrap_or_default(), array.element_type());
+    let obstacle = format!(
+        "its strides {given:?} over {:?} are not those of a dense array",
+        array.dimensions()
+    );
+    if described.is_packed {
+        return Err(Refusal::Unsupported(format!(
+            "a packed {element} tensor cannot be read, because {obstacle}"
+        )));
+    }
+    terms.copies(Some(obstacle))?;
+
+    let overflow =
+        || Refusal::Malformed(format!("the tensor's strides {given:?} lead outside memory"));
+    let in_bytes = given.iter().zip(array.dimensions()).map(|(&stride, &size)| match size {
+        1 => Some(0),
+        _ => isize::try_from(stride).ok()?.checked_mul(element.byte_width() as isize),
+    });
+    let in_bytes = in_bytes.collect::<Option<Vec<_>>>().ok_or_else(overflow)?;
+    let (strides, len) = Strides::enclosing(array, in_bytes).map_err(|_| overflow())?;
+    let lowest = Address(start.0.checked_sub(strides.origin() as u64).ok_or_else(overflow)?);
+
+    let rows = Layout::row_major(array.rank());
+    let mut copy = manager.allocate(&described.shape(rows, target)?)?;
+    let span = ArrayShape::new(PrimitiveType::U8, [len])?;
+    let span = span.with_layout(Layout::row_major(1).with_memory_space(memory_space(*memory)))?;
+    let span = share(manager, tensor, &span.into(), lowest, terms)?;
+    let fetched;
+    let bytes = if *memory == MemoryKind::Device && !manager.device().info().host_addressable {
+        fetched = manager.from_device(&span)?;
+        fetched.slice::<u8>(&[])?
+    } else {
+        span.definition_event().wait()?;
+        // SAFETY: `span` keeps these bytes of host memory alive, and the producer's work on them is over.
+        unsafe { slice::from_raw_parts(lowest.as_ptr(), len) }
+    };
+    let literal =
+        Literal::from_leaves(&array.clone().into(), [Leaf::new(bytes).with_strides(strides)])?;
+    manager.to_device_into(literal, &mut copy)?;
+    Ok(copy)
+}
+
+/// A buffer over the tensor's memory, which deletes the tensor when it and its work are over.
+fn share<T: Managed>(
+    manager: &TransferManager,
+    tensor: Foreign<T>,
+    shape: &Shape,
+    start: Address,
+    terms: Terms<'_>,
+) -> Result<ShapedBuffer> {
+    let ready =
+        terms.stream.map(|stream| stream.record().map_err(|error| error.cause)).transpose()?;
+    let block = ShapedBuffer::memory_for(shape).map(|(len, kind)| {
+        let release = move |released| match released {
+            Released::Unused => drop(tensor),
+            // A deleter cannot be told to leak.
+            Released::MayBeInUse(_) => std::mem::forget(tensor),
+        };
+        // SAFETY: the tensor vouches for its memory until its deleter.
+        unsafe { manager.device().import_memory(kind, start, len, release) }
+    });
+    Ok(manager.import(shape, block.transpose()?, ready.as_ref())?)
+}
+
+impl Description {
+    fn of<T: Managed>(tensor: &Foreign<T>, device: &Device) -> Result<Self> {
+        let malformed = |what: String| Refusal::Malformed(format!("the tensor's {what}"));
+        // SAFETY: the tensor is live.
+        let (tensor, flags) = unsafe { T::contents(tensor.0.as_ptr()) }.map_err(|version| {
+            Refusal::Unsupported(format!(
+                "the tensor is of DLPack {}.{}, and not of 1.x",
+                version.major, version.minor
+            ))
+        })?;
+        let (memory, element) = (locate(tensor.device, device)?, element_type(tensor.dtype)?);
+        let is_packed = element.bit_width() < 8 && flags & FLAG_IS_SUBBYTE_TYPE_PADDED == 0;
+        if is_packed && !element.is_packable() {
+            return Err(Refusal::Unsupported(format!(
+                "{element} elements can be padded to a byte, but not packed"
+            )));
+        }
+
+        let rank = usize::try_from(tensor.ndim).ok().filter(|&rank| rank <= MAX_RANK);
+        let rank = rank.ok_or_else(|| {
+            malformed(format!("ndim is {}, and not from 0 to {MAX_RANK}", tensor.ndim))
+        })?;
+        let list = |start: *mut i64| {
+            // SAFETY: a list that is not null has `ndim` entries.
+            let entry = |axis| unsafe { start.add(axis).read_unaligned() };
+            (rank == 0 || !start.is_null()).then(|| (0..rank).map(entry).collect::<Vec<_>>())
+        };
+        let sizes = list(tensor.shape).ok_or_else(|| malformed("shape is null".into()))?;
+        let dimensions =
+            sizes.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<Vec<_>>>();
+        let dimensions =
+            dimensions.ok_or_else(|| malformed(format!("shape {sizes:?} has a negative size")))?;
+        let array = ArrayShape::new(element, dimensions)?;
+
+        if tensor.data.is_null() && array.element_count() > 0 {
+            return Err(malformed("data is null".into()));
+        }
+        let start = Address::of_host(tensor.data.cast()).0.checked_add(tensor.byte_offset);
+        let start = start
+            .ok_or_else(|| malformed(format!("byte_offset {} overflows", tensor.byte_offset)))?;
+        let (strides, is_read_only) = (list(tensor.strides), flags & FLAG_READ_ONLY != 0);
+        Ok(Self { array, strides, start: Address(start), memory, is_packed, is_read_only })
+    }
+
+    /// The dimension order in which the strides leave no gap, if there is one. Row-major wins a tie.
+    fn dense_order(&self) -> Option<Layout> {
+        let (sizes, rows) = (self.array.dimensions(), Layout::row_major(self.array.rank()));
+        let Some(strides) = self.strides.as_ref().filter(|_| self.array.element_count() > 0) else {
+            return Some(rows);
+        };
+        let is_dense = |order: &Layout| {
+            let mut axes = order.minor_to_major().iter().filter(|&&axis| sizes[axis] > 1);
+            axes.try_fold(1, |step, &axis| {
+                (strides[axis] == step).then(|| step * sizes[axis] as i64)
+            })
+            .is_some()
+        };
+        let mut sorted = rows.minor_to_major().to_vec();
+        sorted.sort_by_key(|&axis| strides[axis]);
+        [rows, Layout::new(sorted)].into_iter().find(is_dense)
+    }
+
+    /// Kernels assume that each number is aligned.
+    fn misalignment(&self) -> Option<String> {
+        let element = self.array.element_type();
+        let parts = if matches!(element, PrimitiveType::C64 | PrimitiveType::C128) { 2 } else { 1 };
+        let is_aligned = self.start.0.is_multiple_of((element.byte_width() / parts) as u64);
+        (!is_aligned && self.array.element_count() > 0)
+            .then(|| format!("its address {:#x} is not aligned for {element}", self.start.0))
+    }
+
+    fn shape(&self, order: Layout, memory: MemoryKind) -> Result<Shape> {
+        let bits = if self.is_packed { self.array.element_type().bit_width() } else { 0 };
+        let layout = order.with_element_size_in_bits(bits).with_memory_space(memory_space(memory));
+        Ok(self.array.with_layout(layout)?.into())
+    }
+}
+
+/// What `device` calls the memory of a tensor.
+fn locate(DLDevice { device_type, device_id }: DLDevice, device: &Device) -> Result<MemoryKind> {
+    let info = device.info();
+    match device_type {
+        DEVICE_CPU | DEVICE_CUDA_HOST if info.host_addressable => Ok(MemoryKind::Device),
+        DEVICE_CUDA_HOST if is_cuda(device) => Ok(MemoryKind::PinnedHost),
+        DEVICE_CPU | DEVICE_CUDA_HOST => Ok(MemoryKind::UnpinnedHost),
+        DEVICE_CUDA if is_cuda(device) && usize::try_from(device_id) == Ok(info.ordinal) => {
+            Ok(MemoryKind::Device)
+        }
+        _ => Err(Refusal::Unsupported(format!(
+            "{device} cannot use a tensor on device {device_id} of {} ({device_type})",
+            device_name(device_type)
+        ))),
+    }
+}
