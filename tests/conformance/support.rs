@@ -1,0 +1,122 @@
+//! Values to move, and ways to wait.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bufferry::testing::Hold;
+use bufferry::{DefinitionEvent, Error, OwnedLiteral, Released, Shape, Stream};
+
+use crate::random::Random;
+
+/// Long enough for work that is wrongly free to run to show itself.
+pub const MOMENT: Duration = Duration::from_millis(30);
+/// What must happen has happened by then, on any machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Checks that a result is an error of this pattern, and gives the error's text.
+macro_rules! refused {
+    ($result:expr, $pattern:pat $(if $guard:expr)?) => {{
+        let error = $result.map(drop).expect_err("an error was due");
+        assert!(matches!(&error, $pattern $(if $guard)?), "{error:?}");
+        error.to_string()
+    }};
+}
+pub(crate) use refused;
+
+#[track_caller]
+pub fn shape(text: &str) -> Shape {
+    text.parse().unwrap()
+}
+
+/// The text of a tuple of equal elements.
+pub fn tuple_of(count: usize, element: &str) -> String {
+    format!("({})", vec![element; count].join(", "))
+}
+
+/// A literal of seeded bytes.
+#[track_caller]
+pub fn sample(text: &str, seed: u64) -> OwnedLiteral {
+    scramble(OwnedLiteral::zeroed(&shape(text)).unwrap(), seed)
+}
+
+pub fn scramble(mut literal: OwnedLiteral, seed: u64) -> OwnedLiteral {
+    let mut random = Random::new(seed);
+    for bytes in literal.leaves_mut().map(|leaf| leaf.into_bytes()) {
+        bytes.copy_from_slice(&random.bytes(bytes.len()));
+    }
+    literal
+}
+
+/// A literal whose every byte is the same.
+pub fn filled(text: &str, byte: u8) -> OwnedLiteral {
+    let mut literal = OwnedLiteral::zeroed(&shape(text)).unwrap();
+    literal.leaves_mut().for_each(|leaf| leaf.into_bytes().fill(byte));
+    literal
+}
+
+pub fn soon() -> Instant {
+    Instant::now() + MOMENT
+}
+
+pub fn in_good_time() -> Instant {
+    Instant::now() + PATIENCE
+}
+
+#[track_caller]
+pub fn assert_waiting(event: &DefinitionEvent) {
+    refused!(event.wait_deadline(soon()), Error::TimedOut);
+    assert!(event.status().is_none());
+}
+
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let deadline = in_good_time();
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never came about");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A hold that ends when it is dropped, or else by itself, so that a case which blocks behind it fails and the
+/// device is free for the next.
+pub struct Pause(#[expect(dead_code, reason = "dropping it is the message")] Sender<()>);
+
+impl Pause {
+    pub fn of(stream: &Stream) -> Self {
+        stream.hold().unwrap().into()
+    }
+
+    pub fn release(self) {}
+}
+
+impl From<Hold> for Pause {
+    fn from(hold: Hold) -> Self {
+        let (sender, receiver) = mpsc::channel();
+        thread::spawn(move || {
+            _ = receiver.recv_timeout(PATIENCE);
+            hold.release();
+        });
+        Self(sender)
+    }
+}
+
+/// The receiving end of a release callback.
+pub struct Release(Receiver<Released>);
+
+impl Release {
+    pub fn new() -> (impl FnOnce(Released) + Send + 'static, Self) {
+        let (sender, receiver) = mpsc::channel();
+        (move |released| _ = sender.send(released), Self(receiver))
+    }
+
+    #[track_caller]
+    pub fn assert_not_yet(&self) {
+        assert_eq!(self.0.recv_timeout(MOMENT), Err(mpsc::RecvTimeoutError::Timeout));
+    }
+
+    #[track_caller]
+    pub fn assert_unused(self) {
+        assert_eq!(self.0.recv_timeout(PATIENCE), Ok(Released::Unused));
+    }
+}
