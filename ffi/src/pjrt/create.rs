@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use bufferry::{Address, Device, Event, RawStream, Released};
+use bufferry::{Address, Device, Event, RawStream, Released, ShapedBuffer};
 
 use super::memory::Home;
 use super::sys::args;
@@ -14,8 +14,9 @@ pub(super) fn uninitialized(args: &mut args::Client_CreateUninitializedBuffer) -
     let home = Home::of(&args.memory, &args.device)?;
     let shape = shape::row_major(args.shape_element_type, &args.shape_dims)?;
     let shape = shape::on_device(&shape, &args.shape_layout, home.kind())?;
-    let (manager, len) = (&home.device.manager, shape::device_bytes(&shape));
-    let block = (len > 0).then(|| manager.device().memory(home.kind().pool).allocate(len));
+    let manager = &home.device.manager;
+    let allocate = |(len, kind)| manager.device().memory(kind).allocate(len);
+    let block = ShapedBuffer::memory_for(&shape).map(allocate);
     let buffer = manager.import(&shape, block.transpose()?, None)?;
     args.buffer = Ref::new(Buffer::new(home, buffer));
     Ok(())
@@ -42,6 +43,7 @@ pub(super) fn view(args: &mut args::Client_CreateViewOfDeviceBuffer) -> Result<(
     let address = Address::of_host(start.as_ptr().cast());
     // SAFETY: the caller keeps the memory until the callback.
     let block = unsafe { manager.device().import_memory(home.kind().pool, address, len, release) }?;
+    // An empty array takes no block, so its memory goes back at once.
     let (block, _unneeded) = if len > 0 { (Some(block), None) } else { (None, Some(block)) };
     let buffer = manager.import(&shape, block, ready.as_ref())?;
     args.on_delete_callback.into_iter().for_each(|callback| _ = accepted.set(callback));

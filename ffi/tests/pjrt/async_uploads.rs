@@ -1,0 +1,127 @@
+//! The `AsyncHostToDeviceTransferManager`.
+
+use bufferry::PrimitiveType;
+
+use crate::harness::*;
+
+#[test]
+fn readers_wait_for_the_last_piece_whatever_the_order() {
+    on_both(|client| {
+        for kind in KINDS {
+            let data = pattern(2 * LARGE);
+            let uploads =
+                Uploads::new(client.memory(1, kind), &[&[2 * LARGE as i64], &[4]], &[]).unwrap();
+            let (large, small) = (uploads.retrieve(0).unwrap(), uploads.retrieve(1).unwrap());
+            let copy = large.copy_to(client.memory(0, "device")).unwrap();
+            let mut got = vec![0; data.len()];
+            let read = copy.start_read(&mut got, Ref::NULL).unwrap();
+
+            uploads.write(0, LARGE as i64, &data[LARGE..], false).unwrap().wait().unwrap();
+            uploads.write(1, 1, &[7, 8], true).unwrap().wait().unwrap();
+            assert_eq!(small.read().unwrap(), [0, 7, 8, 0], "bytes that nothing wrote are zeros");
+            assert!(!large.ready().is_ready() && !read.is_ready());
+            assert_refused(
+                try_call!(Event_Error { event: read.0 }),
+                Code::FAILED_PRECONDITION,
+                "not ready",
+            );
+
+            let sent = uploads.write(0, 0, &data[..LARGE], true).unwrap();
+            drop(uploads);
+            sent.wait().and(read.wait()).unwrap();
+            assert!(got == data);
+        }
+    });
+}
+
+#[test]
+fn a_literal_is_brought_into_the_buffers_layout() {
+    on_both(|client| {
+        let (device_layout, columns) = (tiled(&[1, 0], &[4], &[1]), tiled(&[0, 1], &[], &[]));
+        let layouts = [Ref::NULL, Ref::to(&device_layout)];
+        let uploads = Uploads::new(client.memory(1, "device"), &[&[5], &[2, 3]], &layouts).unwrap();
+        let transfer_manager = uploads.0;
+        let size = |buffer_index| {
+            call!(AsyncHostToDeviceTransferManager_BufferSize { transfer_manager, buffer_index })
+                .buffer_size
+        };
+        assert_eq!([size(0), size(1)], [5, 8]);
+        assert_eq!(
+            call!(AsyncHostToDeviceTransferManager_BufferCount { transfer_manager }).buffer_count,
+            2
+        );
+        assert_eq!(
+            call!(AsyncHostToDeviceTransferManager_Device { transfer_manager }).device_out,
+            client.devices()[1]
+        );
+        let label = [NamedValue::string("name", "weights")];
+        call!(AsyncHostToDeviceTransferManager_AddMetadata {
+            transfer_manager,
+            transfer_metadata: List::of(&label)
+        });
+
+        let data = [1u8, 4, 2, 5, 3, 6];
+        let send = |buffer_index| {
+            try_call!(AsyncHostToDeviceTransferManager_TransferLiteral {
+                transfer_manager,
+                buffer_index,
+                data: data.as_ptr(),
+                shape_dims: List::of(&[2, 3]),
+                shape_element_type: PrimitiveType::U8.into(),
+                shape_layout: Ref::to(&columns)
+            })
+        };
+        assert_refused(send(0), Code::INVALID_ARGUMENT, "shapes differ");
+        Event(send(1).unwrap().done_with_h2d_transfer).wait().unwrap();
+        assert_eq!(uploads.retrieve(1).unwrap().raw(0, 8).unwrap(), [1, 2, 3, 0, 4, 5, 6, 0]);
+    });
+}
+
+#[test]
+fn a_buffers_error_reaches_all_that_depends_on_it_with_its_code() {
+    on_both(|client| {
+        let uploads = Uploads::new(client.memory(0, "device"), &[&[4], &[4], &[4]], &[]).unwrap();
+        let buffers = [0, 1, 2].map(|index| uploads.retrieve(index).unwrap());
+        let copy = buffers[0].copy_to(client.memory(1, "pinned_host")).unwrap();
+        let told = copy.ready().watch();
+
+        uploads.write(0, 0, &[1, 2], false).unwrap().wait().unwrap();
+        uploads.fail(0, Code::DATA_LOSS, "the file ended early").unwrap();
+        uploads.write(1, 0, &[1, 2, 3, 4], true).unwrap().wait().unwrap();
+        drop(uploads);
+
+        let failure = Err((Code::DATA_LOSS, "the file ended early".into()));
+        assert_eq!(told.recv_timeout(PATIENCE).unwrap(), failure);
+        assert_eq!(copy.read().map(drop), failure);
+        let ready = buffers[0].ready();
+        assert_eq!(ready.wait(), failure);
+        assert_eq!(try_call!(Event_Error { event: ready.0 }).map(drop), failure);
+        assert_eq!(buffers[1].read().unwrap(), [1, 2, 3, 4]);
+        assert_refused(buffers[2].read(), Code::ABORTED, "dropped before it wrote");
+    });
+}
+
+#[test]
+fn misuse_is_refused_and_changes_nothing() {
+    let client = Client::on("host");
+    let (memory, invalid) = (client.memory(0, "device"), Code::INVALID_ARGUMENT);
+    assert_refused(
+        Uploads::new(memory, &[&[4], &[4]], &[Ref::NULL]),
+        invalid,
+        "2 shapes, but 1 layouts",
+    );
+    let uploads = Uploads::new(memory, &[&[4]], &[]).unwrap();
+    let buffer = uploads.retrieve(0).unwrap();
+    assert_refused(uploads.retrieve(0), Code::FAILED_PRECONDITION, "retrieved already");
+    assert_refused(uploads.retrieve(-1), invalid, "no buffer -1");
+    assert_refused(uploads.write(1, 0, &[1], true), invalid, "no buffer 1");
+    assert_refused(uploads.write(0, 3, &[1, 2], true), invalid, "3..5");
+    assert_refused(uploads.write(0, -1, &[1], true), invalid, "negative");
+    assert_refused(uploads.fail(0, Code::OK, "fine"), invalid, "not the code of an error");
+
+    uploads.write(0, 0, &[1, 2, 3, 4], false).unwrap().wait().unwrap();
+    uploads.write(0, 4, &[], true).unwrap().wait().unwrap();
+    assert_refused(uploads.write(0, 0, &[9], true), invalid, "already finished");
+    assert_refused(uploads.fail(0, Code::ABORTED, "too late"), invalid, "already finished");
+    assert_eq!(buffer.read().unwrap(), [1, 2, 3, 4]);
+}
