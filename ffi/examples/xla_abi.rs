@@ -1,11 +1,13 @@
 //! Prints, as C's static assertions, all that the library believes of XLA's headers. `ffi/check-xla-abi` compiles them.
 
+use bufferry::PrimitiveType;
 use bufferry_ffi::pjrt::sys::{
     self, Buffer_MemoryLayout_Type, Buffer_Type, Extension_Type, HostBufferSemantics,
     NamedValue_Type,
 };
 use bufferry_ffi::pjrt::{Api, LayoutsExtension};
 use bufferry_ffi::xla_abi::{Code, Constant, Struct};
+use bufferry_ffi::xla_ffi::sys as ffi;
 
 fn claim(expression: &str, value: impl std::fmt::Display) {
     println!("_Static_assert({expression} == {value}, \"{expression} is {value} in Rust\");");
@@ -64,6 +66,29 @@ fn pjrt() {
     }
 }
 
+/// The handlers declare only the start of some structs, and claim an older version.
+fn ffi() {
+    println!("#include \"xla/ffi/api/c_api.h\"");
+    claim("XLA_FFI_API_MAJOR", ffi::VERSION.0);
+    claim(&format!("(XLA_FFI_API_MINOR >= {})", ffi::VERSION.1), 1);
+    ffi::STRUCTS.iter().for_each(claim_fields);
+    claim_constants("XLA_FFI_", Code::CONSTANTS);
+    for constants in [
+        ffi::ArgType::CONSTANTS,
+        ffi::AttrType::CONSTANTS,
+        ffi::DataType::CONSTANTS,
+        ffi::ExecutionStage::CONSTANTS,
+        ffi::Extension_Type::CONSTANTS,
+        ffi::RetType::CONSTANTS,
+    ] {
+        claim_constants("", constants);
+    }
+    for element in PrimitiveType::ALL.iter().filter(|element| element.bit_width() >= 8) {
+        claim(&format!("XLA_FFI_DataType_{}", element.name().to_uppercase()), element.xla_number());
+    }
+}
+
 fn main() {
     pjrt();
+    ffi();
 }

@@ -1185,6 +1185,13 @@ BufferryError *bufferry_outfeed_pop(const BufferryManager *manager, int64_t time
 // Threads: any.
 BufferryError *bufferry_outfeed_close(const BufferryManager *manager);
 
+// Lets XLA programs reach the manager's feeds as `name`, through the FFI handlers `BufferryInfeed` and
+// `BufferryOutfeed`. It replaces any other manager of that name, and a null `manager` only removes that one.
+//
+// Ownership: borrows; the name keeps what it needs of the manager alive.
+// Threads: any.
+BufferryError *bufferry_feeds_attach(const char *name, const BufferryManager *manager);
+
 // Fills `traffic` with what one operation has sent by one route. A copy counts with its source's manager.
 //
 // Ownership: borrows.

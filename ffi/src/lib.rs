@@ -4,3 +4,4 @@ pub mod c;
 pub mod dlpack;
 pub mod pjrt;
 pub mod xla_abi;
+pub mod xla_ffi;

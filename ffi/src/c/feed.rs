@@ -1,8 +1,8 @@
 //! A manager's bounded queues between the host and running programs.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
-use super::arguments::{deadline, required};
+use super::arguments::{deadline, required, text};
 use super::buffer::view;
 use super::error::{call, create};
 use super::release::Release;
@@ -102,4 +102,22 @@ pub extern "C" fn bufferry_outfeed_close(
     manager: Option<&BufferryManager>,
 ) -> Option<Box<BufferryError>> {
     call(|| required(manager, "manager").map(|manager| manager.0.outfeed().close()))
+}
+
+/// Lets XLA programs reach the manager's feeds as `name`, through the FFI handlers `BufferryInfeed` and
+/// `BufferryOutfeed`. It replaces any other manager of that name, and a null `manager` only removes that one.
+///
+/// Ownership: borrows; the name keeps what it needs of the manager alive.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_feeds_attach(
+    name: *const c_char,
+    manager: Option<&BufferryManager>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        // SAFETY: the header's rules.
+        let name = unsafe { text(name, "name") }?;
+        crate::xla_ffi::attach_feeds(name, manager.map(|manager| manager.0.clone()));
+        Ok(())
+    })
 }

@@ -50,7 +50,8 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_export bufferry_export_note_use bufferry_export_free bufferry_dlpack_import
     bufferry_dlpack_import_legacy bufferry_dlpack_export bufferry_dlpack_export_legacy bufferry_infeed_push
     bufferry_infeed_pop bufferry_infeed_close bufferry_outfeed_push bufferry_outfeed_pop bufferry_outfeed_close
-    bufferry_manager_traffic bufferry_manager_stats bufferry_device_memory_stats bufferry_manager_print
+    bufferry_feeds_attach bufferry_manager_traffic bufferry_manager_stats bufferry_device_memory_stats
+    bufferry_manager_print
 };
 
 /// The library's version, to compare with the header's. Either argument may be null.

@@ -34,6 +34,11 @@ impl<T> Ref<T> {
         self.0
     }
 
+    /// The same address, where C says by other means that it holds a `U`.
+    pub(crate) const fn cast<U>(self) -> Ref<U> {
+        Ref(self.0.cast())
+    }
+
     /// A handle that owns `value` until it is [destroyed](Self::destroy).
     pub(crate) fn new(value: T) -> Self {
         Self(Box::into_raw(Box::new(value)))

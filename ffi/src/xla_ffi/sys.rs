@@ -1,0 +1,91 @@
+//! The parts of XLA's `xla/ffi/api/c_api.h` that a handler needs. The header documents them.
+#![allow(missing_docs, non_camel_case_types, reason = "the names are the header's")]
+
+use std::ffi::{c_char, c_void};
+
+use crate::xla_abi::{Code, List, Ref, c_enum, c_structs};
+
+/// The major and minor version that the handlers claim. XLA takes those of at least the last year.
+pub const VERSION: (i32, i32) = (0, 3);
+
+/// XLA's own error, which only XLA can make.
+pub type Error = *mut c_void;
+type Extensions = Ref<InternalExtension>;
+
+c_enum!(Extension_Type, "XLA_FFI_Extension_" { Metadata = 1 });
+c_enum!(ExecutionStage, "XLA_FFI_ExecutionStage_" { EXECUTE = 3 });
+c_enum!(ArgType, "XLA_FFI_ArgType_" { BUFFER = 1 });
+c_enum!(RetType, "XLA_FFI_RetType_" { BUFFER = 1 });
+c_enum!(AttrType, "XLA_FFI_AttrType_" { SCALAR = 3, STRING = 4 });
+c_enum! {
+    /// Element types have the numbers of [`PrimitiveType::xla_number`](bufferry::PrimitiveType::xla_number).
+    DataType, "XLA_FFI_DataType_" { S64 = 5, TOKEN = 17 }
+}
+
+// Each may go on past the fields that are declared here.
+c_structs! { "XLA_FFI_", "";
+    InternalExtension { struct_size: usize, kind as type: Extension_Type, next: Extensions }
+    Api_Version {
+        struct_size: usize,
+        extension_start: Extensions,
+        major_version: i32,
+        minor_version: i32,
+    }
+    Error_Create_Args {
+        struct_size: usize,
+        extension_start: Extensions,
+        message: *const c_char,
+        errc: Code,
+    }
+    Api {
+        struct_size: usize,
+        extension_start: Extensions,
+        api_version: Api_Version,
+        internal_api: *const c_void,
+        create_error as XLA_FFI_Error_Create: Option<unsafe extern "C" fn(*mut Error_Create_Args) -> Error>,
+    }
+    Metadata { struct_size: usize, api_version: Api_Version, traits: u32 }
+    Metadata_Extension { extension_base: InternalExtension, metadata: *mut Metadata }
+    Buffer {
+        struct_size: usize,
+        extension_start: Extensions,
+        dtype: DataType,
+        data: *mut u8,
+        rank: usize,
+        dims: *const i64,
+    }
+    ByteSpan { ptr + len: List<u8> }
+    Scalar { dtype: DataType, value: Ref<c_void> }
+    Args {
+        struct_size: usize,
+        extension_start: Extensions,
+        size: usize,
+        types: *const ArgType,
+        args: *const Ref<Buffer>,
+    }
+    Rets {
+        struct_size: usize,
+        extension_start: Extensions,
+        size: usize,
+        types: *const RetType,
+        rets: *const Ref<Buffer>,
+    }
+    Attrs {
+        struct_size: usize,
+        extension_start: Extensions,
+        size: usize,
+        types: *const AttrType,
+        names: *const Ref<ByteSpan>,
+        attrs: *const Ref<c_void>,
+    }
+    CallFrame {
+        struct_size: usize,
+        extension_start: Extensions,
+        api: Ref<Api>,
+        ctx: *mut c_void,
+        stage: ExecutionStage,
+        args: Args,
+        rets: Rets,
+        attrs: Attrs,
+    }
+}
