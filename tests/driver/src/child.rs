@@ -37,23 +37,25 @@ impl StandIn {
     /// Whether the two devices can be given access to each other's memory.
     #[must_use]
     pub fn peer_access(self, possible: bool) -> Self {
-        self.with(settings::PEER_ACCESS, possible.into())
+        self.variable(settings::PEER_ACCESS, possible.into())
     }
 
     /// Makes streams run late, by delays that follow from the seed.
     #[must_use]
     pub fn shuffled(self, seed: u64) -> Self {
-        self.with(settings::SEED, seed)
+        self.variable(settings::SEED, seed)
     }
 
     /// The version to report: 12000 is 12.0, which has no batch copy.
     #[must_use]
     pub fn driver_version(self, version: u32) -> Self {
-        self.with(settings::DRIVER_VERSION, version.into())
+        self.variable(settings::DRIVER_VERSION, version.into())
     }
 
-    fn with(mut self, setting: &'static str, value: u64) -> Self {
-        self.settings.push((setting, value));
+    /// Sets one of the child's environment variables.
+    #[must_use]
+    pub fn variable(mut self, name: &'static str, value: u64) -> Self {
+        self.settings.push((name, value));
         self
     }
 
