@@ -14,6 +14,16 @@ use crate::{Element, Leaf, LiteralError, Strides, check, element};
 /// Literals of all three types compare by logical value, bit for bit: the same tree, element types,
 /// current sizes and elements. Layouts, strides, bounds, unused bits and the spelling of a true
 /// `pred` do not count. A leaf with impossible dynamic sizes equals nothing.
+///
+/// ```
+/// use bufferry_literal::Literal;
+///
+/// let by_rows = Literal::array(&[1u8, 2, 3, 4], [2, 2])?;
+/// let by_columns = Literal::from_slice(&"u8[2,2]{0,1}".parse()?, &[1u8, 3, 2, 4])?;
+/// assert_eq!(by_rows, by_columns);
+/// assert_eq!(by_columns.get::<u8>(&[], &[0, 1])?, 2);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "LiteralSlice", alias = "BorrowingLiteral")]
 pub struct Literal<'a> {

@@ -118,6 +118,7 @@ impl<'a> LiteralMut<'a> {
 
     /// [`shape`](Self::shape) and [`leaves_mut`](Self::leaves_mut), to use at the same time.
     #[inline]
+    #[doc(hidden)]
     pub fn shape_and_leaves_mut(&mut self) -> (&Shape, impl ExactSizeIterator<Item = LeafMut<'_>>) {
         (&self.shape, self.leaves.iter_mut().map(LeafMut::reborrow))
     }

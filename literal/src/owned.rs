@@ -14,6 +14,15 @@ use crate::{HostMemory, Leaf, LeafMut, Literal, LiteralError, LiteralMut, check}
 ///
 /// Its leaves are dense, and lie in order in one block, each aligned to
 /// [`ALIGNMENT`](Self::ALIGNMENT). Moving the literal does not move them.
+///
+/// ```
+/// use bufferry_literal::OwnedLiteral;
+///
+/// let mut batch = OwnedLiteral::zeroed(&"(f32[3], s32[])".parse()?)?;
+/// batch.slice_mut::<f32>(&[0])?.fill(0.5);
+/// assert_eq!(batch.to_vec::<f32>(&[0])?, [0.5; 3]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct OwnedLiteral {
     shape: Shape,
     /// Disjoint, aligned, and inside the block.

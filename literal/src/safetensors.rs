@@ -21,6 +21,17 @@ const LENGTH_BYTES: usize = size_of::<u64>();
 /// The tensors of a safetensors file: a flat tuple that borrows the file's bytes, and their names.
 ///
 /// Leaves come in the order of their bytes in the file.
+///
+/// ```
+/// use bufferry_literal::Safetensors;
+///
+/// let header = br#"{"bias": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}}"#;
+/// let file = [&(header.len() as u64).to_le_bytes()[..], header, &[7, 8]].concat();
+/// let checkpoint = Safetensors::parse(&file)?;
+/// assert_eq!(checkpoint.names(), ["bias"]);
+/// assert_eq!(checkpoint.literal().to_vec::<u8>(&[0])?, [7, 8]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Safetensors<'a> {
     names: Vec<String>,

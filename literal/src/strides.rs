@@ -11,6 +11,14 @@ use crate::grid::Grid;
 /// Element `[i, j]` starts at byte `origin + i * byte_strides[0] + j * byte_strides[1]`, whatever
 /// the shape's dimension order. Strides may be negative or unaligned. In a source they may also be
 /// zero, or make elements overlap.
+///
+/// ```
+/// use bufferry_literal::{Literal, Strides};
+///
+/// let backwards = Literal::strided(&[1u16, 2, 3], [3], Strides::new(4, [-2]))?;
+/// assert_eq!(backwards.to_vec::<u16>(&[])?, [3, 2, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Strides {
     origin: usize,

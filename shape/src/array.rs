@@ -20,6 +20,14 @@ pub enum Dimension {
 ///
 /// Every size is at most `isize::MAX`, and is computed once. An unbounded dimension counts as 0 in
 /// all of them. The other dimensions of an empty array may have a product that overflows.
+///
+/// ```
+/// use bufferry_shape::ArrayShape;
+///
+/// let packed: ArrayShape = "s4[3,5]{1,0:E(4)}".parse()?;
+/// assert_eq!((packed.host_byte_size(), packed.device_byte_size()), (15, 8));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ArrayShape {
     element_type: PrimitiveType,

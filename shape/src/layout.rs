@@ -11,6 +11,15 @@ use crate::{MAX_SIZE, MAX_TILE_LEVELS, ShapeError, Tile};
 /// A layout is checked when an array takes it, in
 /// [`ArrayShape::with_layout`](crate::ArrayShape::with_layout). XLA's sparse attributes (`D`, `#`,
 /// `*`, `P`) are valid on no dense array, so they have no place here.
+///
+/// ```
+/// use bufferry_shape::{ArrayShape, Layout, PrimitiveType, Tile};
+///
+/// let layout = Layout::column_major(2).with_tiles([Tile::new([8, 128])]);
+/// let array = ArrayShape::new(PrimitiveType::BF16, [100, 20])?.with_layout(layout)?;
+/// assert_eq!(array.to_string(), "bf16[100,20]{0,1:T(8,128)}");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Layout {
     minor_to_major: SmallVec<[usize; 4]>,

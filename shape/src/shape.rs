@@ -13,6 +13,15 @@ use crate::{
 /// A shape is immutable and shared, so a clone is cheap, and clones compare equal at once.
 /// Equality includes layouts; [`check_compatible`](Self::check_compatible) ignores them.
 /// It prints as XLA's text, and parses from it.
+///
+/// ```
+/// use bufferry_shape::{PrimitiveType, Shape};
+///
+/// let pair = Shape::tuple([Shape::array(PrimitiveType::F32, [2, 3])?, Shape::token()])?;
+/// assert_eq!(pair, "(f32[2,3], token[])".parse()?);
+/// assert_eq!(pair.subshape(&[0])?.to_string(), "f32[2,3]{1,0}");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Shape(Arc<Node>);
 
@@ -227,12 +236,14 @@ impl Shape {
     /// Whether every leaf is a token, or a static array whose layout is only a dimension order.
     /// Such an array is the same bytes on the host and on a device. Takes constant time.
     #[inline]
+    #[doc(hidden)]
     pub fn is_plain(&self) -> bool {
         self.has(Facts::PLAIN)
     }
 
     /// Whether both are clones of one shape, which implies that they are equal.
     #[inline]
+    #[doc(hidden)]
     pub fn ptr_eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

@@ -3,6 +3,14 @@
 use crate::{Shape, ShapeError, ShapeIndex};
 
 /// A shape with a `T` at every node, tuples included. The values lie flat, in pre-order.
+///
+/// ```
+/// use bufferry_shape::ShapeTree;
+///
+/// let depths = ShapeTree::from_fn("(u8[], (f32[2]))".parse()?, |index, _| index.len());
+/// assert_eq!((depths.values(), depths.get(&[1, 0])?), (&[0, 1, 1, 2][..], &2));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ShapeTree<T> {
     shape: Shape,

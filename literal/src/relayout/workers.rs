@@ -51,6 +51,7 @@ impl Workers {
     /// # Panics
     ///
     /// If a call panics, the panic resumes here once no call is running. Indices may be skipped.
+    #[doc(hidden)]
     pub fn for_each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
         let helpers = self.threads.min(count).saturating_sub(1);
         let Some(pool) = (helpers > 0).then(|| self.pool()).flatten() else {
