@@ -24,16 +24,25 @@ impl Shape {
     /// The text without layouts, such as `(f32[2,3], token[])`.
     #[doc(alias = "HumanString")]
     pub fn without_layout(&self) -> impl Display {
-        fmt::from_fn(move |f| write_shape(f, self, false))
+        Lazy(move |f: &mut Formatter<'_>| write_shape(f, self, false))
     }
 
     /// The text, cut short with `...` if it is long. It is quick to print for any shape.
     pub fn brief(&self) -> impl Display {
-        fmt::from_fn(move |f| {
+        Lazy(move |f: &mut Formatter<'_>| {
             let mut text = Capped(String::new());
             let cut = write!(text, "{self}").is_err();
             write!(f, "{}{}", text.0, if cut { "..." } else { "" })
         })
+    }
+}
+
+/// `fmt::from_fn`, which is newer than the oldest Rust that we support.
+struct Lazy<F>(F);
+
+impl<F: Fn(&mut Formatter<'_>) -> fmt::Result> Display for Lazy<F> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.0(f)
     }
 }
 
