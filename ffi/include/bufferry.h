@@ -681,7 +681,7 @@ BufferryError *bufferry_stream_raw(const BufferryStream *stream, uint64_t *raw);
 // Runs `function` in stream order, on another thread. This is how a host device runs a kernel.
 // On CUDA it must not call the driver or this library, and does not run once the device is lost.
 //
-// Ownership: `user_data` lasts until `function` has run.
+// Ownership: `user_data` lasts until `function` has run. After an error, that has happened or never will.
 // Threads: any.
 BufferryError *bufferry_stream_run_on_host(const BufferryStream *stream,
                                            BufferryHostFunction function,

@@ -1,6 +1,7 @@
 //! Streams, the library's and the runtime's.
 
 use std::ffi::c_void;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bufferry::{Frontier, Priority, RawStream, Stream};
 
@@ -88,7 +89,7 @@ pub extern "C" fn bufferry_stream_raw(
 /// Runs `function` in stream order, on another thread. This is how a host device runs a kernel.
 /// On CUDA it must not call the driver or this library, and does not run once the device is lost.
 ///
-/// Ownership: `user_data` lasts until `function` has run.
+/// Ownership: `user_data` lasts until `function` has run. After an error, that has happened or never will.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_stream_run_on_host(
@@ -98,10 +99,20 @@ pub unsafe extern "C" fn bufferry_stream_run_on_host(
 ) -> Option<Box<BufferryError>> {
     call(|| {
         let (function, user_data) = (required(function, "function")?, UserData(user_data));
-        // SAFETY: the caller asked for this call.
-        let code = move || unsafe { function(user_data.get()) };
+        let wanted = Arc::new(Mutex::new(true));
+        let still_wanted = Arc::clone(&wanted);
+        let code = move || {
+            if let Some(_running) = still_wanted.lock().ok().filter(|wanted| **wanted) {
+                // SAFETY: the caller asked for this call.
+                unsafe { function(user_data.get()) };
+            }
+        };
         let queued = required(stream, "stream")?.0.run_on_host(&Frontier::default(), code);
-        queued.map(drop).map_err(|error| error.cause.into())
+        queued.map(drop).map_err(|error| {
+            // It may have been enqueued all the same, and the caller is about to free its data.
+            *wanted.lock().unwrap_or_else(PoisonError::into_inner) = false;
+            error.cause.into()
+        })
     })
 }
 

@@ -5,6 +5,7 @@ mod driver;
 mod extra;
 mod gpu;
 mod int4;
+mod prepared;
 mod race;
 mod raw;
 mod report;
@@ -89,6 +90,8 @@ enum Group {
     Copy,
     /// A first transfer, one through a stream, two threads at once, and a model.
     Extra,
+    /// Prepared transfers, through Rust and through C.
+    Prepared,
     /// The goals for a GPU, each beside the raw driver. It needs CUDA.
     Gpu,
     /// The effect of chunk size, thread count and the small-leaf threshold.
@@ -107,6 +110,7 @@ fn main() -> Result<()> {
     options.groups.iter().try_for_each(|group| match group {
         Group::Transfer => transfer::run(&options),
         Group::Extra => extra::run(&options),
+        Group::Prepared => prepared::run(&options),
         Group::Gpu => gpu::run(&options),
         Group::Sweep => sweep::run(&options),
         Group::Transpose => transpose::run(&options),
