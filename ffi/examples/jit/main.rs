@@ -84,10 +84,8 @@ fn run(device: Device, expression: &Expression, elements: u32) -> Result<()> {
         unsafe { program(pointers.as_ptr(), &result.as_mut_ptr().cast(), &mut was_ready_early) };
     if let Some(error) = error {
         // SAFETY: the message lives as long as the error.
-        bail!(
-            "{}",
-            unsafe { CStr::from_ptr(bufferry_error_message(Some(&error))) }.to_string_lossy()
-        );
+        let message = unsafe { CStr::from_ptr(bufferry_error_message(Some(&error))) };
+        bail!("{}", message.to_string_lossy());
     }
     println!("ran in {:.1?}\n{}", started.elapsed(), constants.manager.0.stats());
 
