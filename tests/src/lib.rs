@@ -1,5 +1,7 @@
 //! Checks that run as tests and as programs.
 
+#[cfg(doctest)]
+mod borrow_rules;
 pub mod process;
 pub mod soak;
 

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use bufferry_backend::Frontier;
+use bufferry_backend::runtime::atomic::{AtomicBool, AtomicU64, Ordering};
 use bufferry_backend::runtime::{Condvar, Mutex, MutexGuard};
 use bufferry_shape::Shape;
 

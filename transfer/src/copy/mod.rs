@@ -173,7 +173,8 @@ impl Copying {
         if self.plan.needs_host() {
             // The task began on its caller's thread.
             yield_now().await;
-            self.through_host().await?;
+            // Boxed, since its state would otherwise make up most of every copy's.
+            Box::pin(self.through_host()).await?;
         }
         let Self { flight, plan, target, stream, .. } = self;
         if plan.ops.is_empty() {

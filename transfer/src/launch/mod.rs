@@ -164,7 +164,8 @@ impl Launch {
     /// Hands out an output before the launch ends, so that consumers can be queued behind it.
     /// It is then left out of what `commit` and `cancel` return.
     pub fn take_output(&mut self, output: &Operand) -> Result<ShapedBuffer> {
-        let ours = self.outputs.iter_mut().find(|ours| ours.operand.is(output));
+        let ours = output.output.and_then(|position| self.outputs.get_mut(position));
+        let ours = ours.filter(|ours| ours.operand.is(output));
         let buffer = ours.and_then(|ours| ours.buffer.take());
         let not_ours = || {
             Error::InvalidUse("the operand is no output of this launch, or has been taken".into())
@@ -222,7 +223,8 @@ impl Launch {
     }
 
     fn add_output(&mut self, buffer: ShapedBuffer, is_donated: bool) -> Operand {
-        let operand = Operand::of(&buffer.as_view());
+        let mut operand = Operand::of(&buffer.as_view());
+        operand.output = Some(self.outputs.len());
         Place::retain_all(buffer.as_view().places(), &mut self.memory);
         self.outputs.push(Output { operand: operand.clone(), buffer: Some(buffer), is_donated });
         operand

@@ -17,6 +17,8 @@ pub struct Operand {
     index: ShapeIndex,
     shape: Shape,
     leaves: Range<usize>,
+    /// Its position among its launch's outputs, if it is one.
+    pub(super) output: Option<usize>,
 }
 
 impl Operand {
@@ -28,6 +30,7 @@ impl Operand {
                 index: ShapeIndex::root(),
                 shape,
                 leaves: 0..1,
+                output: None,
             };
         }
         Self {
@@ -35,6 +38,7 @@ impl Operand {
             index: view.index().clone(),
             shape,
             leaves: view.leaves(),
+            output: None,
         }
     }
 

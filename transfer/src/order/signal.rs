@@ -7,9 +7,9 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
+use bufferry_backend::runtime::atomic::{AtomicBool, Ordering};
 use bufferry_backend::runtime::{Mutex, Process, Wakers, WorkQueue, yield_now};
 use bufferry_backend::{Event, Fault, Frontier};
 use bufferry_shape::Shape;
