@@ -17,7 +17,8 @@ use crate::{BufferView, BufferViewMut, Error, Result, Transfer, TransferManager}
 /// ahead. Any thread may use it.
 ///
 /// The host side is one dense slice for each of the shape's leaves, at any alignment; a token's is empty. A
-/// transfer that runs on the caller's thread, as one does on an idle host device, allocates nothing.
+/// transfer that runs on the caller's thread, as one does on an idle host device, allocates nothing unless it
+/// changes a layout.
 ///
 /// ```
 /// use bufferry::{Device, Shape, TransferManager};
