@@ -29,7 +29,10 @@ impl Event {
     }
 
     pub(super) fn following(event: DefinitionEvent) -> Ref<Self> {
-        Ref::new(Self(State::Following(event)))
+        match event.status() {
+            Some(Ok(())) => Self::succeeded(),
+            _ => Ref::new(Self(State::Following(event))),
+        }
     }
 
     /// Fires when the transfer has done with the caller's memory, also if it fails.

@@ -38,11 +38,11 @@ impl HostArray {
         let Some(array) = shape.as_array().filter(|_| !byte_strides.is_empty()) else {
             return Ok(dense);
         };
-        let given = byte_strides.iter().map(|&stride| stride as isize);
-        if given.clone().eq(Strides::dense(array).byte_strides().iter().copied()) {
+        if is_dense(array, byte_strides) {
             return Ok(dense);
         }
-        let (strides, len) = Strides::enclosing(array, given.collect::<Vec<_>>())?;
+        let given: Vec<_> = byte_strides.iter().map(|&stride| stride as isize).collect();
+        let (strides, len) = Strides::enclosing(array, given)?;
         Ok(Self { strides: Some(strides), len, ..dense })
     }
 
@@ -110,4 +110,14 @@ impl HostArray {
         }
         Ok(LiteralMut::from_leaves(&self.shape, [leaf])?)
     }
+}
+
+/// JAX gives strides with every array, and most are these.
+fn is_dense(array: &ArrayShape, byte_strides: &[i64]) -> bool {
+    let step = |stride: i64, &axis: &usize| {
+        (byte_strides[axis] == stride)
+            .then(|| stride.saturating_mul(array.dimensions()[axis] as i64))
+    };
+    let (width, order) = (array.element_type().byte_width(), array.layout().minor_to_major());
+    byte_strides.len() == array.rank() && order.iter().try_fold(width as i64, step).is_some()
 }

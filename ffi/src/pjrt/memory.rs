@@ -1,6 +1,6 @@
 //! The kinds of memory in which a device's buffers can live.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -36,7 +36,7 @@ pub struct Memory {
     kind: usize,
     id: usize,
     name: String,
-    user_data: Mutex<HashMap<usize, UserData>>,
+    user_data: Mutex<BTreeMap<usize, UserData>>,
 }
 
 /// A memory, with its device kept alive.

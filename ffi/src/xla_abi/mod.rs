@@ -10,7 +10,7 @@ pub use self::pointer::{List, Ref};
 pub use self::status::Code;
 pub(crate) use self::status::{Result, Status};
 
-use bufferry::{ArrayShape, MAX_RANK, PrimitiveType, ShapeError};
+use bufferry::{ArrayShape, PrimitiveType};
 
 /// A size or an offset, which C gives as a signed number.
 pub(crate) fn unsigned(what: &str, value: i64) -> Result<usize> {
@@ -19,10 +19,9 @@ pub(crate) fn unsigned(what: &str, value: i64) -> Result<usize> {
 
 /// A row-major array.
 pub(crate) fn array_of(element_type: PrimitiveType, dimensions: &[i64]) -> Result<ArrayShape> {
-    let mut sizes = [0; MAX_RANK];
-    let sizes = sizes.get_mut(..dimensions.len()).ok_or(ShapeError::RankTooHigh)?;
-    for (size, &given) in sizes.iter_mut().zip(dimensions) {
-        *size = unsigned("a dimension", given)?;
-    }
-    Ok(ArrayShape::new(element_type, sizes)?)
+    dimensions.iter().try_for_each(|&size| unsigned("a dimension", size).map(drop))?;
+    const { assert!(size_of::<usize>() == size_of::<i64>()) };
+    // None is negative, so each reads the same as a `usize`.
+    let sizes = List { start: dimensions.as_ptr().cast::<usize>(), len: dimensions.len() };
+    Ok(ArrayShape::new(element_type, sizes.get()?)?)
 }
