@@ -270,6 +270,25 @@ static void feeds(void) {
     NULL_ARGUMENT(bufferry_outfeed_close(NULL), "manager");
 }
 
+static size_t device_bytes_in_use(void) {
+    BufferryMemoryStats pool = SIZED(BufferryMemoryStats, 0);
+    OK(bufferry_device_memory_stats(device, BUFFERRY_MEMORY_DEVICE, &pool));
+    return pool.in_use;
+}
+
+static void a_name_keeps_its_feeds_alive(void) {
+    BufferryManager *named;
+    OK(bufferry_manager_new(device, NULL, &named));
+    OK(bufferry_feeds_attach("training", named));
+    OK(bufferry_infeed_push(named, SIX, NULL, NULL, 0));
+    OK(bufferry_manager_shutdown(named, BUFFERRY_FOREVER));
+    bufferry_manager_free(named);
+    CHECK(device_bytes_in_use() > 0);
+    OK(bufferry_feeds_attach("training", NULL));
+    CHECK(device_bytes_in_use() == 0);
+    INVALID(bufferry_feeds_attach("\xfe", manager), "`name` is not UTF-8");
+}
+
 const Test transfers[] = {a_tree_goes_there_and_back, strides, dynamic_sizes, a_refusal_releases,
                           pinned_memory_goes_without_staging, taking_trees_apart, copies_between_buffers,
-                          prepared_transfers, feeds, NULL};
+                          prepared_transfers, feeds, a_name_keeps_its_feeds_alive, NULL};
