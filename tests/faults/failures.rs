@@ -95,3 +95,16 @@ fn a_loss_ends_every_kind_of_wait_behind_a_held_stream() {
         }
     });
 }
+
+#[test]
+fn a_producer_that_gives_up_on_a_lost_device_passes_that_cause_on() {
+    let rig = Rig::new();
+    let (promised, producer) = rig.promise(&shape("u8[1]")).unwrap();
+    let (download, launch) = (rig.from_device_async(&promised), rig.launch(&rig.stream()).unwrap());
+    let launched = launch.event().clone();
+    rig.backend.inject(Call::CreateStream, 1, FaultKind::Lost);
+    let cause = rig.device().create_stream(Default::default()).unwrap_err().to_string();
+    drop((producer, launch));
+    assert_eq!(download.wait().unwrap_err().to_string(), cause);
+    assert_eq!(launched.wait().unwrap_err().to_string(), cause);
+}

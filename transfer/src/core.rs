@@ -120,6 +120,11 @@ impl Core {
         self.lifecycle.check_open()
     }
 
+    /// What to tell the dependents of a producer that has been dropped. If the device is lost, that came first.
+    pub fn abandonment(&self) -> Error {
+        self.device.check().map_or_else(Error::from, |()| Error::Abandoned)
+    }
+
     /// [`check`](Self::check), for work on a buffer.
     #[inline]
     pub fn check_for(&self, view: &BufferView<'_>) -> Result<()> {

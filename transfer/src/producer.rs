@@ -179,7 +179,7 @@ impl Producer {
 impl Drop for Producer {
     fn drop(&mut self) {
         if self.manager.device().check_process().is_ok() {
-            self.resolve(0..self.leaves.len(), Err(Error::Abandoned));
+            self.resolve(0..self.leaves.len(), Err(self.manager.0.abandonment()));
         }
     }
 }

@@ -279,7 +279,7 @@ impl Drop for Launch {
         if self.promise.is_some() {
             // A kernel may have been enqueued all the same.
             let recorded = self.stream.record_foreign_work();
-            _ = self.end(recorded, Err(Error::Abandoned));
+            _ = self.end(recorded, Err(self.manager.0.abandonment()));
         }
     }
 }
