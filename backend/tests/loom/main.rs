@@ -1,9 +1,5 @@
 //! The real events, timelines and pools, under every interleaving with up to three preemptions
-//! (`LOOM_MAX_PREEMPTIONS` changes that). A lost wake-up shows as a deadlock.
-//!
-//! ```sh
-//! RUSTFLAGS="--cfg loom" cargo test -p bufferry-backend --test loom --release --target-dir target/loom
-//! ```
+//! (`LOOM_MAX_PREEMPTIONS` changes that). A lost wake-up shows as a deadlock. `tests/loom` runs it.
 
 #![cfg(loom)]
 #![allow(clippy::undocumented_unsafe_blocks, reason = "the model touches no memory")]
@@ -15,12 +11,7 @@ use std::time::Duration;
 
 use bufferry_backend::runtime::block_on;
 use bufferry_backend::{Block, Device, DeviceOptions, MemoryKind, Priority, Stream};
-use loom::thread::{self, JoinHandle};
-use model::Model;
-
-fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
-    thread::Builder::new().stack_size(1 << 16).spawn(body).unwrap()
-}
+use model::{Model, spawn};
 
 fn check(options: DeviceOptions, test: fn(Arc<Model>, Device)) {
     let mut builder = loom::model::Builder::new();

@@ -8,6 +8,11 @@ use bufferry_backend::{
     Address, Backend, Device, DeviceInfo, DeviceOptions, EnqueueFault, Fault, FaultKind, HostFn,
     MemoryKind, Op, Priority, RawEvent, RawStream,
 };
+use loom::thread::{self, JoinHandle};
+
+pub fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    thread::Builder::new().stack_size(1 << 16).spawn(body).unwrap()
+}
 
 #[derive(Debug)]
 pub struct Model {
@@ -125,12 +130,13 @@ unsafe impl Backend for Model {
         Ok(())
     }
 
+    /// There is no memory for them to touch.
     unsafe fn enqueue(&self, _: RawStream, _: &[Op]) -> Result<(), EnqueueFault> {
-        unreachable!("the models only record")
+        Ok(())
     }
 
     unsafe fn enqueue_host_fn(&self, _: RawStream, _: HostFn) -> Result<(), Fault> {
-        unreachable!("the models only record")
+        unreachable!("the models run no closures")
     }
 
     unsafe fn record(&self, _: RawStream, event: RawEvent) -> Result<(), Fault> {
