@@ -2,7 +2,8 @@
 import ctypes
 import os
 import re
-from ctypes import POINTER, Structure, byref, c_char_p, c_int64, c_size_t, c_ssize_t, c_uint64, c_void_p, py_object, sizeof
+from ctypes import (POINTER, Structure, byref, c_char_p, c_int64, c_size_t, c_ssize_t, c_uint64, c_void_p, py_object,
+                    sizeof)
 
 import jax
 import ml_dtypes
@@ -13,10 +14,9 @@ library.bufferry_error_message.restype = c_char_p
 
 MUST_SHARE, MUST_COPY, ON_DEVICE, ON_CPU = 1, 2, 4, 8
 CPU = (1, 0)
+FAMILIES = [("s", "i", (1, 2, 4, 8)), ("u", "u", (1, 2, 4, 8)), ("f", "f", (2, 4, 8)), ("c", "c", (8, 16))]
 TYPES = {"pred": np.dtype(bool), "bf16": np.dtype(ml_dtypes.bfloat16)} | {
-    f"{xla}{8 * size}": np.dtype(f"{kind}{size}")
-    for xla, kind, sizes in [("s", "i", (1, 2, 4, 8)), ("u", "u", (1, 2, 4, 8)), ("f", "f", (2, 4, 8)), ("c", "c", (8, 16))]
-    for size in sizes}
+    f"{xla}{8 * size}": np.dtype(f"{kind}{size}") for xla, kind, sizes in FAMILIES for size in sizes}
 
 new_capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
 capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -123,7 +123,8 @@ class Buffer(Handle):
         """The capsule has no destructor, so one that nobody consumes leaks its tensor."""
         is_versioned, tensor = max_version is not None and max_version[0] >= 1, c_void_p()
         flags = ON_CPU | {None: 0, False: MUST_SHARE, True: MUST_COPY}[copy]
-        call("dlpack_export" if is_versioned else "dlpack_export_legacy", self.manager, self, None, flags, None, byref(tensor))
+        function = "dlpack_export" if is_versioned else "dlpack_export_legacy"
+        call(function, self.manager, self, None, flags, None, byref(tensor))
         return new_capsule(tensor, VERSIONED if is_versioned else LEGACY, None)
 
 

@@ -34,7 +34,7 @@ class Feeds(Case):
         train = jax.jit(lambda: jax.lax.fori_loop(0, steps, step, (TOKEN, np.zeros(batch.shape, np.float32)))[1])
         batches = numbers((steps, *batch.shape))
         with ThreadPoolExecutor(2) as pool:
-            feeding = pool.submit(lambda: [self.manager.push(batches[index], np.int32(index)) for index in range(steps)])
+            feeding = pool.submit(lambda: list(map(self.manager.push, batches, np.arange(steps, dtype=np.int32))))
             reports = pool.submit(lambda: [self.manager.pop() for _ in range(steps)])
             final = train().block_until_ready()
         feeding.result()
@@ -44,7 +44,8 @@ class Feeds(Case):
         self.assertSame(final, totals[-1])
 
     def test_types_empty_arrays_and_transposes_pass_through(self):
-        arrays = [numbers((2, 5), dtype) for dtype in (bool, np.int8, ml_dtypes.bfloat16, np.complex64)] + [numbers((0, 3))]
+        arrays = [numbers((2, 5), dtype) for dtype in (bool, np.int8, ml_dtypes.bfloat16, np.complex64)]
+        arrays.append(numbers((0, 3)))
 
         @jax.jit
         def transpose(token):
