@@ -65,6 +65,7 @@ impl fmt::Display for MemoryKind {
 
 /// How a stream's work ranks against other streams'.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Priority {
     /// Runs when nothing else wants to.
     Lowest,

@@ -107,6 +107,16 @@ pub struct DeviceStats {
 /// An open device. Clones share it and compare equal.
 ///
 /// Opening the same hardware again gives another *logical* device, with its own streams, limits and buffers.
+///
+/// ```
+/// use bufferry_backend::{Device, DeviceOptions, MemoryKind, Platform};
+///
+/// let device = Device::new(Platform::Host.backend(0)?, DeviceOptions::default().memory_limit(1 << 20));
+/// let block = device.memory(MemoryKind::Device).allocate(4096)?;
+/// assert_eq!(device.stats().memory.in_use, block.size());
+/// assert!(device.memory(MemoryKind::Device).allocate(1 << 20).is_err());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(pub(crate) Arc<Inner>);
 
@@ -202,6 +212,7 @@ impl Device {
     }
 
     /// Whether `stream` was made on this logical device.
+    #[doc(hidden)]
     pub fn owns(&self, stream: &Stream) -> bool {
         Arc::ptr_eq(&self.0.driver, stream.driver())
     }
@@ -247,6 +258,7 @@ impl Device {
     /// Where a closure given to [`Stream::run_on_host`] finds this device's memory. `None` on a GPU.
     ///
     /// A host device that only acts like a discrete one has a view too, for its kernels alone.
+    #[doc(hidden)]
     pub fn host_view(&self, address: Address) -> Option<*mut u8> {
         self.0.driver.backend().host_view(address)
     }

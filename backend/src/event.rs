@@ -59,11 +59,13 @@ impl Event {
     }
 
     /// The outcome, if the host has already seen it. It asks the device nothing.
+    #[doc(hidden)]
     pub fn known_status(&self) -> Option<Result<(), Fault>> {
         self.timeline.outcome(self.seq)
     }
 
     /// [`status`](Self::status) for a future: if there is no outcome yet, the task is woken when there is.
+    #[doc(hidden)]
     pub fn poll_outcome(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         if let Some(outcome) = self.status() {
             return Poll::Ready(outcome);
@@ -137,12 +139,14 @@ impl Frontier {
 
     /// Asks the device about each, without blocking, and says whether all have been reached.
     #[inline]
+    #[doc(hidden)]
     pub fn refresh(&self) -> bool {
         self.0.iter().for_each(|event| _ = event.status());
         self.is_reached()
     }
 
     /// Ready once all have been reached. Only order matters here, so the one error is a lost device.
+    #[doc(hidden)]
     pub fn poll_reached(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         for event in &self.0 {
             match ready!(event.poll_outcome(cx)) {

@@ -54,6 +54,17 @@ pub struct SubmitError {
 }
 
 /// An ordered queue of work on a device. Clones share it, and dropping the last one does not wait.
+///
+/// ```
+/// use bufferry_backend::{Device, Frontier, Priority};
+///
+/// let device = Device::open_default()?;
+/// let (first, second) = (device.create_stream(Priority::Default)?, device.create_stream(Priority::Highest)?);
+/// let earlier = first.run_on_host(&Frontier::default(), || println!("one"))?;
+/// second.run_on_host(&earlier.clone().into(), || println!("two"))?.wait()?;
+/// assert_eq!(earlier.status(), Some(Ok(())));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Stream(Arc<Inner>);
 
@@ -154,6 +165,7 @@ impl Stream {
     }
 
     /// Whether the device itself can make this stream wait for `event`. If not, the host has to.
+    #[doc(hidden)]
     pub fn can_wait_for(&self, event: &Event) -> bool {
         self.driver().info.platform == event.timeline.driver.info.platform
     }

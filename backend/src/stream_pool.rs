@@ -13,6 +13,15 @@ use crate::runtime::{Mutex, MutexGuard, Wakers, block_on};
 use crate::{Device, DeviceError, Frontier, Priority, Stream, StreamId};
 
 /// Lends streams and takes them back. Clones share the pool, and leases may outlive it.
+///
+/// ```
+/// use bufferry_backend::{Device, Priority, StreamPool};
+///
+/// let pool = StreamPool::new(&Device::open_default()?, 4);
+/// let first = pool.borrow(Priority::Default)?.id();
+/// assert_eq!(pool.borrow(Priority::Default)?.id(), first, "an idle stream is reused");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct StreamPool(Arc<Inner>);
 
@@ -128,6 +137,7 @@ impl StreamPool {
     ///
     /// Work behind other streams' unfinished work gets at most half of the pool and is never mixed with other
     /// work, so a slow producer delays nobody else. `None` means: come back when `after` has been reached.
+    #[doc(hidden)]
     pub fn share(
         &self,
         priority: Priority,
@@ -149,6 +159,7 @@ impl StreamPool {
     }
 
     /// Whether a stream of this pool was lent to wait for other work, which has not finished.
+    #[doc(hidden)]
     pub fn is_stalled(&self, stream: StreamId) -> bool {
         let Some(state) = self.state() else { return false };
         state
@@ -158,6 +169,7 @@ impl StreamPool {
     }
 
     /// Follows all work so far on the pool's streams.
+    #[doc(hidden)]
     pub fn frontier(&self) -> Frontier {
         let mut frontier = Frontier::default();
         if let Some(state) = self.state() {

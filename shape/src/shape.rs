@@ -27,6 +27,7 @@ pub struct Shape(Arc<Node>);
 
 /// What a [`Shape`] is, for matching.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum ShapeKind<'a> {
     /// An array.
     Array(&'a ArrayShape),

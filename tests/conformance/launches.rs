@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use bufferry::{Address, Error, Launch, Op, Operation, runtime::block_on};
+use bufferry::{Address, Error, Launch, Op, Operation};
 
 use crate::rig::{Rig, Target, fills};
 use crate::support::{MOMENT, Pause, assert_waiting, filled, refused, sample, shape};
@@ -63,7 +63,7 @@ fn a_promised_input_can_be_awaited(rig: &Rig) {
         thread::sleep(MOMENT);
         producer.fill([], filled("u8[9]", 1))
     });
-    block_on(input.definition_event().recorded()).unwrap();
+    input.definition_event().wait_recorded(None).unwrap();
     let output = rig.identity(&rig.stream, &input).unwrap();
     assert_eq!(rig.from_device(&output).unwrap(), filled("u8[9]", 1));
 }

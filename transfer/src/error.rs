@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bufferry_backend::{Device, DeviceError, Fault, OutOfMemory};
+use bufferry_backend::{Device, DeviceError, Fault, OutOfMemory, SubmitError};
 use bufferry_literal::LiteralError;
 use bufferry_literal::relayout::RelayoutError;
 use bufferry_shape::{ParseError, Shape, ShapeError, ShapeIndex};
@@ -225,6 +225,13 @@ impl Error {
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         Self::Device(fault.into())
+    }
+}
+
+/// Whatever was enqueued is forgotten. A [`Launch`](crate::Launch) that is then dropped still follows it.
+impl From<SubmitError> for Error {
+    fn from(error: SubmitError) -> Self {
+        Self::Device(error.cause)
     }
 }
 

@@ -93,6 +93,7 @@ impl Block {
     }
 
     /// Whether it came from [`Device::pinned_block`], and so only keeps memory that another block's holder uses.
+    #[doc(hidden)]
     pub fn is_second_handle(&self) -> bool {
         matches!(self.share, Share::Found(_))
     }
@@ -136,6 +137,7 @@ impl Drop for Loan {
 
 impl Device {
     /// Whether `block` was allocated from, or imported into, this logical device.
+    #[doc(hidden)]
     pub fn owns_block(&self, block: &Block) -> bool {
         std::ptr::eq(block.loan().driver(), &**self.driver())
     }
@@ -149,6 +151,7 @@ impl Device {
     ///
     /// The memory stays pinned, and is neither reused nor released, until this handle too is dropped and the uses
     /// noted on either have stopped.
+    #[doc(hidden)]
     pub fn pinned_block(&self, start: Address, len: usize) -> Option<Block> {
         self.check_process().ok()?;
         let loan = self.driver().pinned.find(start, len)?.upgrade()?;

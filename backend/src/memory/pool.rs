@@ -19,6 +19,7 @@ use crate::{
 
 /// The bounds of a [`MemoryPool`].
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct MemoryLimits {
     /// The most that the pool may hold, in use and cached together.
     pub bytes: usize,
@@ -88,6 +89,7 @@ impl State {
 
 impl MemoryPool {
     /// An empty pool, apart from the device's own.
+    #[doc(hidden)]
     pub fn new(device: &Device, kind: MemoryKind, limits: MemoryLimits) -> Self {
         Self::on(device.driver(), kind, limits)
     }
@@ -126,6 +128,7 @@ impl MemoryPool {
     }
 
     /// Its bounds.
+    #[doc(hidden)]
     pub fn limits(&self) -> &MemoryLimits {
         &self.0.limits
     }

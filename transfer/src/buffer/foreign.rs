@@ -90,6 +90,21 @@ impl TransferManager {
 ///
 /// While it lasts the memory stays alive even if the buffer is dropped, writes to it park, and donating it is
 /// refused. Dropping it says that the outside reads are over.
+///
+/// ```
+/// use bufferry::{Device, Literal, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let mut buffer = manager.to_device(Literal::scalar(&1u8))?;
+/// let export = buffer.as_view().export()?;
+/// export.ready().wait()?; // other code may now read at `export.addresses()`
+///
+/// let overwrite = manager.to_device_into(Literal::scalar(&2u8), &mut buffer)?;
+/// assert!(overwrite.status().is_none());
+/// drop(export);
+/// overwrite.wait()?;
+/// # Ok::<(), bufferry::Error>(())
+/// ```
 #[doc(alias = "ExternalReference")]
 pub struct Export {
     shape: Shape,

@@ -40,6 +40,18 @@ impl Part {
 
 /// A subtree of a [`ShapedBuffer`], or some bytes of one leaf, to read. `&ShapedBuffer` converts to a view of
 /// the whole.
+///
+/// ```
+/// use bufferry::{Device, Literal, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let pair = Literal::tuple([Literal::scalar(&1u8), Literal::scalar(&0x0302u16)])?;
+/// let buffer = manager.to_device(&pair)?;
+///
+/// let high_byte = buffer.view([1])?.bytes(1..2)?;
+/// assert_eq!(manager.from_device(high_byte)?.to_vec::<u8>(&[])?, [3]);
+/// # Ok::<(), bufferry::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct BufferView<'a> {
     buffer: &'a ShapedBuffer,

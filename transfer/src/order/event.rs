@@ -17,6 +17,19 @@ use crate::{Error, Result};
 ///
 /// It is *promised* while the producer has yet to reach a stream, then *recorded*, then complete or failed.
 /// Transfers wait for it by themselves. It only observes, so dropping or forgetting it changes nothing.
+///
+/// ```
+/// use bufferry::{Device, Literal, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let (buffer, mut producer) = manager.promise(&"u8[]".parse()?)?;
+/// let ready = buffer.definition_event();
+/// assert!(ready.status().is_none());
+///
+/// producer.fill([], Literal::scalar(&1u8))?;
+/// ready.wait()?;
+/// # Ok::<(), bufferry::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "BufferSequencingEvent")]
 pub struct DefinitionEvent {

@@ -17,6 +17,18 @@ use crate::{Error, Result};
 ///
 /// It completes once, after the last copy that touches the caller's memory. The transfer owns what it needs, so
 /// dropping or forgetting this handle neither stops it nor waits for it.
+///
+/// ```
+/// use bufferry::{Device, Literal, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let buffer = manager.to_device(Literal::scalar(&3u8))?;
+///
+/// let (sender, receiver) = std::sync::mpsc::channel();
+/// manager.from_device_async(&buffer).on_ready(move |result| _ = sender.send(result));
+/// assert_eq!(receiver.recv().unwrap()?.to_vec::<u8>(&[])?, [3]);
+/// # Ok::<(), bufferry::Error>(())
+/// ```
 pub struct Transfer<T = ()> {
     done: DefinitionEvent,
     value: Value<T>,
