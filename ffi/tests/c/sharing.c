@@ -39,7 +39,8 @@ static void imported_memory_is_read_after_its_stream_and_released_after_its_read
     CHECK(got[0] == 5 && got[1] == 6 && becomes_one(&released));
 
     atomic_int counts[3] = {0};
-    NULL_ARGUMENT(bufferry_import(manager, shape, (uint64_t[]){to, 0, 0}, 3, NULL, count_release, &counts[0], &imported),
+    NULL_ARGUMENT(bufferry_import(manager, shape, (uint64_t[]){to, 0, 0}, 3, NULL, count_release, &counts[0],
+                                  &imported),
                   "addresses[2]");
     INVALID(bufferry_import(manager, shape, &to, 1, NULL, count_release, &counts[1], &imported), "3 leaves, but 1");
     INVALID(bufferry_import(manager, shape_of("u8[9]"), &(uint64_t){UINT64_MAX}, 1, NULL, count_release, &counts[2],
@@ -84,7 +85,8 @@ static void memory_is_pinned_in_place(void) {
         BufferryBuffer *buffer;
         atomic_int unpinned = 0, refused = 0, sent = 0;
         OK(bufferry_pin(device, bytes, SIZE, count_release, &unpinned, &pin));
-        FAILS(bufferry_pin(device, bytes, 1, count_release, &refused, &again), BUFFERRY_INVALID_STATE, "already pinned");
+        FAILS(bufferry_pin(device, bytes, 1, count_release, &refused, &again), BUFFERRY_INVALID_STATE,
+              "already pinned");
         OK(bufferry_to_device(manager, LITERAL("u8[1048576]", SIZED(BufferryLeaf, .data = bytes, .size = SIZE)),
                               count_release, &sent, &buffer));
         CHECK(becomes_one(&sent) && unpinned == 0);
@@ -113,7 +115,8 @@ static void tensors_come_in(void) {
                                        DLPACK_FLAG_BITMASK_READ_ONLY, columns};
     OK(bufferry_dlpack_import(manager, &tensor, BUFFERRY_DLPACK_MUST_SHARE, NULL, &buffer));
     HOLDS(buffer, NULL, "s32[2,2]", int32_t, 3, 5, 4, 6);
-    FAILS(bufferry_to_device_into(manager, LITERAL("s32[2,2]", LEAF(((int32_t[4]){0}))), NULL, NULL, buffer, NULL, NULL),
+    FAILS(bufferry_to_device_into(manager, LITERAL("s32[2,2]", LEAF(((int32_t[4]){0}))), NULL, NULL, buffer, NULL,
+                                  NULL),
           BUFFERRY_INVALID_STATE, "read-only");
     OK(bufferry_export(buffer, NULL, &address, 1, &hold));
     bufferry_buffer_free(buffer);
