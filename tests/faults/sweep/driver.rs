@@ -21,18 +21,25 @@ fn next(nth: u64, step: u64) -> u64 {
     nth + step + nth / 500
 }
 
+/// In a child, the number that its parent set.
+fn variable(name: &str) -> u64 {
+    std::env::var(name).unwrap().parse().unwrap()
+}
+
+/// A child has limited time, so each operation has its own.
 fn sweep_recoverably(step: u64) {
-    StandIn::new().rerun(|| {
-        let mut failed = 0;
-        for &(name, operation) in operations::ALL {
-            let mut nth = 1;
-            while fail_recoverably(name, operation, nth) {
-                (nth, failed) = (next(nth, step), failed + 1);
-            }
-            assert!(nth > 20, "{name} makes hardly a call");
+    let sweep = || {
+        let ((name, operation), mut nth) = (operations::ALL[variable(OPERATION) as usize], 1);
+        while fail_recoverably(name, operation, nth) {
+            nth = next(nth, step);
         }
-        println!("failed {failed} calls");
-    });
+        assert!(nth > QUICK_STEP + 1, "{name} makes hardly a call");
+    };
+    for position in 0..operations::ALL.len() {
+        if StandIn::new().variable(OPERATION, position as u64).rerun(sweep).is_none() {
+            return;
+        }
+    }
 }
 
 fn fail_recoverably(name: &str, operation: Operation, nth: u64) -> bool {
@@ -79,11 +86,9 @@ fn sweep_fatally(step: u64, inject: fn(u64)) {
 }
 
 fn fail_fatally(inject: fn(u64)) {
-    let [position, nth] =
-        [OPERATION, NTH].map(|name| std::env::var(name).unwrap().parse().unwrap());
     let pair = open();
-    inject(nth);
-    let errors = pair.run(operations::ALL[position as usize].1);
+    inject(variable(NTH));
+    let errors = pair.run(operations::ALL[variable(OPERATION) as usize].1);
     assert_one_cause(&errors, |fault| {
         fault.code() == Some(code::ILLEGAL_ADDRESS) && fault.is_fatal()
     });

@@ -16,6 +16,8 @@ const DOWN: Direction = Direction::FromDevice;
 pub(crate) struct Fetcher<'a> {
     unissued: &'a [Batch],
     window: VecDeque<(Arrival<'a>, Issued)>,
+    /// There may be a producer for each leaf, so they are asked for the first batch alone.
+    producers_succeeded: bool,
 }
 
 /// A batch, and the slot that holds its bytes for as long as this lasts.
@@ -33,7 +35,7 @@ impl Arrival<'_> {
 
 impl<'a> Fetcher<'a> {
     pub fn new(batches: &'a [Batch]) -> Self {
-        Self { unissued: batches, window: VecDeque::new() }
+        Self { unissued: batches, window: VecDeque::new(), producers_succeeded: false }
     }
 
     /// Issues as many batches as there is room for, and says whether that was the last of them.
@@ -72,9 +74,11 @@ impl<'a> Fetcher<'a> {
         let copied = issued.outcome(flight.pace).await;
         // A lost device may leave a producer without an outcome, so only a sound copy waits for one.
         match copied {
+            Ok(()) if self.producers_succeeded => {}
             Ok(()) => flight.gate.producers_outcome(flight.pace).await?,
             Err(error) => return flight.gate.check_producers().and(Err(error)),
         }
+        self.producers_succeeded = true;
         Ok(Some(arrival))
     }
 }
