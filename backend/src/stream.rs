@@ -234,6 +234,7 @@ impl Stream {
     /// A panic in the closure fails that event, with its message. Later work on the stream still runs.
     ///
     /// On CUDA the closure must not call the driver, and does not run once the device is lost.
+    /// After an error that has [`SubmitError::enqueued`] set, or that lost the device, it may still run.
     pub fn run_on_host(
         &self,
         after: &Frontier,
