@@ -41,7 +41,7 @@ fn empty_values_come_back_without_a_call_of_no_bytes() {
 }
 
 #[test]
-#[ignore = "needs 9 GiB"]
+#[ignore = "needs 13 GiB"]
 fn a_leaf_of_over_4_gib_keeps_its_markers() {
     const LEN: usize = (4 << 30) + 17;
     let markers = [0, (1 << 31) - 1, 1 << 31, (1 << 32) - 1, 1 << 32, LEN - 1];
