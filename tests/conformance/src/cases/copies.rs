@@ -5,8 +5,8 @@ use std::sync::mpsc;
 use bufferry::testing::Call;
 use bufferry::{Error, Fault, FaultKind, Op, Operation, Route, ShapedBuffer, TransferOptions};
 
-use crate::rig::{Rig, Target};
-use crate::support::{MOMENT, Pause, assert_waiting, filled, refused, sample, shape};
+use crate::rig::Rig;
+use crate::support::{Pause, assert_silent, assert_waiting, filled, refused, sample, shape};
 
 const TREE: &str = "(u8[256], (token[], f32[0], (u16[128], u8[300000])), ())";
 const TREE_BYTES: u64 = 300_512;
@@ -34,7 +34,7 @@ fn to_a_neighbour_directly_where_it_can(rig: &Rig) {
 
 fn to_and_from_every_other_backend(rig: &Rig) {
     let here = rig.to_device(&sample(TREE, 1)).unwrap();
-    for other in [Target::Host, Target::Discrete].map(Rig::new) {
+    for other in rig.strangers() {
         let there = rig.copy(&here).to(&other).unwrap();
         assert_arrived(rig, other.copy(&there).to(rig));
     }
@@ -51,8 +51,12 @@ fn a_relay_stays_within_the_staging_of_both_sides(rig: &Rig) {
 }
 
 fn on_a_stream_of_either_device(rig: &Rig) {
-    let (other, source) =
+    let (mut other, source) =
         (rig.logical(Default::default()), rig.to_device(&sample(TREE, 1)).unwrap());
+    if !other.device().can_copy_from(rig.device()) {
+        // A relay uses no stream of the caller's, so such a backend has only its own device to try.
+        other = rig.with(TransferOptions::default());
+    }
     for stream in [&rig.stream, &other.stream] {
         let pause = Pause::of(stream);
         let copy = rig.copy(&source).on(stream).to(&other);
@@ -80,7 +84,7 @@ fn a_tree_has_one_completion(rig: &Rig) {
     let mut copy = other.allocate(source.shape()).unwrap();
     rig.copy(&source).over(&other, &mut copy).unwrap().on_ready(move |done| _ = sender.send(done));
     producer.fill([0], filled("u8[5]", 1)).unwrap();
-    assert!(calls.recv_timeout(MOMENT).is_err());
+    assert_silent(&calls);
     producer.fill([1], filled("u8[5]", 1)).unwrap();
     assert!(matches!(calls.iter().collect::<Vec<_>>()[..], [Ok(())]));
 }
@@ -136,7 +140,7 @@ fn a_failed_copy_spares_its_source(rig: &Rig) {
     assert_arrived(&rig, Ok(source));
 }
 
-crate::cases![
+super::cases![
     on_one_device,
     to_a_neighbour_directly_where_it_can,
     to_and_from_every_other_backend,

@@ -67,7 +67,7 @@ fn abandoning_fails_the_donation(rig: &Rig) {
     refused!(rig.from_device(&output), Error::Abandoned);
 }
 
-crate::cases![
+super::cases![
     the_output_takes_the_memory_after_its_readers,
     a_leaf_that_others_hold_is_refused,
     a_launch_cannot_donate_what_it_reads_or_donate_twice,

@@ -4,8 +4,8 @@ use std::thread;
 
 use bufferry::{Address, Error, Launch, Op, Operation};
 
-use crate::rig::{Rig, Target, fills};
-use crate::support::{MOMENT, Pause, assert_waiting, filled, refused, sample, shape};
+use crate::rig::{Rig, fills};
+use crate::support::{Pause, assert_waiting, filled, refused, sample, settle, shape};
 
 const VALUE: &str = "(u8[100], (f32[0], u16[200000]))";
 
@@ -60,7 +60,7 @@ fn a_promised_input_can_be_awaited(rig: &Rig) {
     let message = refused!(rig.identity(&rig.stream, &input), Error::NotRecorded { .. });
     assert!(message.contains("promised buffer"), "{message}");
     thread::spawn(move || {
-        thread::sleep(MOMENT);
+        settle();
         producer.fill([], filled("u8[9]", 1))
     });
     input.definition_event().wait_recorded(None).unwrap();
@@ -93,7 +93,7 @@ fn a_closure_is_a_kernel_on_the_host_alone(rig: &Rig) {
         rig.from_device(&launch.run(kernel)?[0])
     };
     let sum = run(|inputs, outputs| outputs[0].fill(inputs[0][0] + inputs[1][1]));
-    if rig.target == Target::Cuda {
+    if rig.backend.host_view(input.as_view().addresses().next().unwrap()).is_none() {
         refused!(sum, Error::InvalidUse(_));
         return;
     }
@@ -145,7 +145,7 @@ fn tables_are_written_on_request_and_once(rig: &Rig) {
     assert_eq!(uploads(), 2);
 }
 
-crate::cases![
+super::cases![
     a_chain_of_launches_crosses_streams,
     one_event_defines_all_outputs,
     an_open_launch_guards_its_inputs_and_promises_its_outputs,

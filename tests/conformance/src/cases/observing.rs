@@ -96,7 +96,7 @@ fn cheap_work_stays_with_the_caller_and_costly_work_is_handed_off(rig: &Rig) {
     assert_eq!(rig.stats().handed_off, 1);
 }
 
-crate::cases![
+super::cases![
     spans_say_what_went_where_and_how,
     traffic_is_counted_and_timed_only_on_request,
     the_dump_names_who_waits_for_whom,

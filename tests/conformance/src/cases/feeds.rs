@@ -5,7 +5,7 @@ use std::thread;
 use bufferry::{Error, TransferOptions};
 
 use crate::rig::Rig;
-use crate::support::{MOMENT, Pause, filled, refused, sample, shape, soon};
+use crate::support::{Pause, filled, refused, sample, settle, shape, soon};
 
 const BATCH: &str = "(u8[3], (f32[2,2], token[]))";
 
@@ -33,11 +33,13 @@ fn a_full_feed_holds_its_writer_back(rig: &Rig) {
     let (infeed, outfeed) = (rig.infeed(), rig.outfeed());
     refused!(infeed.pop(Some(soon())), Error::TimedOut);
     infeed.push(sample(BATCH, 1), None).unwrap();
+    settle();
     refused!(infeed.push(sample(BATCH, 2), Some(soon())), Error::TimedOut);
     assert_eq!((rig.stats().infeed, rig.stats().device.memory.allocations), (1, 1));
 
     let batch = infeed.pop(None).unwrap();
     outfeed.push(&batch, None).unwrap();
+    settle();
     refused!(outfeed.push(&batch, Some(soon())), Error::TimedOut);
     assert_eq!(outfeed.pop(None).unwrap(), sample(BATCH, 1));
 }
@@ -46,6 +48,7 @@ fn a_value_that_misses_its_deadline_is_not_lost(rig: &Rig) {
     let (pause, outfeed) = (Pause::of(&rig.stream), rig.outfeed());
     outfeed.push(&rig.produce(BATCH, 1), None).unwrap();
     outfeed.push(&rig.to_device(&filled(BATCH, 2)).unwrap(), None).unwrap();
+    settle();
     refused!(outfeed.pop(Some(soon())), Error::TimedOut);
     pause.release();
     [1, 2].into_iter().for_each(|byte| assert_eq!(outfeed.pop(None).unwrap(), filled(BATCH, byte)));
@@ -54,7 +57,8 @@ fn a_value_that_misses_its_deadline_is_not_lost(rig: &Rig) {
 fn closing_wakes_those_who_wait(rig: &Rig) {
     thread::scope(|threads| {
         let reader = threads.spawn(|| rig.infeed().pop(None));
-        thread::sleep(MOMENT);
+        settle();
+        assert!(!reader.is_finished());
         rig.infeed().close();
         refused!(reader.join().unwrap(), Error::Closed);
     });
@@ -70,7 +74,7 @@ fn a_failed_value_takes_its_turn(rig: &Rig) {
     assert_eq!(outfeed.pop(None).unwrap(), filled(BATCH, 1));
 }
 
-crate::cases![
+super::cases![
     values_pass_through_a_program_in_order,
     a_full_feed_holds_its_writer_back,
     a_value_that_misses_its_deadline_is_not_lost,

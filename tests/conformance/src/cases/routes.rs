@@ -106,7 +106,7 @@ fn trimming_gives_everything_back(rig: &Rig) {
     assert!(rig.from_device(&rig.to_device(&value).unwrap()).unwrap() == value);
 }
 
-crate::cases![
+super::cases![
     small_leaves_travel_as_one_copy,
     packed_leaves_keep_aligned_addresses,
     a_large_leaf_goes_round_a_bounded_ring,

@@ -7,7 +7,7 @@ use std::{mem, thread};
 use bufferry::{Error, Literal, LiteralMut, Source, TransferOptions};
 
 use crate::rig::Rig;
-use crate::support::{MOMENT, Pause, Release, assert_waiting, eventually, filled, refused};
+use crate::support::{Pause, Release, assert_waiting, eventually, filled, refused, settle};
 
 const BYTES: &str = "u8[4096]";
 const LEN: usize = 4096;
@@ -32,7 +32,7 @@ fn a_borrow_that_must_park_is_copied_to_bounded_memory(rig: &Rig) {
 
     thread::scope(|threads| {
         let caller = threads.spawn(|| rig.to_device_into(&filled(BYTES, 3), &mut second));
-        thread::sleep(MOMENT);
+        settle();
         assert!(!caller.is_finished(), "past the bound, the caller waits");
         drop(holds);
     });
@@ -76,7 +76,7 @@ fn a_scope_waits_even_for_a_panic(rig: &Rig) {
         rig.scope::<()>("step", |step| {
             step.from_device_into(&buffer, LiteralMut::array(&mut output, [LEN])?)?;
             thread::spawn(|| {
-                thread::sleep(MOMENT);
+                settle();
                 pause.release();
             });
             panic::resume_unwind(Box::new("the body's own"))
@@ -123,7 +123,7 @@ fn refused_raw_memory_is_released_too(rig: &Rig) {
     }
 }
 
-crate::cases![
+super::cases![
     a_borrow_is_over_when_the_call_returns,
     a_borrow_that_must_park_is_copied_to_bounded_memory,
     an_owner_lives_until_it_has_been_read,

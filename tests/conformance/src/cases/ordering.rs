@@ -104,7 +104,7 @@ fn empty_values_keep_their_order_and_copy_nothing(rig: &Rig) {
     );
 }
 
-crate::cases![
+super::cases![
     a_read_waits_for_its_producer,
     a_write_waits_for_its_readers,
     a_write_waits_for_the_write_before_it,

@@ -75,7 +75,7 @@ fn a_lost_device_fails_what_is_pending_and_refuses_what_is_new(rig: &Rig) {
     }
 }
 
-crate::cases![
+super::cases![
     a_late_failure_reaches_readers_that_were_already_issued,
     only_a_full_overwrite_clears_a_failure,
     no_copy_starts_after_the_first_failure,

@@ -71,7 +71,7 @@ fn an_overwrite_follows_the_promise_and_its_readers(rig: &Rig) {
     assert!(rig.from_device(&buffer).unwrap() == filled(TREE, 2));
 }
 
-crate::cases![
+super::cases![
     consumers_go_on_leaf_by_leaf,
     chunks_come_in_any_order_and_gaps_become_zeros,
     a_refused_piece_leaves_the_promise_open,

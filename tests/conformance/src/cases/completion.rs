@@ -9,7 +9,8 @@ use bufferry::Error;
 
 use crate::rig::Rig;
 use crate::support::{
-    MOMENT, PATIENCE, Pause, assert_waiting, filled, in_good_time, refused, shape, soon,
+    PATIENCE, Pause, assert_silent, assert_waiting, filled, in_good_time, refused, settle, shape,
+    soon,
 };
 
 const VALUE: &str = "(u8[8], f32[100])";
@@ -18,6 +19,7 @@ fn a_deadline_passes_and_the_transfer_goes_on(rig: &Rig) {
     let pause = Pause::of(&rig.stream);
     let download = rig.from_device_async(&rig.produce(VALUE, 1));
     refused!(download.wait_deadline(soon()), Error::TimedOut);
+    settle();
     assert!(download.status().is_none());
     pause.release();
     download.wait_deadline(in_good_time()).unwrap();
@@ -36,6 +38,7 @@ fn a_future_is_woken(rig: &Rig) {
     let mut download = rig.from_device_async(&rig.produce(VALUE, 1));
     let waker = Waker::from(Arc::new(Bell(bell)));
     let mut poll = || Pin::new(&mut download).poll(&mut Context::from_waker(&waker));
+    settle();
     assert!(poll().is_pending());
     pause.release();
     let value = loop {
@@ -55,7 +58,7 @@ fn callbacks_run_off_the_callers_thread(rig: &Rig) {
     upload.on_ready(move |done| _ = uploaded.send((thread::current().id(), done.map(|()| None))));
     let download = rig.from_device_async(&buffer);
     download.on_ready(move |value| _ = sender.send((thread::current().id(), value.map(Some))));
-    assert!(calls.recv_timeout(MOMENT).is_err());
+    assert_silent(&calls);
     pause.release();
 
     let (threads, results): (Vec<_>, Vec<_>) = calls.iter().unzip();
@@ -102,7 +105,7 @@ fn a_shutdown_fails_parked_work_and_refuses_more(rig: &Rig) {
     refused!(rig.to_device(&filled(VALUE, 1)), Error::ShutDown);
 }
 
-crate::cases![
+super::cases![
     a_deadline_passes_and_the_transfer_goes_on,
     a_future_is_woken,
     callbacks_run_off_the_callers_thread,

@@ -95,7 +95,7 @@ fn a_buffer_prints_its_shape_device_and_addresses(rig: &Rig) {
     }
 }
 
-crate::cases![
+super::cases![
     assigning_over_a_buffer_frees_it,
     a_view_has_its_subtrees_shape_and_addresses,
     a_subtree_is_taken_out_and_put_back,

@@ -113,7 +113,7 @@ fn two_threads_for_many_rounds(rig: &Rig) {
     });
 }
 
-crate::cases![
+super::cases![
     scalar,
     vectors_and_matrices,
     awkward_sizes,

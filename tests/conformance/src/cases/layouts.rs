@@ -1,44 +1,72 @@
 //! The device holds exactly the bytes that a layout defines, whatever the host side looks like.
 
-use bufferry::{Layout, Leaf, LeafMut, Literal, LiteralMut, Shape, Strides, Tile, TransferOptions};
+use bufferry::relayout::Plan;
+use bufferry::{
+    ArrayShape, Layout, Leaf, LeafMut, Literal, LiteralMut, Shape, Strides, Tile, TransferOptions,
+};
+use fastrand::Rng;
 
-use crate::random::{self, Random};
-use crate::reference;
+use crate::random;
 use crate::rig::Rig;
 use crate::support::{sample, shape};
 
-/// Sends seeded host views into seeded layouts and back, and compares both with the reference.
+/// Each element's byte on the host, and its slot on the device.
+fn places(host: &ArrayShape, strides: &Strides, device: &ArrayShape) -> Vec<(usize, usize)> {
+    let plan = Plan::new(host, None, device).unwrap();
+    let place = |mut number: usize| {
+        let (mut index, mut byte) = (Vec::new(), strides.origin() as isize);
+        for (size, stride) in host.dimensions().iter().zip(strides.byte_strides()) {
+            index.push(number % size);
+            byte += (number % size) as isize * stride;
+            number /= size;
+        }
+        (byte as usize, plan.element_offset(&index).unwrap())
+    };
+    (0..host.element_count()).map(place).collect()
+}
+
+/// Sends seeded host views into seeded layouts and back, and checks both an element at a time.
 fn check_seeds(rig: &Rig, seeds: std::ops::Range<u64>, elements: usize) {
-    for mut random in seeds.map(Random::new) {
-        let host = random::host_shape(&mut random, elements);
+    for seed in seeds {
+        let seeded = &mut Rng::with_seed(seed);
+        let host = random::host_shape(seeded, elements);
         let device = match elements {
-            ..1000 => random::tiled_shape(&mut random, &host),
-            _ => random::practical_shape(&mut random, &host),
+            ..1000 => random::tiled_shape(seeded, &host),
+            _ => random::practical_shape(seeded, &host),
         };
-        let strides = match random.one_in(2) {
-            true => random::strides(&mut random, &host),
-            false => Strides::dense(&host),
-        };
-        let case = format!("seed {}: {host} with {strides:?} to {device}", random.seed);
-        let places = reference::places(&strides, &device);
-        let end = places.iter().map(|place| place.host + host.element_type().byte_width()).max();
-        let len = end.unwrap_or(strides.origin());
-        let (memory, host) = (random.bytes(len), Shape::from(host));
+        let strides =
+            if seeded.bool() { random::strides(seeded, &host) } else { Strides::dense(&host) };
+        let case = format!("seed {seed}: {host} with {strides:?} to {device}");
+        let places = places(&host, &strides, &device);
+        let (width, bits) =
+            (host.element_type().byte_width(), device.device_element_bits() as usize);
+        let len = places.iter().map(|(byte, _)| byte + width).max().unwrap_or(strides.origin());
+        let (memory, mut target) = (random::bytes(seeded, len), random::bytes(seeded, len));
+
+        let (mut payload, mut expected) = (vec![0; device.payload_byte_size()], target.clone());
+        for (byte, slot) in places {
+            let element = &mut expected[byte..][..width];
+            element.copy_from_slice(&memory[byte..][..width]);
+            if bits < 8 {
+                element[0] &= (1 << bits) - 1;
+                payload[slot * bits / 8] |= element[0] << (slot * bits % 8);
+            } else {
+                payload[slot * width..][..width].copy_from_slice(element);
+            }
+        }
 
         // Whatever the upload leaves unwritten shows as ones.
-        let mut buffer = rig.produce(&device.to_string(), 0xFF);
+        let (mut buffer, host) = (rig.produce(&device.to_string(), 0xFF), Shape::from(host));
         let source =
             Literal::from_leaves(&host, [Leaf::new(&memory).with_strides(strides.clone())]);
         rig.to_device_into(source.unwrap(), &mut buffer).unwrap();
-        let payload = reference::encode(&places, &device, &memory);
         assert!(rig.device_bytes(&buffer) == payload, "{case}");
 
-        let mut target = random.bytes(len);
-        let expected = reference::decode(&places, &device, &payload, target.clone());
+        // Strides that overlap make no destination.
         let leaf = LeafMut::new(&mut target).with_strides(strides);
         if let Ok(mut destination) = LiteralMut::from_leaves(&host, [leaf]) {
             rig.from_device_into(&buffer, &mut destination).unwrap();
-            assert!(Some(target) == expected, "{case}");
+            assert!(target == expected, "{case}");
         }
     }
 }
@@ -93,7 +121,7 @@ fn the_runtime_chooses_the_devices_layout(rig: &Rig) {
     assert_eq!(rig.from_device(&buffer).unwrap(), value);
 }
 
-crate::cases![
+super::cases![
     random_tiles_and_strides,
     random_layouts_across_chunks_and_threads,
     a_large_transpose,

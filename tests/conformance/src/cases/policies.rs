@@ -88,7 +88,7 @@ fn a_step_keeps_its_sources_and_reports_a_copys_failure(rig: &Rig) {
     assert_eq!(output, input);
 }
 
-crate::cases![
+super::cases![
     pooled_streams_are_made_on_demand_within_their_bound,
     each_direction_keeps_to_its_dedicated_stream,
     a_copy_stream_waits_for_the_producers_stream,

@@ -66,7 +66,7 @@ fn a_stream_that_failed_is_not_used_again(rig: &Rig) {
     });
 }
 
-crate::cases![
+super::cases![
     an_unused_pool_makes_no_stream,
     live_leases_differ_and_returned_streams_are_reused,
     priorities_do_not_mix,

@@ -1,48 +1,19 @@
 //! What a case is given: a manager on the target's device, and the means to play the runtime around it.
 
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use bufferry::testing::TestBackend;
 use bufferry::{
-    Backend, BufferView, Device, DeviceOptions, Op, Operand, Platform, Priority, Result,
+    Backend, BufferView, Device, DeviceOptions, HostBackend, Op, Operand, Priority, Result,
     ShapedBuffer, Stream, TransferManager, TransferOptions,
 };
 
+use crate::Open;
 use crate::support::shape;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
-    Host,
-    Discrete,
-    Cuda,
-}
-
-impl Target {
-    /// With one GPU, every ordinal is that one.
-    fn backend(self, ordinal: usize) -> Arc<dyn Backend> {
-        let opened = match self {
-            Self::Host => Platform::Host.backend(ordinal),
-            Self::Discrete => {
-                return Arc::new(TestBackend::discrete_host(ordinal).shuffled(ordinal as u64 + 1));
-            }
-            Self::Cuda => {
-                Platform::Cuda.backend(ordinal % bufferry::cuda::device_count().unwrap_or(1))
-            }
-        };
-        opened.unwrap_or_else(|error| panic!("{error}"))
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
 pub struct Rig {
-    pub target: Target,
+    open: Open,
     pub backend: Arc<dyn Backend>,
     /// The runtime's compute stream.
     pub stream: Stream,
@@ -58,21 +29,26 @@ impl Deref for Rig {
 }
 
 impl Rig {
-    pub fn new(target: Target) -> Self {
-        Self::over(target, target.backend(0), DeviceOptions::default())
+    pub fn new(open: Open) -> Self {
+        Self::on_hardware(&open, 0)
     }
 
-    fn over(target: Target, backend: Arc<dyn Backend>, options: DeviceOptions) -> Self {
+    fn on_hardware(open: &Open, ordinal: usize) -> Self {
+        let backend = open(ordinal).unwrap_or_else(|error| panic!("{error}"));
+        Self::over(open, backend, DeviceOptions::default())
+    }
+
+    fn over(open: &Open, backend: Arc<dyn Backend>, options: DeviceOptions) -> Self {
         let device = Device::new(Arc::clone(&backend), options);
         let stream = device.create_stream(Priority::Default).unwrap();
-        Self { target, backend, stream, manager: TransferManager::new(device) }
+        Self { open: Arc::clone(open), backend, stream, manager: TransferManager::new(device) }
     }
 
     /// Another manager on the same device and stream.
     pub fn with(&self, options: TransferOptions) -> Self {
         let manager = TransferManager::with_options(self.device().clone(), options).unwrap();
         let (backend, stream) = (Arc::clone(&self.backend), self.stream.clone());
-        Self { target: self.target, backend, stream, manager }
+        Self { open: Arc::clone(&self.open), backend, stream, manager }
     }
 
     /// A manager whose staging is eight chunks of 1 KiB, so that small values go round the ring.
@@ -82,18 +58,25 @@ impl Rig {
 
     /// Another logical device on the same hardware.
     pub fn logical(&self, options: DeviceOptions) -> Self {
-        Self::over(self.target, Arc::clone(&self.backend), options)
+        Self::over(&self.open, Arc::clone(&self.backend), options)
     }
 
     /// The target's next piece of hardware.
     pub fn neighbour(&self) -> Self {
-        Self::over(self.target, self.target.backend(1), DeviceOptions::default())
+        Self::on_hardware(&self.open, 1)
+    }
+
+    /// Devices of other backends: the host, and the host acting as a GPU.
+    pub fn strangers(&self) -> [Self; 2] {
+        let backends: [Arc<dyn Backend>; 2] =
+            [Arc::new(HostBackend::new(0)), Arc::new(TestBackend::discrete_host(0).shuffled(1))];
+        backends.map(|backend| Self::over(&self.open, backend, DeviceOptions::default()))
     }
 
     /// The same hardware behind a probe that counts, holds and fails calls.
     pub fn probed(&self) -> (Self, Arc<TestBackend>) {
         let probe = Arc::new(TestBackend::new(Arc::clone(&self.backend)));
-        (Self::over(self.target, probe.clone(), DeviceOptions::default()), probe)
+        (Self::over(&self.open, probe.clone(), DeviceOptions::default()), probe)
     }
 
     /// Whether bytes reach the device only through streams.

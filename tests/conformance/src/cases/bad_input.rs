@@ -122,7 +122,7 @@ fn settings_that_cannot_work(rig: &Rig) {
     }
 }
 
-crate::cases![
+super::cases![
     shapes_that_differ,
     a_view_names_leaves_from_the_root,
     things_of_another_device,

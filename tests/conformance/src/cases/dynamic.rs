@@ -94,7 +94,7 @@ fn sizes_that_a_kernel_got_wrong_are_an_error(rig: &Rig) {
     }
 }
 
-crate::cases![
+super::cases![
     sizes_and_values_survive,
     the_sizes_follow_the_padded_payload_unaligned,
     elements_keep_their_bounds_strides_or_lie_compact,

@@ -1,16 +1,16 @@
 //! Values to move, and ways to wait.
 
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use bufferry::testing::Hold;
 use bufferry::{DefinitionEvent, Error, OwnedLiteral, Released, Shape, Stream};
+use fastrand::Rng;
 
-use crate::random::Random;
+use crate::random;
+pub use crate::settle::settle;
 
-/// Long enough for work that is wrongly free to run to show itself.
-pub const MOMENT: Duration = Duration::from_millis(30);
 /// What must happen has happened by then, on any machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -41,9 +41,9 @@ pub fn sample(text: &str, seed: u64) -> OwnedLiteral {
 }
 
 pub fn scramble(mut literal: OwnedLiteral, seed: u64) -> OwnedLiteral {
-    let mut random = Random::new(seed);
+    let mut seeded = Rng::with_seed(seed);
     for bytes in literal.leaves_mut().map(|leaf| leaf.into_bytes()) {
-        bytes.copy_from_slice(&random.bytes(bytes.len()));
+        bytes.copy_from_slice(&random::bytes(&mut seeded, bytes.len()));
     }
     literal
 }
@@ -55,8 +55,9 @@ pub fn filled(text: &str, byte: u8) -> OwnedLiteral {
     literal
 }
 
+/// A deadline for a wait that is to time out. It proves nothing of order: [`settle`] first for that.
 pub fn soon() -> Instant {
-    Instant::now() + MOMENT
+    Instant::now() + Duration::from_millis(2)
 }
 
 pub fn in_good_time() -> Instant {
@@ -65,8 +66,16 @@ pub fn in_good_time() -> Instant {
 
 #[track_caller]
 pub fn assert_waiting(event: &DefinitionEvent) {
+    // The first wait starts whatever watches the event.
     refused!(event.wait_deadline(soon()), Error::TimedOut);
-    assert!(event.status().is_none());
+    settle();
+    assert!(event.status().is_none(), "it did not wait: {event:?}");
+}
+
+#[track_caller]
+pub fn assert_silent<T>(calls: &Receiver<T>) {
+    settle();
+    assert_eq!(calls.try_recv().map(drop), Err(TryRecvError::Empty), "the call came too early");
 }
 
 #[track_caller]
@@ -112,7 +121,7 @@ impl Release {
 
     #[track_caller]
     pub fn assert_not_yet(&self) {
-        assert_eq!(self.0.recv_timeout(MOMENT), Err(mpsc::RecvTimeoutError::Timeout));
+        assert_silent(&self.0);
     }
 
     #[track_caller]

@@ -9,7 +9,9 @@ use bufferry::{
 };
 
 use crate::rig::Rig;
-use crate::support::{Pause, Release, assert_waiting, eventually, filled, refused, sample, shape};
+use crate::support::{
+    Pause, Release, assert_waiting, eventually, filled, refused, sample, settle, shape,
+};
 
 const BYTES: &str = "u8[4096]";
 const LEN: usize = 4096;
@@ -84,7 +86,7 @@ fn the_runtimes_stream_waits_for_a_buffer(rig: &Rig) {
     let (pause, theirs) = (Pause::of(&rig.stream), rig.new_stream());
     rig.produce(BYTES, 1).definition_event().hold_back(&theirs).unwrap();
     let behind = theirs.record().unwrap();
-    std::thread::sleep(crate::support::MOMENT);
+    settle();
     assert_eq!(behind.status(), None);
     pause.release();
     behind.wait().unwrap();
@@ -180,7 +182,7 @@ fn a_layout_names_each_leafs_kind_of_memory(rig: &Rig) {
     }
 }
 
-crate::cases![
+super::cases![
     launches_run_on_the_runtimes_own_stream,
     imported_memory_waits_for_its_event_and_goes_back_after_its_readers,
     imported_blocks_must_fit_the_shape,

@@ -1,0 +1,63 @@
+//! The cases, one file for each area.
+
+mod bad_input;
+mod buffers;
+mod completion;
+mod copies;
+mod donation;
+mod dynamic;
+mod failures;
+mod feeds;
+mod host_memory;
+mod interop;
+mod launches;
+mod layouts;
+mod observing;
+mod ordering;
+mod policies;
+mod promises;
+mod round_trips;
+mod routes;
+mod streams;
+
+use crate::rig::Rig;
+
+pub type Body = fn(&Rig);
+type Case = (&'static str, Body);
+
+/// Lists a file's cases. One that is left out is dead code, which the lints refuse.
+macro_rules! cases {
+    ($($case:ident),* $(,)?) => {
+        pub const CASES: &[super::Case] = &[$((stringify!($case), $case)),*];
+    };
+}
+use cases;
+
+const AREAS: &[(&str, &[Case])] = &[
+    ("bad_input", bad_input::CASES),
+    ("buffers", buffers::CASES),
+    ("completion", completion::CASES),
+    ("copies", copies::CASES),
+    ("donation", donation::CASES),
+    ("dynamic", dynamic::CASES),
+    ("failures", failures::CASES),
+    ("feeds", feeds::CASES),
+    ("host_memory", host_memory::CASES),
+    ("interop", interop::CASES),
+    ("launches", launches::CASES),
+    ("layouts", layouts::CASES),
+    ("observing", observing::CASES),
+    ("ordering", ordering::CASES),
+    ("policies", policies::CASES),
+    ("promises", promises::CASES),
+    ("round_trips", round_trips::CASES),
+    ("routes", routes::CASES),
+    ("streams", streams::CASES),
+];
+
+/// Every case, named `area::case`.
+pub fn all() -> impl Iterator<Item = (String, Body)> {
+    AREAS.iter().flat_map(|(area, cases)| {
+        cases.iter().map(move |(name, body)| (format!("{area}::{name}"), *body))
+    })
+}
