@@ -1,4 +1,5 @@
-//! Prints, as C's static assertions, all that the library believes of XLA's headers. `ffi/check-xla-abi` compiles them.
+//! Prints, as C's static assertions, all that the library believes of XLA's headers. `cargo xtask xla-abi`
+//! compiles them.
 
 use bufferry::PrimitiveType;
 use bufferry_ffi::pjrt::sys::{

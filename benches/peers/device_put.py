@@ -1,29 +1,22 @@
 #!/usr/bin/env python3
 """Times `jax.device_put` to the PJRT plugin's host backend and to JAX's own CPU backend, in turns in one process.
 
-It needs an interpreter with JAX, such as target/python/bin/python, which tests/python/run sets up.
+`cargo xtask peers device-put` builds the library, and starts this in an interpreter that has JAX.
 The clock stops when the arrays are ready. Freeing them is not timed. A ratio is the median of the rounds' own.
 """
 import argparse
 import gc
 import os
 import statistics
-import subprocess
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
 # What is copied: leaves, the bytes of each, how far each starts past a 64-byte boundary, and bufferry's goal.
 CASES = {
     "64 MiB, misaligned": (1, 64 << 20, 4, 0.5),
     "1000 x 256 B, misaligned": (1000, 256, 4, 1.0),
     "1000 x 256 B, aligned": (1000, 256, 0, 1.0),
 }
-
-
-def build():
-    subprocess.run(["cargo", "build", "-q", "--release", "-p", "bufferry-ffi"], cwd=ROOT, check=True)
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/libbufferry_ffi.so"
 
 
 def make_leaves(count, size, offset):
@@ -52,12 +45,12 @@ def copies(jax, leaves, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--library", type=Path, metavar="FILE", help="by default it builds the release library")
+    parser.add_argument("--library", type=Path, required=True, metavar="FILE", help="a release build of the plugin")
     parser.add_argument("--rounds", type=int, default=101, help="samples of each case and backend")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    library = (arguments.library or build()).resolve()
+    library = arguments.library.resolve()
     os.environ.update(JAX_PLATFORMS="cpu,bufferry", BUFFERRY_BACKEND="host",
                       PJRT_NAMES_AND_LIBRARY_PATHS=f"bufferry:{library}")
     import jax

@@ -18,8 +18,6 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 WHEEL = "tensorflow-cpu==2.22.0"
 CACHE = Path(tempfile.gettempdir()) / "bufferry-xla-peer"
-MEASURE = ["cargo", "run", "-q", "--release", "--manifest-path", HERE.parent / "Cargo.toml",
-           "--bin", "measure", "--", "--backend", "host", "--json"]
 
 
 def build_peer():
@@ -58,8 +56,9 @@ def best_of_xla(rows):
     return rows
 
 
-def compare(group, rounds, peer):
-    turns = [(medians([*MEASURE, group]), best_of_xla(medians([peer, group]))) for _ in range(rounds)]
+def compare(group, rounds, measure, peer):
+    command = [measure, "--backend", "host", "--json", group]
+    turns = [(medians(command), best_of_xla(medians([peer, group]))) for _ in range(rounds)]
     print(f"{'':40}{'':24}{'bufferry µs':>13}{'XLA µs':>13}{'share':>8}")
     shares = []
     for row in turns[0][1]:
@@ -90,6 +89,7 @@ def chart(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="+", choices=["transfer", "transpose", "int4"])
+    parser.add_argument("--measure", required=True, metavar="FILE", help="`cargo xtask peers xla` builds and names it")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each side (default 3)")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the shares as an SVG")
     arguments = parser.parse_args()
@@ -97,7 +97,7 @@ def main():
         parser.error("--rounds must be at least 1")
     try:
         peer = build_peer()
-        rows = [row for group in arguments.groups for row in compare(group, arguments.rounds, peer)]
+        rows = [row for group in arguments.groups for row in compare(group, arguments.rounds, arguments.measure, peer)]
         if arguments.chart:
             arguments.chart.write_text(chart(rows), encoding="utf-8")
     except (OSError, subprocess.CalledProcessError) as error:

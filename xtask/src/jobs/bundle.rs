@@ -1,0 +1,70 @@
+use std::path::{self, Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use xshell::cmd;
+
+use super::{Job, Usage};
+use crate::cargo::Program::{self, Bin, Example, Test};
+use crate::cargo::{self, LIBRARY, Profile};
+use crate::project::{Project, seconds};
+
+pub const JOB: Job = Job {
+    name: "bundle",
+    arguments: "DIR",
+    about: "Builds a folder that checks and times bufferry on a machine with a GPU and no Rust
+DIR must be new, empty or an earlier bundle. Copy it to that machine and start its `run`.",
+    run,
+};
+
+/// What benches/bundle/run finds in `bin`.
+const PROGRAMS: &[Program] = &[
+    Bin("measure"),
+    Bin("soak"),
+    Example("checkpoint"),
+    Example("jit"),
+    Example("pipeline"),
+    Test("conformance"),
+];
+const LIMIT_MB: u32 = 50;
+
+fn run(project: &Project, arguments: &[&str]) -> Result<()> {
+    match arguments {
+        [folder] if !folder.starts_with('-') => build(project, &path::absolute(folder)?),
+        _ => bail!(Usage::new("name one folder")),
+    }
+}
+
+pub fn build(project: &Project, bundle: &Path) -> Result<()> {
+    let (sh, shown, marker) = (&project.sh, bundle.display(), bundle.join("revision.txt"));
+    let is_free = !bundle.exists() || marker.is_file() || sh.read_dir(bundle)?.is_empty();
+    ensure!(is_free, Usage::new(format!("{shown} is neither empty nor an earlier bundle")));
+    let revision = cmd!(sh, "git describe --always --dirty").ignore_stderr().read();
+
+    let built = cargo::build(project, Profile::Release, PROGRAMS)?;
+    sh.write_file(marker, revision.unwrap_or("unknown".to_owned()) + "\n")?;
+    let bin = sh.create_dir(bundle.join("bin"))?;
+    let strip = |file: &Path, name: &str| cmd!(sh, "strip -o {bin}/{name} {file}").quiet().run();
+    for &program in PROGRAMS {
+        strip(built.program(program)?, program.name())?;
+    }
+    strip(built.library()?, LIBRARY)?;
+
+    for (folder, files) in [
+        ("", vec!["benches/bundle/run".into()]),
+        ("peers", vec!["benches/peers/frameworks.py".into()]),
+        ("python", project.files("tests/python", "py")?),
+        ("python", vec!["tests/python/requirements.txt".into()]),
+        ("trees", project.files("benches/trees", "txt")?),
+    ] {
+        let folder = sh.create_dir(bundle.join(folder))?;
+        files.iter().try_for_each(|file| sh.copy_file(file, &folder))?;
+    }
+
+    let usage = cmd!(sh, "du -sm {bundle}").read()?;
+    let size = usage.split('\t').next().and_then(|size| size.parse::<u32>().ok());
+    let size = size.context("`du` gave no size")?;
+    ensure!(size < LIMIT_MB, "the bundle has {size} MB, and the limit is {LIMIT_MB}");
+    println!("built {shown} ({size} MB) in {} s", seconds());
+    println!("copy it to a machine with a GPU and start its ./run");
+    Ok(())
+}

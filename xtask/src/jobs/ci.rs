@@ -1,0 +1,65 @@
+use anyhow::Result;
+use xshell::cmd;
+
+use super::{Job, ffi, lint, no_arguments, python};
+use crate::cargo::Program::{Bin, Example, Test};
+use crate::cargo::{self, Profile, Program};
+use crate::project::{Project, seconds, step, verified};
+
+pub const JOB: Job = Job {
+    name: "ci",
+    arguments: "",
+    about: "The checks that decide whether work lands
+They are `lint`, `cargo test --workspace`, the examples, `ffi` and `python`. The tools in ../shared add
+more where that folder exists.",
+    run,
+};
+
+const EXAMPLES: [Program; 2] = [Example("checkpoint"), Example("pipeline")];
+
+fn run(project: &Project, arguments: &[&str]) -> Result<()> {
+    no_arguments(arguments)?;
+    let sh = &project.sh;
+    lint::run(project, &[])?;
+
+    // Without the whole set of XLA's answers, the tests take the project's sample.
+    let vectors = project.shared("xla-vectors").map(|folder| ("BUFFERRY_XLA_VECTORS", folder));
+    step(cmd!(sh, "cargo test --workspace").envs(vectors))?;
+
+    step(cmd!(sh, "cargo build --workspace --examples"))?;
+    let others = [Test("conformance"), Test("cuda"), Bin("soak")];
+    let built = cargo::build(project, Profile::Dev, &[&EXAMPLES[..], &others].concat())?;
+    for example in EXAMPLES {
+        verified(sh.cmd(built.program(example)?))?;
+    }
+
+    ffi::run(project, &[])?;
+    let library = ffi::installed_library(project);
+    step(python::runner(project).arg("--library").arg(&library))?;
+    let strict = project.strict_cuda();
+    if let Some(client) = project.shared("jax-client/run") {
+        step(cmd!(sh, "env BUFFERRY_HOST_DEVICES=4 {client} {library}"))?;
+        if let Some(strict) = &strict {
+            step(strict().arg(&client).arg(&library))?;
+        }
+    }
+
+    if let Some(strict) = &strict {
+        let conformance = built.program(Test("conformance"))?;
+        let conformance = || strict().arg(conformance).args(["cuda::", "--quiet"]);
+        step(conformance())?;
+        step(conformance().envs([
+            ("STRICT_CUDA_SEED", "2"),
+            ("STRICT_CUDA_PEER", "0"),
+            ("STRICT_CUDA_PAGEABLE", "staged"),
+            ("STRICT_CUDA_DRIVER_VERSION", "12000"),
+        ]))?;
+        step(strict().arg(built.program(Test("cuda"))?).arg("--quiet"))?;
+        for example in EXAMPLES {
+            verified(strict().arg(built.program(example)?))?;
+        }
+        verified(strict().arg(built.program(Bin("soak"))?).args(["--seconds", "10"]))?;
+    }
+    println!("all checks passed in {} s", seconds());
+    Ok(())
+}

@@ -1,0 +1,32 @@
+use anyhow::Result;
+use xshell::cmd;
+
+use super::{Job, fuzz, loom, no_arguments};
+use crate::project::{Project, step};
+use crate::tools;
+
+pub const JOB: Job = Job {
+    name: "lint",
+    arguments: "",
+    about: "rustfmt, clippy and rustdoc, with warnings as errors
+It also covers the code that the workspace's own build leaves out: the fuzz targets and loom's tests.",
+    run,
+};
+
+pub fn run(project: &Project, arguments: &[&str]) -> Result<()> {
+    no_arguments(arguments)?;
+    let sh = &project.sh;
+    tools::component(project, "fmt", "rustfmt")?;
+    tools::component(project, "clippy", "clippy")?;
+    tools::debian(project, &[("c++", "g++")])?; // libFuzzer is C++.
+    let fuzz = format!("--manifest-path={}/Cargo.toml", fuzz::FOLDER);
+    let deny = ["--", "-D", "warnings"];
+
+    step(cmd!(sh, "cargo fmt --all --check"))?;
+    step(cmd!(sh, "cargo fmt {fuzz} --check"))?;
+    step(cmd!(sh, "rustfmt --edition 2024 --check tests/release/runtime.rs"))?;
+    step(cmd!(sh, "cargo clippy --workspace --all-targets --locked {deny...}"))?;
+    step(cmd!(sh, "cargo clippy {fuzz} --all-targets {deny...}"))?;
+    step(loom::cargo(project, "clippy").args(deny))?;
+    step(cmd!(sh, "cargo doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "-D warnings"))
+}

@@ -1,0 +1,37 @@
+//! The safeguards that `cargo xtask mutate` removes. `cargo test -p xtask` checks that each `text`
+//! is in its file exactly once.
+
+use super::Mutation;
+
+pub const MUTATIONS: &[Mutation] = &[
+    Mutation {
+        name: "wait-for-definition",
+        file: "transfer/src/order/gate.rs",
+        text: "self.follow(producer);",
+        replacement: "",
+    },
+    Mutation {
+        name: "wait-before-reuse",
+        file: "backend/src/memory/cache.rs",
+        text: "if uses.is_reached() {",
+        replacement: "if true {",
+    },
+    Mutation {
+        name: "wait-before-overwrite",
+        file: "transfer/src/buffer/hazards.rs",
+        text: "self.reads.iter().for_each(|read| gate.follow(read));",
+        replacement: "",
+    },
+    Mutation {
+        name: "wait-before-refill",
+        file: "transfer/src/route/ring.rs",
+        text: "self.holders == 0 && self.copies.is_reached()",
+        replacement: "self.holders == 0",
+    },
+    Mutation {
+        name: "failure-propagation",
+        file: "transfer/src/order/gate.rs",
+        text: "self.producers.push(producer.clone());",
+        replacement: "",
+    },
+];

@@ -1,0 +1,79 @@
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use xshell::cmd;
+
+use super::{Job, ffi, no_arguments};
+use crate::cargo;
+use crate::project::{PUBLISHED, Project, step, verified};
+
+pub const JOB: Job = Job {
+    name: "outside",
+    arguments: "",
+    about: "Uses the committed project as others will, from a temporary folder
+It is used as packaged crates, by git URL, beside another version of cudarc, as an installed C library,
+and as a fresh clone with the README's two commands.",
+    run,
+};
+
+const OTHER_CUDARC: &str = r#"bufferry = { version = "*", default-features = false, features = ["cudarc-interop"] }
+cudarc = { version = "0.19", default-features = false, features = ["driver", "cuda-13000"] }"#;
+
+fn run(project: &Project, arguments: &[&str]) -> Result<()> {
+    no_arguments(arguments)?;
+    let sh = &project.sh;
+    let scratch = sh.create_temp_dir()?;
+    let (scratch, clone) = (scratch.path(), scratch.path().join("clone"));
+    step(cmd!(sh, "git clone --quiet . {clone}"))?;
+    let _inside = sh.push_dir(&clone);
+    let _target = sh.push_env("CARGO_TARGET_DIR", clone.join("target"));
+
+    let patches = package(project, scratch)?;
+    for dependencies in [
+        format!("bufferry = \"*\"\n{patches}"),
+        format!("bufferry = {{ git = \"file://{}\" }}", clone.display()),
+        format!("{OTHER_CUDARC}\n{patches}"),
+    ] {
+        run_runtime(project, scratch, &dependencies)?;
+    }
+
+    let (prefix, source, first) =
+        (scratch.join("prefix"), scratch.join("first.c"), scratch.join("first"));
+    step(cmd!(sh, "{clone}/ffi/install {prefix}"))?;
+    sh.write_file(&source, ffi::guide_example(project)?)?;
+    let flags = ffi::pkg_config(project, &prefix, &["--cflags", "--libs"])?;
+    step(cmd!(sh, "cc -Wall -Wextra -Werror {source} {flags...} -o {first}"))?;
+    step(sh.cmd(first).env("LD_LIBRARY_PATH", prefix.join("lib")))?;
+
+    verified(cmd!(sh, "cargo run --release --example checkpoint"))?;
+    step(cmd!(sh, "cargo test --workspace").env_remove("BUFFERRY_XLA_VECTORS"))
+}
+
+/// Packages the crates and unpacks them in `scratch`. Returns the manifest section that selects them.
+fn package(project: &Project, scratch: &Path) -> Result<String> {
+    let (sh, packages) = (&project.sh, cargo::packages(project)?);
+    let selection = PUBLISHED.map(|name| format!("--package={name}"));
+    step(cmd!(sh, "cargo package --locked {selection...}"))?;
+    let mut patches = String::from("[patch.crates-io]\n");
+    for name in PUBLISHED.into_iter().filter(|&name| name != "bufferry-ffi") {
+        let version = packages[name]["version"].as_str().context("cargo lists no version")?;
+        step(cmd!(sh, "tar -xzf target/package/{name}-{version}.crate -C {scratch}"))?;
+        patches += &format!("{name} = {{ path = \"{}/{name}-{version}\" }}\n", scratch.display());
+    }
+    Ok(patches)
+}
+
+/// Builds and runs the small runtime in tests/release, with these dependencies.
+fn run_runtime(project: &Project, scratch: &Path, dependencies: &str) -> Result<()> {
+    let (sh, folder) = (&project.sh, scratch.join("program"));
+    sh.remove_path(&folder)?;
+    let source = sh.read_file(project.root.join("tests/release/runtime.rs"))?;
+    sh.write_file(folder.join("src/main.rs"), source)?;
+    let package = "[package]\nname = \"outside\"\nedition = \"2024\"\n\n[dependencies]";
+    sh.write_file(folder.join("Cargo.toml"), format!("{package}\n{dependencies}\n"))?;
+    println!("\nwith these dependencies:\n{dependencies}");
+    verified(cmd!(
+        sh,
+        "cargo run --quiet --manifest-path {folder}/Cargo.toml --target-dir {scratch}/target"
+    ))
+}

@@ -1,0 +1,39 @@
+use anyhow::{Result, bail};
+use xshell::cmd;
+
+use super::{Job, Usage, python};
+use crate::cargo::Program::Bin;
+use crate::cargo::{self, Profile};
+use crate::project::{Project, step};
+
+pub const JOB: Job = Job {
+    name: "peers",
+    arguments: "xla|device-put|frameworks [ARGUMENT...]",
+    about: "Times bufferry beside other libraries
+  xla transfer|transpose|int4... [--rounds N] [--chart FILE]
+      Runs `measure` and real XLA in turns. It needs x86-64 Linux, pip and g++.
+  device-put [--rounds N] [--library FILE]
+      Times `jax.device_put` to the PJRT plugin and to JAX's CPU backend.
+  frameworks [--against FILE] [--quick] [--cpu]
+      Times PyTorch, JAX and CuPy, where python3 has them, beside `measure --save FILE gpu`.",
+    run,
+};
+
+fn run(project: &Project, arguments: &[&str]) -> Result<()> {
+    let (sh, peers) = (&project.sh, project.root.join("benches/peers"));
+    let _here = sh.push_dir(std::env::current_dir()?);
+    step(match arguments {
+        ["xla", arguments @ ..] => {
+            let built = cargo::build(project, Profile::Release, &[Bin("measure")])?;
+            let measure = built.program(Bin("measure"))?;
+            cmd!(sh, "python3 {peers}/compare.py --measure {measure} {arguments...}")
+        }
+        ["device-put", arguments @ ..] => {
+            let python = python::runner(project).arg("--print-interpreter").read()?;
+            let command = cmd!(sh, "{python} {peers}/device_put.py");
+            python::with_library(project, command, Profile::Release, arguments)?
+        }
+        ["frameworks", arguments @ ..] => cmd!(sh, "python3 {peers}/frameworks.py {arguments...}"),
+        _ => bail!(Usage::new("name a peer")),
+    })
+}
