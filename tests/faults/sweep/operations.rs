@@ -25,6 +25,8 @@ pub(super) const ALL: &[(&str, Operation)] = &[
     ("promise", promise),
     ("import and export", import_and_export),
     ("feeds", feeds),
+    ("prepared", prepared),
+    ("prepared and parked", prepared_and_parked),
 ];
 
 /// Two leaves that share a copy, one in three chunks, and one more that has its own definition event.
@@ -235,5 +237,46 @@ fn feeds(Pair { near, .. }: &Pair, _: &mut Outcomes) -> Result<()> {
     near.infeed().push(row(&data), None)?;
     near.outfeed().push(&near.infeed().pop(None)?, None)?;
     assert!(bytes_of(&near.outfeed().pop(None)?) == data);
+    Ok(())
+}
+
+/// One plan serves twice, so that what a failed transfer leaves in it would show.
+fn prepared(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
+    let device = shape("(u8[10], u8[90], u8[58,50]{0,1})");
+    let prepared = near.prepare(&shape("(u8[10], u8[90], u8[58,50])"), &device)?;
+    let mut buffer = near.allocate(&device)?;
+    let mut failures = 0;
+    for data in [fresh(), fresh()] {
+        let mut back = vec![0u8; 3000];
+        let leaves = back.get_disjoint_mut([0..10, 10..100, 100..3000]).unwrap();
+        let done = prepared
+            .to_device_into([&data[..10], &data[10..100], &data[100..]], &mut buffer)
+            .and_then(|()| prepared.from_device_into(&buffer, leaves));
+        if outcomes.note(done).is_some() {
+            assert!(back == data, "wrong data");
+            outcomes.note(buffer.definition_event().wait()).expect("it was read");
+        } else {
+            failures += 1;
+        }
+    }
+    assert!(failures < 2 || near.device().check().is_err(), "one fault failed both round trips");
+    Ok(())
+}
+
+fn prepared_and_parked(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
+    let (data, next, mut back) = (fresh(), fresh(), vec![0u8; 3000]);
+    let (mut buffer, mut producer) = near.promise(row(&data).shape())?;
+    let prepared = near.prepare(buffer.shape(), buffer.shape())?;
+    // SAFETY: nothing returns, or uses `back`, until the download has an outcome.
+    let download = unsafe { prepared.from_device_into_raw(&buffer, [&mut back[..]]) }?;
+    let overwritten = prepared.to_device_into([&next[..]], &mut buffer);
+    if let Err(refusal) = producer.fill([], row(&data)) {
+        drop(producer);
+        assert!(download.wait().is_err(), "it read what nothing wrote");
+        return Err(refusal);
+    }
+    outcomes.note(download.wait()).inspect(|()| assert!(back == data, "wrong data"));
+    overwritten?;
+    outcomes.expect_in(near, &buffer, &next);
     Ok(())
 }

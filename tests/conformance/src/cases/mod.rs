@@ -15,6 +15,7 @@ mod layouts;
 mod observing;
 mod ordering;
 mod policies;
+mod prepared;
 mod promises;
 mod round_trips;
 mod routes;
@@ -49,6 +50,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("observing", observing::CASES),
     ("ordering", ordering::CASES),
     ("policies", policies::CASES),
+    ("prepared", prepared::CASES),
     ("promises", promises::CASES),
     ("round_trips", round_trips::CASES),
     ("routes", routes::CASES),
