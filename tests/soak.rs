@@ -1,13 +1,15 @@
 //! A short soak. The `soak` program runs a long one.
 
 use bufferry::Platform;
-use bufferry_tests::soak::Round;
+use bufferry_tests::soak::{Round, Tally};
 
 fn soak(platform: Platform, seeds: std::ops::Range<u64>) {
+    let mut tally = Tally::default();
     for seed in seeds {
         let round = Round { platform, seed, threads: 3, operations: 800, deadline: None };
-        round.run(|_| {}).unwrap_or_else(|difference| panic!("{difference}"));
+        tally.add(round.run(|_| {}).unwrap_or_else(|difference| panic!("{difference}")));
     }
+    assert_eq!(tally.missing(), [""; 0], "some kinds of operation never ran: {tally:?}");
 }
 
 #[test]

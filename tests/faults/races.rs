@@ -235,7 +235,7 @@ fn a_donation_can_wait_for_its_parked_readers() {
 
     let recorded = read.view_mut([]).unwrap().recorded();
     let filler = thread::spawn(move || (linger(), producer.fill([], row(&[2; 8])).unwrap()));
-    bufferry::runtime::block_on(recorded).unwrap();
+    bufferry_backend::runtime::block_on(recorded).unwrap();
     launch.donate(&mut read).unwrap();
     launch.run(|_, outputs| outputs[0].fill(3)).unwrap();
     assert_eq!(rig.read(&promised), [1; 8]);

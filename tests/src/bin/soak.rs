@@ -63,7 +63,7 @@ fn soak(arguments: &Arguments) -> Result<u64, Difference> {
         let operations = arguments.round.min(arguments.operations - done);
         let threads = arguments.threads.into();
         let round = Round { platform, seed, threads, operations, deadline: Some(deadline) };
-        done += round.run(|so_far| report(done + so_far))?;
+        done += round.run(|so_far| report(done + so_far))?.operations;
         report(done);
         seed = seed.wrapping_add(1);
     }

@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
-use bufferry::runtime::block_on;
-use bufferry::{Frontier, Launch, Op, Operand, ShapedBuffer};
+use bufferry::{Error, Frontier, Launch, Op, Operand, Result, ShapedBuffer};
+use bufferry_backend::runtime::block_on;
 use fastrand::Rng;
 
 use super::Checked;
+use super::faults::Since;
 use super::model::{Content, Tree};
 use super::part::Part;
-use super::program::{Entry, Program, unless_full};
+use super::program::{Entry, Program};
 
 #[derive(Clone, Copy)]
 enum Kernel {
     Copy,
-    /// Sets the first half of each leaf.
+    /// Sets the first half of each static leaf.
     Fill(u8),
 }
 
@@ -34,7 +35,7 @@ impl Program<'_> {
             Ok(input) => input,
             Err(error) => return value.explain(&error).map(|()| true),
         };
-        let Some(output) = unless_full(launch.output(input.shape())).transpose()? else {
+        let Some(output) = self.unless_unlucky(launch.output(input.shape())).transpose()? else {
             return Ok(false);
         };
         let is_deferred = is_own && self.random.u8(..4) == 0;
@@ -63,7 +64,7 @@ impl Program<'_> {
         let donated = &mut model.leaves[part.leaf.unwrap_or(0)..][..value.leaves.len()];
         donated.iter_mut().for_each(|leaf| leaf.content = Content::Taken);
         let byte = random.u8(..);
-        for leaf in &mut value.leaves {
+        for leaf in value.leaves.iter_mut().filter(|leaf| leaf.matrix.is_static()) {
             if let Content::Bytes(bytes) = &mut leaf.content {
                 bytes[..leaf.matrix.len() / 2].fill(byte);
             }
@@ -92,11 +93,19 @@ impl Program<'_> {
     ) -> Checked<bool> {
         let mut model = value.clone();
         model.assign(value);
+        self.tally.count("dynamic launch", value.has_dynamic_value().into());
         let is_host = self.side(side).manager.device().info().platform == "host";
         let as_closure = is_host && (!is_on_device(value) || self.random.bool());
+        let began = self.began.clone();
+        let run = move |launch, operands: &_| match kernel.run(launch, operands, as_closure, &began)
+        {
+            Err(error) if began.excuses(&error) => Ok(Vec::new()),
+            outputs => outputs,
+        };
         if !is_deferred {
-            let output = kernel.run(launch, &operands, as_closure)?.remove(0);
-            self.keep(side, output, model, false);
+            if let Some(output) = run(launch, &operands)?.pop() {
+                self.keep(side, output, model, false);
+            }
             return Ok(true);
         }
         let output = launch.take_output(&operands[1])?;
@@ -111,7 +120,7 @@ impl Program<'_> {
                 Ok(())
             });
         } else {
-            self.add_duty(move |_| kernel.run(launch, &operands, as_closure).map(drop));
+            self.add_duty(move |_| Ok(run(launch, &operands).map(drop)?));
         }
         self.keep(side, output, model, true);
         Ok(true)
@@ -128,29 +137,43 @@ impl Kernel {
         launch: Launch,
         [input, output]: &[Operand; 2],
         as_closure: bool,
-    ) -> Checked<Vec<ShapedBuffer>> {
+        began: &Since,
+    ) -> Result<Vec<ShapedBuffer>> {
+        let arrays = output.shape().leaves().iter().filter_map(|leaf| leaf.as_array());
+        let written = arrays.map(|array| match self {
+            Self::Copy => array.device_byte_size(),
+            Self::Fill(_) if array.is_static() => array.device_byte_size() / 2,
+            Self::Fill(_) => 0,
+        });
+        let written: Vec<_> = written.collect();
         if as_closure {
-            return Ok(launch.run(move |inputs, outputs| {
+            return launch.run(move |inputs, outputs| {
                 for (leaf, output) in outputs.iter_mut().enumerate() {
-                    let half = output.len() / 2;
                     match self {
                         Self::Copy => output.copy_from_slice(inputs[leaf]),
-                        Self::Fill(byte) => output[..half].fill(byte),
+                        Self::Fill(byte) => output[..written[leaf]].fill(byte),
                     }
                 }
-            })?);
-        }
-        let arrays = output.shape().leaves().iter().filter_map(|leaf| leaf.as_array());
-        let leaves = arrays.zip(input.addresses().iter().zip(output.addresses()));
-        let ops =
-            leaves.filter_map(|(array, (&from, &to))| match (self, array.device_byte_size()) {
-                (Self::Copy, len) => (len > 0).then_some(Op::Copy { from, to, len }),
-                (Self::Fill(byte), len) => (len > 1).then_some(Op::Fill { byte, to, len: len / 2 }),
             });
-        // SAFETY: the operations stay within the launch's operands, and write all of a new output.
-        unsafe {
-            launch.stream().submit(&Frontier::default(), &ops.collect::<Vec<_>>())?;
-            Ok(launch.commit()?)
         }
+        let leaves = written.into_iter().zip(input.addresses().iter().zip(output.addresses()));
+        let ops = leaves.filter(|(len, _)| *len > 0).map(|(len, (&from, &to))| match self {
+            Self::Copy => Op::Copy { from, to, len },
+            Self::Fill(byte) => Op::Fill { byte, to, len },
+        });
+        // SAFETY: the operations stay within the launch's operands.
+        let kernel =
+            unsafe { launch.stream().submit(&Frontier::default(), &ops.collect::<Vec<_>>()) };
+        // A kernel that is a submission of its own has an outcome of its own, which the launch must be told.
+        let ran = kernel.map_err(Error::from).and_then(|kernel| match began.saw_a_fault() {
+            true => Ok(kernel.wait()?),
+            false => Ok(()),
+        });
+        if let Err(error) = ran {
+            launch.fail(error.clone());
+            return Err(error);
+        }
+        // SAFETY: the operations write all of a new output.
+        unsafe { launch.commit() }
     }
 }

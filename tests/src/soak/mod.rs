@@ -3,12 +3,18 @@
 //! A round draws two devices and their managers, with tiny pools and streams that run late. Each thread then draws
 //! operations, and keeps beside every buffer what its leaves must hold. The seed fixes the rounds and the draws,
 //! though not how the threads interleave.
+//!
+//! A new kind of operation is a line in `Program::OPERATIONS`, which the tally then requires too. A new reason to fail
+//! is an arm of `Tree::explain`.
 
+mod faults;
 mod launches;
 mod model;
 mod part;
+mod prepared;
 mod program;
 mod promises;
+mod tally;
 mod transfers;
 mod world;
 
@@ -22,6 +28,7 @@ use bufferry::Platform;
 use fastrand::Rng;
 
 use self::program::Program;
+pub use self::tally::Tally;
 use self::world::World;
 
 /// How long nothing may happen before that counts as a hang.
@@ -47,15 +54,16 @@ pub struct Round {
 }
 
 impl Round {
-    /// Runs the programs, checks that they leave nothing behind, and returns the operations done.
-    /// `watch` is told that count about once a second.
-    pub fn run(self, watch: impl FnMut(u64)) -> Checked<u64> {
+    /// Runs the programs, and checks that they leave nothing behind.
+    /// `watch` is told the count of operations about once a second.
+    pub fn run(self, watch: impl FnMut(u64)) -> Checked<Tally> {
         let mut random = Rng::with_seed(self.seed);
         let world = Arc::new(World::draw(self.platform, &mut random)?);
         let context = format!("the round with seed {} ({world})", self.seed);
-        let done = self.run_programs(&world, &mut random, watch).and_then(|done| {
+        let done = self.run_programs(&world, &mut random, watch).and_then(|mut tally| {
+            tally.count("fault that fired", world.faults.fired());
             Arc::into_inner(world).ok_or("a program outlived its round")?.end()?;
-            Ok(done)
+            Ok(tally)
         });
         done.map_err(|difference| format!("in {context}: {difference}").into())
     }
@@ -66,7 +74,7 @@ impl Round {
         world: &Arc<World>,
         random: &mut Rng,
         mut watch: impl FnMut(u64),
-    ) -> Checked<u64> {
+    ) -> Checked<Tally> {
         let (done, (sender, results)) = (Arc::new(AtomicU64::new(0)), mpsc::channel());
         let start = |_| {
             let (world, done, sender) = (Arc::clone(world), Arc::clone(&done), sender.clone());
@@ -76,10 +84,10 @@ impl Round {
         let threads: Vec<_> = (0..self.threads).map(start).collect();
         drop(sender);
 
-        let (mut seen, mut seen_at) = (0, Instant::now());
+        let (mut tally, mut seen, mut seen_at) = (Tally::default(), 0, Instant::now());
         loop {
             match results.recv_timeout(Duration::from_secs(1)) {
-                Ok(result) => result?,
+                Ok(result) => tally.add(result?),
                 Err(RecvTimeoutError::Disconnected) => break,
                 Err(RecvTimeoutError::Timeout) => watch(done.load(Ordering::Relaxed)),
             }
@@ -90,10 +98,11 @@ impl Round {
             }
         }
         threads.into_iter().try_for_each(|thread| thread.join().or(Err("a program panicked")))?;
-        Ok(done.load(Ordering::Relaxed))
+        tally.operations = done.load(Ordering::Relaxed);
+        Ok(tally)
     }
 
-    fn run_program(self, world: &World, random: Rng, done: &AtomicU64) -> Checked {
+    fn run_program(self, world: &World, random: Rng, done: &AtomicU64) -> Checked<Tally> {
         let mut program = Program::new(world, random);
         while done.load(Ordering::Relaxed) < self.operations
             && self.deadline.is_none_or(|deadline| Instant::now() < deadline)

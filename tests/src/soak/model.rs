@@ -1,12 +1,15 @@
 //! What a buffer must hold, in plain vectors.
 
+use std::ops::Range;
+
 use bufferry::{
-    ArrayShape, Error, Layout, Literal, OwnedLiteral, PINNED_HOST_SPACE, PrimitiveType, Shape,
-    UNPINNED_HOST_SPACE,
+    ArrayShape, Dimension, Error, Layout, Literal, OwnedLiteral, PINNED_HOST_SPACE, PrimitiveType,
+    Shape, UNPINNED_HOST_SPACE,
 };
 use fastrand::Rng;
 
 use super::Checked;
+use super::faults::Since;
 
 /// A matrix, and how one side holds it.
 #[derive(Clone, Copy, Debug)]
@@ -15,15 +18,42 @@ pub struct Matrix {
     rows: usize,
     columns: usize,
     by_column: bool,
+    /// Whether `rows` and `columns` are only bounds.
+    is_dynamic: [bool; 2],
     pub space: u32,
 }
 
 impl Matrix {
     /// From empty to a few dozen of the smallest chunks.
-    fn draw(random: &mut Rng) -> Self {
+    fn draw(random: &mut Rng, may_be_dynamic: bool) -> Self {
         let longest = [3, 12, 12, 40, 90][random.usize(..5)];
         let (rows, columns) = (random.usize(..longest), random.usize(1..longest));
-        Self { width: [1, 4][random.usize(..2)], rows, columns, by_column: false, space: 0 }
+        // An empty one stays static, so that `len` tells whether a leaf has anything to write.
+        let is_dynamic = [(); 2].map(|()| may_be_dynamic && rows > 0 && random.bool());
+        let width = [1, 4][random.usize(..2)];
+        Self { width, rows, columns, by_column: false, is_dynamic, space: 0 }
+    }
+
+    fn draw_sizes(self, random: &mut Rng) -> [i32; 2] {
+        let bounds = [self.rows as i32, self.columns as i32];
+        [0, 1].map(|axis| match self.is_dynamic[axis] {
+            true => random.i32(0..=bounds[axis]),
+            false => bounds[axis],
+        })
+    }
+
+    pub fn is_static(self) -> bool {
+        self.is_dynamic == [false; 2]
+    }
+
+    /// Whether a byte belongs to an element within `sizes`. The others mean nothing.
+    fn is_in_use(self, byte: usize, sizes: [i32; 2]) -> bool {
+        let element = byte / self.width;
+        let (row, column) = match self.by_column {
+            true => (element % self.rows, element / self.rows),
+            false => (element / self.columns, element % self.columns),
+        };
+        (row as i32) < sizes[0] && (column as i32) < sizes[1]
     }
 
     pub fn len(self) -> usize {
@@ -33,8 +63,12 @@ impl Matrix {
     fn shape(self) -> Shape {
         let element = if self.width == 1 { PrimitiveType::U8 } else { PrimitiveType::U32 };
         let layout = if self.by_column { Layout::column_major(2) } else { Layout::row_major(2) };
-        let array = ArrayShape::new(element, [self.rows, self.columns]);
-        array
+        let dimensions = [self.rows, self.columns].into_iter().zip(self.is_dynamic);
+        let dimensions = dimensions.map(|(size, is_dynamic)| match is_dynamic {
+            true => Dimension::Bounded(size),
+            false => Dimension::Static(size),
+        });
+        ArrayShape::from_dimensions(element, dimensions)
             .and_then(|array| array.with_layout(layout.with_memory_space(self.space)))
             .unwrap()
             .into()
@@ -67,13 +101,39 @@ pub enum Content {
 pub struct Leaf {
     pub matrix: Matrix,
     pub content: Content,
+    /// The rows and columns in use, if the matrix is dynamic.
+    pub sizes: [i32; 2],
+    /// When the oldest value that went into this one was made.
+    pub since: Since,
 }
 
 impl Leaf {
-    /// A leaf that is one row of bytes, as a range of another is.
-    pub fn row(len: usize, content: Content) -> Self {
-        let matrix = Matrix { width: 1, rows: 1, columns: len, by_column: false, space: 0 };
-        Self { matrix, content }
+    /// Some of a static leaf's bytes, as one row.
+    pub fn range(&self, range: Range<usize>) -> Self {
+        let matrix =
+            Matrix { width: 1, rows: 1, columns: range.len(), by_column: false, ..self.matrix };
+        let bytes = self.bytes().map(|bytes| Content::Bytes(bytes[range].to_vec()));
+        let content = bytes.unwrap_or_else(|| self.content.clone());
+        Self { matrix, content, sizes: self.sizes, since: self.since.clone() }
+    }
+
+    pub fn dynamic_sizes(&self) -> Option<&[i32]> {
+        (!self.matrix.is_static()).then_some(&self.sizes)
+    }
+
+    /// Where a download of this leaf is wrong, if it is.
+    fn difference(&self, got: &bufferry::Leaf<'_>) -> Option<String> {
+        let expected = self.bytes().unwrap_or_default();
+        if got.dynamic_sizes() != self.dynamic_sizes() || got.bytes().len() != expected.len() {
+            return Some(format!("in its sizes, {:?} for {:?}", got.dynamic_sizes(), self.sizes));
+        }
+        if got.bytes() == expected {
+            return None;
+        }
+        let counts = |byte| self.matrix.is_static() || self.matrix.is_in_use(byte, self.sizes);
+        let wrong =
+            (0..expected.len()).find(|&byte| got.bytes()[byte] != expected[byte] && counts(byte));
+        wrong.map(|byte| format!("at byte {byte}"))
     }
 
     pub fn bytes(&self) -> Option<&[u8]> {
@@ -96,17 +156,22 @@ pub enum Form {
 }
 
 impl Tree {
-    pub fn draw(random: &mut Rng) -> Self {
+    pub fn draw(random: &mut Rng, now: &Since) -> Self {
         let form = if random.u8(..3) == 0 { Form::Matrix } else { Form::Tuple };
         let count = if form == Form::Tuple { random.usize(1..8) } else { 1 };
-        let leaf = |_| Leaf { matrix: Matrix::draw(random), content: Content::Undefined };
+        let may_be_dynamic = random.u8(..4) == 0;
+        let leaf = |_| {
+            let matrix = Matrix::draw(random, may_be_dynamic);
+            Leaf { matrix, content: Content::Undefined, sizes: [0; 2], since: now.clone() }
+        };
         Self { leaves: (0..count).map(leaf).collect(), form }
     }
 
-    /// The same dimensions, with new random bytes in random orders.
+    /// The same dimensions, with new random bytes and sizes in random orders.
     pub fn refilled(&self, random: &mut Rng) -> Self {
-        let mut tree = self.clone();
-        for Leaf { matrix, content } in &mut tree.leaves {
+        let (mut tree, now) = (self.clone(), self.leaves[0].since.renewed());
+        for Leaf { matrix, content, sizes, since } in &mut tree.leaves {
+            (*sizes, *since) = (matrix.draw_sizes(random), now.clone());
             (matrix.by_column, matrix.space) = (self.form != Form::Range && random.u8(..4) == 0, 0);
             let mut bytes = vec![0; matrix.len()];
             random.fill(&mut bytes);
@@ -115,11 +180,22 @@ impl Tree {
         tree
     }
 
+    /// The same value, or the same lack of one, in random orders.
+    pub fn relaid(&self, random: &mut Rng) -> Self {
+        let mut tree = self.refilled(random);
+        for (to, from) in tree.leaves.iter_mut().zip(&self.leaves) {
+            let bytes = from.bytes().map(|bytes| from.matrix.reorder(bytes, to.matrix));
+            to.content = bytes.map_or_else(|| from.content.clone(), Content::Bytes);
+            (to.sizes, to.since) = (from.sizes, from.since.clone());
+        }
+        tree
+    }
+
     /// The same dimensions, newly allocated in random orders and kinds of memory.
     pub fn reallocated(&self, random: &mut Rng) -> Self {
         let mut tree = self.clone();
         let is_mixed = random.u8(..4) == 0;
-        for Leaf { matrix, content } in &mut tree.leaves {
+        for Leaf { matrix, content, .. } in &mut tree.leaves {
             let spaces = [0, 0, PINNED_HOST_SPACE, UNPINNED_HOST_SPACE];
             matrix.space = if is_mixed { spaces[random.usize(..4)] } else { 0 };
             matrix.by_column = is_mixed && random.bool();
@@ -140,11 +216,26 @@ impl Tree {
     }
 
     pub fn literal(&self) -> Literal<'_> {
-        Literal::from_bytes(&self.shape(), self.leaves.iter().filter_map(Leaf::bytes)).unwrap()
+        let leaves = self.leaves.iter().filter_map(|leaf| {
+            let lent = bufferry::Leaf::new(leaf.bytes()?);
+            Some(leaf.dynamic_sizes().into_iter().fold(lent, bufferry::Leaf::with_dynamic_sizes))
+        });
+        Literal::from_leaves(&self.shape(), leaves).unwrap()
+    }
+
+    /// When the oldest value that went into any leaf was made.
+    pub fn since(&self) -> Since {
+        self.leaves.iter().map(|leaf| leaf.since.clone()).reduce(Since::earlier).unwrap()
     }
 
     pub fn has(&self, content: &Content) -> bool {
         self.leaves.iter().any(|leaf| leaf.content == *content)
+    }
+
+    /// Whether it holds a value whose sizes are only known at run time.
+    pub fn has_dynamic_value(&self) -> bool {
+        self.leaves.iter().all(|leaf| leaf.bytes().is_some())
+            && self.leaves.iter().any(|leaf| !leaf.matrix.is_static())
     }
 
     /// Whether a read is refused outright.
@@ -158,6 +249,10 @@ impl Tree {
 
     /// Takes on another tree's value, or its failure, and keeps its own layouts.
     pub fn assign(&mut self, from: &Self) {
+        let since = from.since();
+        for (to, from) in self.leaves.iter_mut().zip(&from.leaves) {
+            (to.sizes, to.since) = (from.sizes, since.clone());
+        }
         if from.has(&Content::Failed) {
             return self.set_all(&Content::Failed);
         }
@@ -170,6 +265,7 @@ impl Tree {
     /// Checks that an operation on this tree had a reason to give `error`.
     pub fn explain(&self, error: &Error) -> Checked {
         let reason = match error {
+            _ if self.since().excuses(error) => return Ok(()),
             Error::Undefined { .. } => Content::Undefined,
             Error::Taken { .. } => Content::Taken,
             Error::Producer(_) | Error::Abandoned => Content::Failed,
@@ -196,14 +292,30 @@ impl Tree {
     pub fn check(&self, download: bufferry::Result<OwnedLiteral>) -> Checked {
         let Some(literal) = self.check_outcome(download)? else { return Ok(()) };
         for (position, (got, leaf)) in literal.leaves().zip(&self.leaves).enumerate() {
-            let (got, expected) = (got.bytes(), leaf.bytes().unwrap_or_default());
-            if got != expected {
-                let byte = got.iter().zip(expected).take_while(|(a, b)| a == b).count();
+            if let Some(difference) = leaf.difference(&got) {
                 return Err(
-                    format!("leaf {position} of {} differs at byte {byte}", self.shape()).into()
+                    format!("leaf {position} of {} differs {difference}", self.shape()).into()
                 );
             }
         }
         Ok(())
+    }
+
+    /// Checks the static shape that the sizes make.
+    pub fn check_current_shape(&self, current: bufferry::Result<Shape>) -> Checked {
+        let Some(current) = self.check_outcome(current)? else { return Ok(()) };
+        let mut expected = self.clone();
+        for Leaf { matrix, sizes, .. } in &mut expected.leaves {
+            if !matrix.is_static() {
+                [matrix.rows, matrix.columns] = sizes.map(|size| size as usize);
+                matrix.is_dynamic = [false; 2];
+            }
+        }
+        match current == expected.shape() {
+            true => Ok(()),
+            false => {
+                Err(format!("the current shape is {current}, not {}", expected.shape()).into())
+            }
+        }
     }
 }

@@ -3,14 +3,16 @@
 //! A program has *duties*: promised buffers to fill, launches to end, exports to drop. Work behind one is *parked*,
 //! and the program does its duties before it blocks on such work, or lets another thread depend on it.
 
+use std::iter::repeat_n;
 use std::sync::Arc;
 
-use bufferry::ShapedBuffer;
+use bufferry::{Error, ShapedBuffer};
 use fastrand::Rng;
 
-use super::Checked;
+use super::faults::Since;
 use super::model::{Content, Form, Tree};
 use super::world::{Side, World};
+use super::{Checked, Tally};
 
 const MOST_BUFFERS: usize = 12;
 const MOST_SHELVED: usize = 6;
@@ -30,20 +32,58 @@ pub struct Held {
     pub is_parked: bool,
 }
 
+/// Its weight in the draw, its name, and its code, which says whether it found anything to run on.
+type Operation<'w> = (usize, &'static str, fn(&mut Program<'w>) -> Checked<bool>);
 type Deferred<'w> = Box<dyn FnOnce(&mut Rng) -> Checked + 'w>;
 
 pub struct Program<'w> {
     pub world: &'w World,
     pub random: Rng,
     pub held: Vec<Held>,
+    /// The start of the current operation.
+    pub began: Since,
+    pub tally: Tally,
     duties: Vec<Deferred<'w>>,
     /// Each waits for a transfer, which may be parked, and compares its outcome with the model.
     checks: Vec<(Deferred<'w>, bool)>,
 }
 
 impl<'w> Program<'w> {
+    const OPERATIONS: [Operation<'w>; 20] = [
+        (8, "upload", Self::upload),
+        (2, "allocate", Self::allocate),
+        (12, "overwrite", Self::overwrite),
+        (20, "download", Self::download),
+        (5, "prepared upload", Self::prepared_upload),
+        (6, "prepared download", Self::prepared_download),
+        (2, "current shape", Self::current_shape),
+        (6, "copy", Self::copy),
+        (10, "copy over", Self::copy_over),
+        (6, "launch", Self::launch),
+        (6, "donate", Self::donate),
+        (4, "promise", Self::promise),
+        (2, "export", Self::export),
+        (3, "regroup", Self::regroup),
+        (5, "share", Self::share),
+        (4, "drop", Self::drop_buffer),
+        (4, "duty", Self::do_duty),
+        (3, "check", Self::do_check),
+        (1, "trim", Self::trim),
+        (4, "fault", Self::inject_fault),
+    ];
+
     pub fn new(world: &'w World, random: Rng) -> Self {
-        Self { world, random, held: Vec::new(), duties: Vec::new(), checks: Vec::new() }
+        let (began, mut tally) = (world.faults.now(), Tally::default());
+        Self::OPERATIONS.iter().for_each(|(_, name, _)| tally.count(name, 0));
+        Self {
+            world,
+            random,
+            began,
+            tally,
+            held: Vec::new(),
+            duties: Vec::new(),
+            checks: Vec::new(),
+        }
     }
 
     /// Draws an operation, and says whether there was a buffer to run it on.
@@ -57,39 +97,37 @@ impl<'w> Program<'w> {
         if self.checks.len() > MOST_CHECKS {
             return self.do_check();
         }
-        let (name, operation): (_, fn(&mut Self) -> _) = match self.random.u8(..100) {
-            _ if self.held.len() < 2 => ("upload", Self::upload),
-            0..8 => ("upload", Self::upload),
-            8..10 => ("allocate", Self::allocate),
-            10..24 => ("overwrite", Self::overwrite),
-            24..46 => ("download", Self::download),
-            46..52 => ("copy", Self::copy),
-            52..62 => ("copy over", Self::copy_over),
-            62..68 => ("launch", Self::launch),
-            68..74 => ("donate", Self::donate),
-            74..78 => ("promise", Self::promise),
-            78..80 => ("export", Self::export),
-            80..83 => ("regroup", Self::regroup),
-            83..88 => ("share", Self::share),
-            88..92 => ("drop", Self::drop_buffer),
-            92..96 => ("duty", Self::do_duty),
-            96..99 => ("check", Self::do_check),
-            _ => ("trim", Self::trim),
-        };
-        operation(self).map_err(|difference| format!("{name}: {difference}").into())
+        // With fewer than two buffers, only an upload is drawn.
+        let operations =
+            if self.held.len() < 2 { &Self::OPERATIONS[..1] } else { &Self::OPERATIONS };
+        let mut lots = operations.iter().flat_map(|operation| repeat_n(operation, operation.0));
+        let lot = self.random.usize(..lots.clone().count());
+        let (_, name, operation) = lots.nth(lot).unwrap();
+        self.began = self.world.faults.now();
+        let ran = operation(self).map_err(|difference| format!("{name}: {difference}"))?;
+        self.tally.count(name, ran.into());
+        Ok(ran)
     }
 
     /// Does all that is outstanding, and reads every buffer once more.
-    pub fn end(mut self) -> Checked {
+    pub fn end(mut self) -> Checked<Tally> {
         self.do_all_duties()?;
         while self.do_check()? {}
         self.held.iter().try_for_each(|Held { entry, .. }| {
             entry.model.check(self.world.sides[entry.side].manager.from_device(&entry.buffer))
-        })
+        })?;
+        Ok(self.tally)
     }
 
     pub fn side(&self, side: usize) -> &'w Side {
         &self.world.sides[side]
+    }
+
+    /// Passes over the refusals that the model does not foresee: a full pool, and a fault during this operation.
+    pub fn unless_unlucky<T>(&self, result: bufferry::Result<T>) -> Option<bufferry::Result<T>> {
+        let is_unlucky =
+            |error: &Error| error.out_of_memory().is_some() || self.began.excuses(error);
+        Some(result).filter(|result| !result.as_ref().is_err_and(is_unlucky))
     }
 
     pub fn pick(&mut self) -> usize {
@@ -155,6 +193,10 @@ impl<'w> Program<'w> {
         Ok(true)
     }
 
+    fn inject_fault(&mut self) -> Checked<bool> {
+        Ok(self.world.faults.inject(&mut self.random))
+    }
+
     fn trim(&mut self) -> Checked<bool> {
         let side = self.random.usize(..2);
         self.side(side).manager.trim();
@@ -190,10 +232,4 @@ impl<'w> Program<'w> {
         self.keep(side, joined, Tree { leaves, form: Form::Tuple }, is_parked);
         Ok(true)
     }
-}
-
-/// A full device pool is the one refusal that the model does not foresee.
-pub fn unless_full<T>(result: bufferry::Result<T>) -> Option<bufferry::Result<T>> {
-    Some(result)
-        .filter(|result| !result.as_ref().is_err_and(|error| error.out_of_memory().is_some()))
 }

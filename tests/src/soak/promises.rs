@@ -1,12 +1,12 @@
 //! Promised buffers and exports, behind which other work parks.
 
-use bufferry::{Literal, Producer, TransferManager};
+use bufferry::{Error, Literal, Producer, TransferManager};
 use fastrand::Rng;
 
 use super::Checked;
 use super::model::{Content, Form, Tree};
 use super::part::Part;
-use super::program::{Program, unless_full};
+use super::program::Program;
 use super::transfers::owned_source;
 
 impl Program<'_> {
@@ -14,20 +14,27 @@ impl Program<'_> {
     pub fn promise(&mut self) -> Checked<bool> {
         let side = self.random.usize(..2);
         let manager = &self.side(side).manager;
-        let mut model = Tree::draw(&mut self.random).reallocated(&mut self.random);
+        let mut model = Tree::draw(&mut self.random, &self.began).reallocated(&mut self.random);
         model.assign(&model.refilled(&mut self.random));
         for leaf in model.leaves.iter_mut().filter(|leaf| leaf.matrix.len() > 0) {
             if self.random.u8(..16) == 0 {
                 leaf.content = Content::Failed;
             }
         }
-        let promised = unless_full(manager.promise(&model.shape())).transpose()?;
+        let promised = self.unless_unlucky(manager.promise(&model.shape())).transpose()?;
         let Some((buffer, mut producer)) = promised else { return Ok(false) };
         self.keep(side, buffer, model.clone(), true);
         self.add_duty(move |random| {
             (0..model.leaves.len()).rev().try_for_each(|leaf| {
                 let part = Part { leaf: (model.form == Form::Tuple).then_some(leaf), bytes: None };
-                produce(manager, &mut producer, part.leaf.as_slice(), &part.read(&model), random)
+                let (index, value) = (part.leaf.as_slice(), part.read(&model));
+                let Err(refusal) = produce(manager, &mut producer, index, &value, random) else {
+                    return Ok(());
+                };
+                match *refusal.downcast::<Error>()? {
+                    fault if value.since().excuses(&fault) => Ok(producer.fail(index, fault)?),
+                    refusal => Err(refusal.into()),
+                }
             })
         });
         Ok(true)
@@ -41,7 +48,11 @@ impl Program<'_> {
             Err(error) => entry.model.explain(&error)?,
             Ok(mut export) => {
                 self.held[position].is_parked = true;
-                self.add_duty(move |_| Ok(export.note_use(stream)?));
+                let began = self.began.clone();
+                self.add_duty(move |_| match export.note_use(stream) {
+                    Err(error) if began.excuses(&error) => Ok(()),
+                    noted => Ok(noted?),
+                });
             }
         }
         Ok(true)
@@ -55,12 +66,12 @@ fn produce(
     value: &Tree,
     random: &mut Rng,
 ) -> Checked {
-    match (value.leaves[0].bytes(), random.bool()) {
+    let leaf = &value.leaves[0];
+    // Raw bytes would have to be in the device's dynamic form.
+    match (leaf.bytes(), random.bool() || !leaf.matrix.is_static()) {
         (Some([]), _) => {}
         (Some(_), true) => {
-            let mut relaid = value.refilled(random);
-            relaid.assign(value);
-            producer.fill(index, owned_source(manager, &relaid, random)?)?;
+            producer.fill(index, owned_source(manager, &value.relaid(random), random)?)?;
         }
         (Some(bytes), false) => {
             let middle = random.usize(..=bytes.len());

@@ -3,14 +3,23 @@
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use bufferry::runtime::block_on;
 use bufferry::{OwnedLiteral, Result, Source, Transfer, TransferManager};
+use bufferry_backend::runtime::block_on;
 use fastrand::Rng;
 
 use super::model::{Content, Tree};
 use super::part::Part;
-use super::program::{Entry, Program, unless_full};
+use super::program::{Entry, Program};
 use super::{Checked, PATIENCE};
+
+/// Zeros in the tree's shape, in ordinary memory if a fault stands in the way.
+fn pinned_literal(manager: &TransferManager, tree: &Tree) -> Checked<OwnedLiteral> {
+    let (shape, began) = (tree.shape(), tree.since().renewed());
+    match manager.pinned_literal(&shape) {
+        Err(error) if began.excuses(&error) => Ok(OwnedLiteral::zeroed(&shape)?),
+        pinned => Ok(pinned?),
+    }
+}
 
 /// A source that the transfer owns.
 pub fn owned_source(
@@ -22,9 +31,12 @@ pub fn owned_source(
         0 => OwnedLiteral::from_literal(&value.literal())?.into(),
         1 => Source::owned(value.clone(), |value| Ok(value.literal()))?,
         _ => {
-            let mut pinned = manager.pinned_literal(&value.shape())?;
+            let mut pinned = pinned_literal(manager, value)?;
             for (mut to, from) in pinned.leaves_mut().zip(value.literal().leaves()) {
                 to.bytes_mut().copy_from_slice(from.bytes());
+                if let Some((to, from)) = to.dynamic_sizes_mut().zip(from.dynamic_sizes()) {
+                    to.copy_from_slice(from);
+                }
             }
             Arc::new(pinned).into()
         }
@@ -32,7 +44,7 @@ pub fn owned_source(
 }
 
 /// Waits in any of the ways that there are.
-fn outcome<T: Send + 'static>(transfer: Transfer<T>, random: &mut Rng) -> Checked<Result<T>> {
+pub fn outcome<T: Send + 'static>(transfer: Transfer<T>, random: &mut Rng) -> Checked<Result<T>> {
     Ok(match random.u8(..4) {
         0 => transfer.wait(),
         1 => block_on(transfer),
@@ -48,22 +60,23 @@ fn outcome<T: Send + 'static>(transfer: Transfer<T>, random: &mut Rng) -> Checke
 impl Program<'_> {
     pub fn allocate(&mut self) -> Checked<bool> {
         let side = self.random.usize(..2);
-        let model = Tree::draw(&mut self.random).reallocated(&mut self.random);
-        let buffer = unless_full(self.side(side).manager.allocate(&model.shape())).transpose()?;
+        let model = Tree::draw(&mut self.random, &self.began).reallocated(&mut self.random);
+        let buffer =
+            self.unless_unlucky(self.side(side).manager.allocate(&model.shape())).transpose()?;
         Ok(buffer.map(|buffer| self.keep(side, buffer, model, false)).is_some())
     }
 
     pub fn upload(&mut self) -> Checked<bool> {
         let side = self.random.usize(..2);
         let manager = &self.side(side).manager;
-        let value = Tree::draw(&mut self.random).refilled(&mut self.random);
+        let value = Tree::draw(&mut self.random, &self.began).refilled(&mut self.random);
         let uploaded = match self.random.u8(..5) {
             // The copy is freed as soon as the call returns.
             0 | 1 => manager.to_device(value.clone().literal()),
             2 => manager.scope("soak", |scope| scope.to_device(value.literal())),
             _ => manager.to_device(owned_source(manager, &value, &mut self.random)?),
         };
-        let buffer = unless_full(uploaded).transpose()?;
+        let buffer = self.unless_unlucky(uploaded).transpose()?;
         Ok(buffer.map(|buffer| self.keep(side, buffer, value, false)).is_some())
     }
 
@@ -76,26 +89,17 @@ impl Program<'_> {
         }
         let Entry { buffer, model, .. } = self.own(position);
         let part = Part::draw(model, &mut random);
-        let old = part.read(model);
-        let (value, to) = (old.refilled(&mut random), part.view_mut(buffer)?);
+        let (value, to) = (part.read(model).refilled(&mut random), part.view_mut(buffer)?);
         let started = match is_borrowed {
             true => side.manager.to_device_into(value.clone().literal(), to),
             false => {
                 side.manager.to_device_into(owned_source(&side.manager, &value, &mut random)?, to)
             }
         };
-        match started {
-            Ok(_) if part.is_unwritable(model) => Err("a write should have been refused".into()),
-            Ok(transfer) => {
-                part.write(model, &value);
-                self.check_later(position, transfer, &part);
-                Ok(true)
-            }
-            Err(error) if part.is_unwritable(model) || part.is_partial(model) => {
-                old.explain(&error).map(|()| true)
-            }
-            Err(error) => Err(error.into()),
+        if let Some(transfer) = part.overwrite(model, &value, started)? {
+            self.check_later(position, transfer, &part);
         }
+        Ok(true)
     }
 
     pub fn download(&mut self) -> Checked<bool> {
@@ -107,16 +111,12 @@ impl Program<'_> {
         let manager = &self.side(entry.side).manager;
         let part = Part::draw(&entry.model, &mut self.random);
         let (from, model) = (part.view(&entry.buffer)?, part.read(&entry.model));
-        let mut relaid = model.refilled(&mut self.random);
-        let shape = relaid.shape();
-        match model.is_unreadable() {
-            true => relaid = model.clone(),
-            false => relaid.assign(&model),
-        }
+        let relaid = model.relaid(&mut self.random);
+        self.tally.count("dynamic download", model.has_dynamic_value().into());
         let (transfer, expected) = match form {
             0 => return model.check(manager.from_device(from)).map(|()| true),
             1 | 2 => {
-                let mut literal = OwnedLiteral::zeroed(&shape)?;
+                let mut literal = OwnedLiteral::zeroed(&relaid.shape())?;
                 let mut to = literal.as_literal_mut();
                 let done = match form {
                     1 => manager.from_device_into(from, &mut to),
@@ -125,7 +125,7 @@ impl Program<'_> {
                 return relaid.check(done.map(|()| literal)).map(|()| true);
             }
             3 | 4 => {
-                (manager.from_device_into_owned(from, manager.pinned_literal(&shape)?), relaid)
+                (manager.from_device_into_owned(from, pinned_literal(manager, &relaid)?), relaid)
             }
             _ => (manager.from_device_async(from), model),
         };
@@ -136,14 +136,27 @@ impl Program<'_> {
         Ok(true)
     }
 
+    pub fn current_shape(&mut self) -> Checked<bool> {
+        let position = self.pick();
+        let entry = Arc::clone(&self.held[position].entry);
+        let part = Part { bytes: None, ..Part::draw(&entry.model, &mut self.random) };
+        let transfer = self.side(entry.side).manager.current_shape(part.view(&entry.buffer)?);
+        let model = part.read(&entry.model);
+        self.add_check(self.held[position].is_parked, move |random| {
+            model.check_current_shape(outcome(transfer, random)?)
+        });
+        Ok(true)
+    }
+
     pub fn copy(&mut self) -> Checked<bool> {
         let (position, side) = (self.pick(), self.random.usize(..2));
         let entry = Arc::clone(&self.held[position].entry);
         let part = Part { bytes: None, ..Part::draw(&entry.model, &mut self.random) };
         let value = part.read(&entry.model);
+        self.tally.count("dynamic copy", value.has_dynamic_value().into());
         let copy = self.side(entry.side).manager.copy(part.view(&entry.buffer)?);
         let copy = if self.random.u8(..4) == 0 { copy.relayed() } else { copy };
-        match unless_full(copy.to(&self.side(side).manager)) {
+        match self.unless_unlucky(copy.to(&self.side(side).manager)) {
             None => return Ok(false),
             Some(Err(error)) if value.is_unreadable() => value.explain(&error)?,
             Some(_) if value.is_unreadable() => {
@@ -167,11 +180,12 @@ impl Program<'_> {
         let to = if random.bool() {
             let Some(to) = self.pick_own() else { return Ok(false) };
             let trees = [&source.model, &self.held[to].entry.model];
-            [from_part, to_part] = Part::draw_equal_ranges(trees, &mut random);
+            let Some(parts) = Part::draw_equal_ranges(trees, &mut random) else { return Ok(false) };
+            [from_part, to_part] = parts;
             to
         } else {
             let (side, model) = (random.usize(..2), source.model.reallocated(&mut random));
-            let allocated = unless_full(self.side(side).manager.allocate(&model.shape()));
+            let allocated = self.unless_unlucky(self.side(side).manager.allocate(&model.shape()));
             let Some(buffer) = allocated.transpose()? else { return Ok(false) };
             self.keep(side, buffer, model, false);
             self.held.len() - 1

@@ -6,16 +6,19 @@ use std::time::{Duration, Instant};
 
 use bufferry::testing::TestBackend;
 use bufferry::{
-    Backend, Device, DeviceOptions, Platform, Priority, Stream, StreamPolicy, TransferManager,
-    TransferOptions,
+    Backend, Device, DeviceOptions, DynamicForm, Platform, Priority, Stream, StreamPolicy,
+    TransferManager, TransferOptions,
 };
 use fastrand::Rng;
 
+use super::faults::Faults;
+use super::prepared::Plans;
 use super::program::Entry;
 use super::{Checked, PATIENCE};
 
 pub struct World {
     pub sides: [Side; 2],
+    pub faults: Faults,
     /// Buffers that any program may pick up.
     pub shelf: Mutex<Vec<Arc<Entry>>>,
 }
@@ -24,6 +27,7 @@ pub struct World {
 pub struct Side {
     pub manager: TransferManager,
     pub compute: [Stream; 2],
+    pub plans: Plans,
     /// Whether a borrowed upload that has to park returns all the same.
     pub spills: bool,
     wrapper: Option<Arc<TestBackend>>,
@@ -39,7 +43,12 @@ impl World {
             _ => platform.backend(1).or_else(|_| platform.backend(0)),
         };
         let sides = [Side::draw(first, random)?, Side::draw(second?, random)?];
-        Ok(Self { sides, shelf: Mutex::default() })
+        // Half of the rounds are calm, and there the model excuses no error.
+        let faults = match random.bool() {
+            true => Faults::new(sides.iter().filter_map(|side| side.wrapper.clone())),
+            false => Faults::default(),
+        };
+        Ok(Self { sides, faults, shelf: Mutex::default() })
     }
 
     pub fn describe_hang(&self) -> String {
@@ -49,6 +58,7 @@ impl World {
 
     /// Checks that memory, streams and events all go back.
     pub fn end(self) -> Checked {
+        self.faults.stop();
         drop(self.shelf);
         for Side { manager, .. } in &self.sides {
             eventually("memory is still in use", || {
@@ -117,6 +127,7 @@ impl Side {
             .chunk_bytes(pick(&[1 << 10, 4 << 10, 16 << 10]))
             .small_leaf_bytes(pick(&[0, 512, 16 << 10]))
             .timing(pick(&[0, 0, 1]) == 1)
+            .dynamic_form([DynamicForm::Bounded, DynamicForm::Compact][pick(&[0, 1])])
             .spill_bytes(spill)
             .pooled_streams(streams)
             .stream_policy(policy);
@@ -125,7 +136,14 @@ impl Side {
             device.info().name
         );
         let manager = TransferManager::with_options(device, options)?;
-        Ok(Self { manager, compute, spills: spill > 0, wrapper, description })
+        Ok(Self {
+            manager,
+            compute,
+            plans: Plans::default(),
+            spills: spill > 0,
+            wrapper,
+            description,
+        })
     }
 }
 
