@@ -3,10 +3,11 @@
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use rayon_core::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
 /// How long a caller polls for its helpers' last tasks before it sleeps: about one task.
 const POLL_TIME: Duration = Duration::from_micros(50);
@@ -21,7 +22,55 @@ pub struct Workers {
     threads: usize,
     /// The process that first asked for helpers, or zero.
     owner: AtomicU32,
-    pool: OnceLock<Option<ThreadPool>>,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    pool: Option<Arc<ThreadPool>>,
+    helpers: Option<Arc<Helpers>>,
+    is_shut_down: bool,
+}
+
+/// The threads that have been started, so that they can be joined.
+#[derive(Debug, Default)]
+struct Helpers {
+    /// Their handles, and how many of them are still serving the pool.
+    threads: Mutex<(Vec<JoinHandle<()>>, usize)>,
+    left: Condvar,
+}
+
+impl Helpers {
+    fn start(self: &Arc<Self>, helper: ThreadBuilder) -> std::io::Result<()> {
+        let (handles, serving) = &mut *lock(&self.threads);
+        // A pool that could start only some of its threads leaves finished ones.
+        handles.retain(|handle| !handle.is_finished());
+        let this = Arc::clone(self);
+        let name = format!("bufferry-copy{}", helper.index());
+        handles.push(thread::Builder::new().name(name).spawn(move || {
+            helper.run();
+            lock(&this.threads).1 -= 1;
+            this.left.notify_all();
+        })?);
+        *serving += 1;
+        Ok(())
+    }
+
+    fn join(&self, deadline: Option<Instant>) -> bool {
+        let patience =
+            deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        let waited =
+            self.left.wait_timeout_while(lock(&self.threads), patience, |threads| threads.1 > 0);
+        let (handles, serving) = &mut *waited.unwrap_or_else(PoisonError::into_inner).0;
+        if *serving == 0 {
+            handles.drain(..).for_each(|handle| _ = handle.join());
+        }
+        *serving == 0
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Workers {
@@ -30,7 +79,8 @@ impl Workers {
     /// Zero counts as one.
     pub const fn new(threads: usize) -> Self {
         let threads = if threads == 0 { 1 } else { threads };
-        Self { threads, owner: AtomicU32::new(0), pool: OnceLock::new() }
+        let state = State { pool: None, helpers: None, is_shut_down: false };
+        Self { threads, owner: AtomicU32::new(0), state: Mutex::new(state) }
     }
 
     /// A pool without helpers, which costs nothing to make.
@@ -78,15 +128,34 @@ impl Workers {
         }
     }
 
-    fn pool(&self) -> Option<&ThreadPool> {
-        let start = || {
-            ThreadPoolBuilder::new()
-                .num_threads(self.threads - 1)
-                .thread_name(|index| format!("bufferry-copy{index}"))
-                .build()
-                .ok()
-        };
-        if self.is_inherited() { None } else { self.pool.get_or_init(start).as_ref() }
+    /// Stops the threads and joins them, and says whether they all ended before the deadline.
+    ///
+    /// Calls in progress finish first. Later callers do all the work themselves.
+    #[doc(hidden)]
+    pub fn shut_down(&self, deadline: Option<Instant>) -> bool {
+        if self.is_inherited() {
+            return true;
+        }
+        let mut state = lock(&self.state);
+        (state.pool, state.is_shut_down) = (None, true);
+        let helpers = state.helpers.clone();
+        drop(state);
+        helpers.is_none_or(|helpers| helpers.join(deadline))
+    }
+
+    /// Starts the threads if need be. After a failure the next caller tries again.
+    fn pool(&self) -> Option<Arc<ThreadPool>> {
+        if self.is_inherited() {
+            return None;
+        }
+        let state = &mut *lock(&self.state);
+        if state.pool.is_none() && !state.is_shut_down {
+            let helpers = state.helpers.get_or_insert_default();
+            let builder = ThreadPoolBuilder::new().num_threads(self.threads - 1);
+            let built = builder.spawn_handler(|helper| helpers.start(helper)).build();
+            state.pool = built.ok().map(Arc::new);
+        }
+        state.pool.clone()
     }
 
     /// Whether this is a forked child, which has the pool's locks but not the threads that hold
@@ -100,9 +169,10 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        if self.pool.get().is_some() && self.is_inherited() {
+        if *self.owner.get_mut() != 0 && self.is_inherited() {
             // Telling the threads to stop would take their locks.
-            std::mem::forget(self.pool.take());
+            let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+            std::mem::forget((state.pool.take(), state.helpers.take()));
         }
     }
 }
@@ -147,7 +217,7 @@ impl Job {
     }
 
     fn keep_first(&self, payload: Panic) {
-        let mut first = self.first_panic.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut first = lock(&self.first_panic);
         match *first {
             None => *first = Some(payload),
             // Its destructor could panic too, and unwind past the wait.
@@ -161,8 +231,35 @@ impl Job {
         while running() && start.elapsed() < POLL_TIME {
             std::hint::spin_loop();
         }
-        let guard = self.first_panic.lock().unwrap_or_else(PoisonError::into_inner);
-        let guard = self.finished.wait_while(guard, |_| running());
+        let guard = self.finished.wait_while(lock(&self.first_panic), |_| running());
         guard.unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn shutting_down_waits_for_the_helpers_and_leaves_the_work_to_callers() {
+        let workers = Workers::new(3);
+        let (running, finish) = (Barrier::new(4), Barrier::new(4));
+        thread::scope(|scope| {
+            scope.spawn(|| workers.for_each(3, &|_| _ = (running.wait(), finish.wait())));
+            running.wait();
+            let has_ended = workers.shut_down(Some(Instant::now()));
+            finish.wait();
+            assert!(!has_ended);
+            assert!(workers.shut_down(None));
+        });
+        let (caller, calls) = (thread::current().id(), AtomicUsize::new(0));
+        workers.for_each(100, &|_| {
+            assert_eq!(thread::current().id(), caller);
+            calls.fetch_add(1, Ordering::Relaxed);
+        });
+        assert_eq!(calls.into_inner(), 100);
+        assert!(lock(&workers.state).pool.is_none());
     }
 }
