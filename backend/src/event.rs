@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use crate::runtime::Waiter;
 use crate::timeline::Timeline;
 use crate::{Fault, StreamId};
 
@@ -22,9 +23,14 @@ const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 50 });
 pub struct Event {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) seq: u64,
+    waiter: Waiter,
 }
 
 impl Event {
+    pub(crate) fn new(timeline: Arc<Timeline>, seq: u64) -> Self {
+        Self { timeline, seq, waiter: Waiter::default() }
+    }
+
     /// The stream that it was recorded on.
     pub fn stream_id(&self) -> StreamId {
         self.timeline.id
@@ -73,6 +79,16 @@ impl Event {
         self.timeline.watch(self.seq, cx.waker());
         Poll::Pending
     }
+
+    /// Like polling the event, but only the stream's waiter thread asks the device. A host function may call it.
+    #[doc(hidden)]
+    pub fn poll_known(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        if let Some(outcome) = self.known_status() {
+            return Poll::Ready(outcome);
+        }
+        self.timeline.watch(self.seq, cx.waker());
+        Poll::Pending
+    }
 }
 
 impl PartialEq for Event {
@@ -87,7 +103,14 @@ impl Future for Event {
     type Output = Result<(), Fault>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_outcome(cx)
+        if let Some(outcome) = self.status() {
+            return Poll::Ready(outcome);
+        }
+        let Self { timeline, seq, waiter } = self.get_mut();
+        waiter.poll(cx, |cx| {
+            timeline.watch(*seq, cx.waker());
+            Poll::Pending
+        })
     }
 }
 

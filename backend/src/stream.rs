@@ -4,13 +4,14 @@
 //! order of the work. Lock order: a stream's issue lock, then any timeline's.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
 use crate::driver::{Driver, PooledEvent};
-use crate::runtime::Mutex;
+use crate::runtime::{Mutex, contain_panic};
 use crate::timeline::{PanicSlot, Timeline};
 use crate::{
     DeviceError, EnqueueFault, Event, Fault, FaultKind, Frontier, Op, Priority, RawStream,
@@ -72,7 +73,7 @@ struct Inner {
     raw: RawStream,
     priority: Priority,
     timeline: Arc<Timeline>,
-    issue: Mutex<Covered>,
+    issue: Mutex<Issue>,
     /// Other code has the handle, so it may add work or begin a capture behind our back.
     exposed: AtomicBool,
     origin: Origin,
@@ -85,6 +86,16 @@ enum Origin {
 }
 
 pub(crate) type Owner = Box<dyn Send + Sync>;
+
+/// What the issue lock guards, beside the order of the backend calls.
+#[derive(Default)]
+struct Issue {
+    covered: Covered,
+    deferred: Vec<Deferred>,
+}
+
+/// A closure given to [`Stream::on_next_point`]. It is run or leaked, never dropped.
+type Deferred = ManuallyDrop<Box<dyn FnOnce(Event) + Send>>;
 
 /// The newest point of each other stream that this one is already ordered after.
 type Covered = SmallVec<[(StreamId, u64); 4]>;
@@ -107,7 +118,7 @@ impl Stream {
         let stream = Self::over(driver, raw, Priority::Default, Origin::Adopted(owner));
         driver.check()?;
         driver.enter(|| {
-            stream.refuse_capture()?;
+            stream.0.refuse_capture()?;
             // SAFETY: the caller says that the stream is live.
             let checked = unsafe { driver.backend().check_foreign_stream(raw) };
             checked.map_err(|fault| DeviceError::from(driver.observe(fault)))
@@ -154,7 +165,7 @@ impl Stream {
 
     /// The newest event recorded on it.
     pub fn tail(&self) -> Event {
-        self.event(self.0.timeline.recorded())
+        self.0.event(self.0.timeline.recorded())
     }
 
     /// Whether every event recorded on it has been reached. It never blocks.
@@ -167,20 +178,37 @@ impl Stream {
     /// Whether the device itself can make this stream wait for `event`. If not, the host has to.
     #[doc(hidden)]
     pub fn can_wait_for(&self, event: &Event) -> bool {
-        self.driver().info.platform == event.timeline.driver.info.platform
+        self.0.can_wait_for(event)
     }
 
     /// Makes later work on this stream wait for `after`.
     pub fn wait_for(&self, after: &Frontier) -> Result<(), DeviceError> {
         self.driver().check()?;
-        let mut covered = self.0.issue.lock();
-        self.refuse_capture()?;
-        Ok(self.issue_waits(&mut covered, after)?)
+        let mut issue = self.0.issue.lock();
+        if !issue.deferred.is_empty() {
+            drop(issue);
+            self.0.record_for_deferred();
+            issue = self.0.issue.lock();
+        }
+        self.0.refuse_capture()?;
+        Ok(self.0.issue_waits(&mut issue.covered, after)?)
+    }
+
+    /// Calls `then`, outside all locks, with the next point that is recorded here, such as after a capture ends.
+    ///
+    /// [`wait_for`](Self::wait_for) and the drop of the last handle try to record one. If the device is lost, the
+    /// point is never reached. If there never is a point, `then` is leaked: it may hold memory that a kernel uses.
+    #[doc(hidden)]
+    pub fn on_next_point(&self, then: impl FnOnce(Event) + Send + 'static) {
+        let then: Deferred = ManuallyDrop::new(Box::new(then));
+        if !self.driver().process.has_forked() {
+            self.0.issue.lock().deferred.push(then);
+        }
     }
 
     /// Records an event that follows all work now on the stream, including work enqueued through [`raw`](Self::raw).
     pub fn record(&self) -> Result<Event, SubmitError> {
-        self.submit_with(&Frontier::default(), None, || Ok(()))
+        self.0.record()
     }
 
     /// [`record`](Self::record), behind work whose memory must not be reused unless a point follows it.
@@ -200,7 +228,7 @@ impl Stream {
         match recorded {
             Err(SubmitError { cause: DeviceError::Fault(fault), enqueued: None, position }) => {
                 let cause = self.driver().observe(fault.into_fatal()).into();
-                Err(SubmitError { cause, position, enqueued: Some(self.event(u64::MAX)) })
+                Err(SubmitError { cause, position, enqueued: Some(self.0.event(u64::MAX)) })
             }
             recorded => recorded,
         }
@@ -212,7 +240,7 @@ impl Stream {
         after: &Frontier,
         calls: impl FnOnce(RawStream) -> Result<(), Fault>,
     ) -> Result<Event, SubmitError> {
-        self.submit_with(after, None, || {
+        self.0.submit_with(after, None, || {
             calls(self.0.raw).map_err(|fault| EnqueueFault { position: 0, fault })
         })
     }
@@ -224,7 +252,7 @@ impl Stream {
     /// event, or [`SubmitError::enqueued`], [is reached](Event::is_reached).
     pub unsafe fn submit(&self, after: &Frontier, ops: &[Op]) -> Result<Event, SubmitError> {
         // SAFETY: the stream is live, and the caller vouches for the operations.
-        self.submit_with(after, None, || unsafe {
+        self.0.submit_with(after, None, || unsafe {
             self.driver().backend().enqueue(self.0.raw, ops)
         })
     }
@@ -251,11 +279,34 @@ impl Stream {
                 _ = slot.set(fault);
             }
         });
-        self.submit_with(after, Some(panic), || {
+        self.0.submit_with(after, Some(panic), || {
             // SAFETY: the stream is live.
             let enqueued = unsafe { self.driver().backend().enqueue_host_fn(self.0.raw, function) };
             enqueued.map_err(|fault| EnqueueFault { position: 0, fault })
         })
+    }
+}
+
+impl Inner {
+    fn driver(&self) -> &Arc<Driver> {
+        &self.timeline.driver
+    }
+
+    fn can_wait_for(&self, event: &Event) -> bool {
+        self.driver().info.platform == event.timeline.driver.info.platform
+    }
+
+    fn record(&self) -> Result<Event, SubmitError> {
+        self.submit_with(&Frontier::default(), None, || Ok(()))
+    }
+
+    /// Tries to record the point that [`Stream::on_next_point`] is waiting for.
+    #[cold]
+    fn record_for_deferred(&self) {
+        if self.record().is_err() && self.driver().lost().is_some() {
+            let deferred = std::mem::take(&mut self.issue.lock().deferred);
+            run_deferred(deferred, &self.event(u64::MAX));
+        }
     }
 
     fn submit_with(
@@ -264,7 +315,7 @@ impl Stream {
         panic: Option<PanicSlot>,
         enqueue: impl FnOnce() -> Result<(), EnqueueFault>,
     ) -> Result<Event, SubmitError> {
-        let (driver, timeline) = (self.driver(), &self.0.timeline);
+        let (driver, timeline) = (self.driver(), &self.timeline);
         let refused = |cause| SubmitError { cause, position: 0, enqueued: None };
         driver.check().map_err(refused)?;
         let recorded = timeline.recorded();
@@ -274,17 +325,19 @@ impl Stream {
         // Taken first: once work is enqueued, nothing must stand between it and its point.
         let event = driver.take_event().map_err(|fault| refused(fault.into()))?;
 
-        let mut covered = self.0.issue.lock();
+        let mut issue = self.issue.lock();
         let issued = driver.enter(|| {
             self.refuse_capture()?;
-            self.issue_waits(&mut covered, after)?;
+            self.issue_waits(&mut issue.covered, after)?;
             let enqueued = enqueue()
                 .map_err(|EnqueueFault { position, fault }| (position, driver.observe(fault)));
             Ok(enqueued.and(self.record_into(&event).map_err(|fault| (0, fault))))
         });
         let outcome = issued.map_err(refused)?;
         let point = self.event(timeline.push(event, panic));
-        drop(covered);
+        let deferred = std::mem::take(&mut issue.deferred);
+        drop(issue);
+        run_deferred(deferred, &point);
 
         match outcome {
             Ok(()) => Ok(point),
@@ -296,11 +349,11 @@ impl Stream {
     }
 
     fn refuse_capture(&self) -> Result<(), DeviceError> {
-        if !self.is_exposed() {
+        if !self.exposed.load(Ordering::Relaxed) {
             return Ok(());
         }
         // SAFETY: the stream is live.
-        match unsafe { self.driver().backend().is_capturing(self.0.raw) } {
+        match unsafe { self.driver().backend().is_capturing(self.raw) } {
             Ok(false) => Ok(()),
             Ok(true) => Err(DeviceError::Capturing),
             Err(fault) => Err(self.driver().observe(fault).into()),
@@ -311,7 +364,7 @@ impl Stream {
     fn record_into(&self, event: &PooledEvent) -> Result<(), Fault> {
         let driver = self.driver();
         // SAFETY: both are live, and nobody else has the event yet.
-        let record = || unsafe { driver.backend().record(self.0.raw, event.raw) };
+        let record = || unsafe { driver.backend().record(self.raw, event.raw) };
         let Err(first) = record() else { return Ok(()) };
         if !first.is_fatal() && (1..RECORD_ATTEMPTS).any(|_| record().is_ok()) {
             return Err(first);
@@ -322,7 +375,7 @@ impl Stream {
     fn issue_waits(&self, covered: &mut Covered, after: &Frontier) -> Result<(), Fault> {
         for event in after.iter() {
             let id = event.stream_id();
-            let ordered = id == self.id()
+            let ordered = id == self.timeline.id
                 || covered.iter().any(|&(other, seq)| other == id && seq >= event.seq);
             let pending = if ordered { None } else { event.timeline.pending_event(event.seq) };
             // A lost device's newest points may have no event, or one that was never recorded.
@@ -341,8 +394,8 @@ impl Stream {
                 ));
             }
             // SAFETY: both are live, and a pending event of a healthy device has been recorded.
-            unsafe { self.driver().backend().wait(self.0.raw, pending.raw) }.map_err(|fault| {
-                self.0.timeline.mark_failed();
+            unsafe { self.driver().backend().wait(self.raw, pending.raw) }.map_err(|fault| {
+                self.timeline.mark_failed();
                 self.driver().observe(fault)
             })?;
             covered.retain(|(other, _)| *other != id);
@@ -355,12 +408,21 @@ impl Stream {
     }
 
     fn event(&self, seq: u64) -> Event {
-        Event { timeline: Arc::clone(&self.0.timeline), seq }
+        Event::new(Arc::clone(&self.timeline), seq)
+    }
+}
+
+fn run_deferred(deferred: Vec<Deferred>, point: &Event) {
+    for then in deferred {
+        contain_panic(|| ManuallyDrop::into_inner(then)(point.clone()));
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        if !self.driver().process.has_forked() && !self.issue.get_mut().deferred.is_empty() {
+            self.record_for_deferred();
+        }
         let driver = &self.timeline.driver;
         match &mut self.origin {
             Origin::Adopted(owner) => {

@@ -188,9 +188,15 @@ impl Timeline {
         let on_duty = state.watched.is_some();
         state.watched = state.watched.max(Some(seq));
         drop(state);
-        if !on_duty {
-            let timeline = Arc::clone(self);
-            self.waiter.push(move || timeline.serve_watchers());
+        if on_duty {
+            return;
+        }
+        let timeline = Arc::clone(self);
+        if self.waiter.try_push(Box::new(move || timeline.serve_watchers())).is_err() {
+            // A poll must not sleep in the backend, so the watchers poll again until a thread can be started.
+            self.state.lock().watched = None;
+            std::thread::yield_now();
+            self.wake_all();
         }
     }
 
@@ -210,7 +216,7 @@ impl Timeline {
         }
     }
 
-    /// Wakes everyone who waits, once the device is lost.
+    /// Wakes everyone who waits, whether or not their points have been reached.
     pub fn wake_all(&self) {
         let stranded: Vec<_> =
             self.state.lock().pending.iter_mut().map(|mark| mark.wakers.take()).collect();

@@ -4,11 +4,13 @@ mod fork;
 mod queue;
 mod sync;
 mod task;
+mod wakers;
 
 pub use fork::Process;
 pub use queue::WorkQueue;
-pub use sync::{Condvar, Mutex, MutexGuard, Wakers, atomic};
+pub use sync::{Condvar, Mutex, MutexGuard, atomic};
 pub use task::{block_on, block_on_until, yield_now};
+pub use wakers::{Waiter, Wakers};
 
 /// Runs code that is not ours. The panic hook has already reported a panic, and our threads must outlive it.
 pub fn contain_panic(code: impl FnOnce()) {

@@ -3,7 +3,6 @@
 //! Under `--cfg loom` the locks, atomics and threads here are loom's, and a deadline that has not passed never does.
 
 use std::sync::PoisonError;
-use std::task::Waker;
 use std::time::Instant;
 
 #[cfg(loom)]
@@ -72,35 +71,5 @@ impl Condvar {
     /// Wakes every sleeper.
     pub fn notify_all(&self) {
         self.0.notify_all();
-    }
-}
-
-/// Who waits for some state. Fill it under that state's lock, and wake it after unlocking.
-#[derive(Debug, Default)]
-pub struct Wakers(Vec<Waker>);
-
-impl Wakers {
-    /// How far back to look for a waker that polls again. A full search would make many waiters quadratic.
-    const RECENT: usize = 8;
-
-    /// Adds a waker.
-    pub fn register(&mut self, waker: &Waker) {
-        if !self.0.iter().rev().take(Self::RECENT).any(|known| known.will_wake(waker)) {
-            self.0.push(waker.clone());
-        }
-    }
-
-    /// Takes all wakers out.
-    #[must_use]
-    pub fn take(&mut self) -> Self {
-        std::mem::take(self)
-    }
-
-    /// Wakes them all.
-    #[inline]
-    pub fn wake(self) {
-        for waker in self.0 {
-            super::contain_panic(|| waker.wake());
-        }
     }
 }

@@ -1,8 +1,9 @@
 //! Order, outcomes and faults on streams.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::mpsc;
-use std::task::Poll;
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 
 use bufferry_backend::testing::Call;
@@ -226,4 +227,70 @@ fn a_restless_future_still_meets_its_deadline() {
         Poll::<()>::Pending
     });
     assert_eq!(block_on_until(restless, Some(Instant::now() + MOMENT)), None);
+}
+
+#[test]
+fn a_dropped_future_lets_go_of_its_task() {
+    struct Task;
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            unreachable!("the future was dropped");
+        }
+    }
+    let (_, device) = open();
+    let (stream, task) = (stream(&device), Arc::new(Task));
+    let _hold = stream.hold().unwrap();
+    let waker = Waker::from(Arc::clone(&task));
+    assert!(pin!(stream.tail()).poll(&mut Context::from_waker(&waker)).is_pending());
+    drop(waker);
+    assert_eq!(Arc::strong_count(&task), 1);
+}
+
+#[test]
+fn polling_what_is_known_leaves_the_device_to_the_waiter_thread() {
+    let (backend, device) = open();
+    let stream = stream(&device);
+    let hold = stream.hold().unwrap();
+    let event = stream.tail();
+    for _ in 0..10 {
+        assert!(event.poll_known(&mut Context::from_waker(Waker::noop())).is_pending());
+    }
+    assert!(backend.counters().calls(Call::Poll) <= 1);
+    hold.release();
+    let known = poll_fn(|cx| event.poll_known(cx));
+    assert_eq!(block_on_until(known, Some(Instant::now() + PATIENCE)), Some(Ok(())));
+}
+
+/// A stream that is capturing, and where its next point will arrive.
+fn capturing(backend: &TestBackend, device: &Device) -> (Stream, mpsc::Receiver<Event>) {
+    let (stream, (sender, points)) = (stream(device), mpsc::channel());
+    backend.set_capturing(stream.raw(), true);
+    stream.on_next_point(move |point| sender.send(point).unwrap());
+    assert!(stream.record().is_err() && stream.wait_for(&nothing()).is_err());
+    assert_eq!(points.try_recv(), Err(mpsc::TryRecvError::Empty));
+    (stream, points)
+}
+
+#[test]
+fn the_next_point_comes_with_a_record_a_wait_or_the_last_drop() {
+    let (backend, device) = open();
+    let uses: [fn(Stream) -> Option<Stream>; 3] = [
+        |stream| stream.record().map(|_| stream).ok(),
+        |stream| stream.wait_for(&nothing()).map(|()| stream).ok(),
+        |_| None,
+    ];
+    for next_use in uses {
+        let (stream, points) = capturing(&backend, &device);
+        backend.set_capturing(stream.raw(), false);
+        let _kept = next_use(stream);
+        assert_eq!(points.try_recv().unwrap().wait(), Ok(()));
+    }
+}
+
+#[test]
+fn what_waits_for_a_point_that_cannot_be_recorded_is_leaked() {
+    let (backend, device) = open();
+    let (stream, points) = capturing(&backend, &device);
+    drop(stream);
+    assert_eq!(points.try_recv(), Err(mpsc::TryRecvError::Empty));
 }
