@@ -38,7 +38,7 @@ fn a_full_pool_waits_for_what_a_download_holds_of_a_dropped_buffer() {
     drop(buffer);
     thread::scope(|threads| {
         let next = threads.spawn(|| rig.allocate(row(&data).shape()));
-        linger();
+        settle();
         hold.release();
         next.join().unwrap().unwrap();
     });

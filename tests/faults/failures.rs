@@ -86,7 +86,7 @@ fn a_loss_ends_every_kind_of_wait_behind_a_held_stream() {
             threads.spawn(|| download.wait().map(drop)),
             threads.spawn(move || called.recv().unwrap()),
         ];
-        linger();
+        settle();
         rig.backend.inject(Call::CreateStream, 1, FaultKind::Lost);
         _ = rig.device().create_stream(Default::default());
         for waiter in waiters {

@@ -65,7 +65,7 @@ fn a_process_exits_with_work_pending() {
             drop(busy_handles(manager));
             mem::forget(busy_handles(manager));
         }
-        linger();
+        settle();
     });
 }
 

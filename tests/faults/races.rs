@@ -20,7 +20,7 @@ fn a_held_download_shows_no_partial_result() {
     let download = rig.from_device_async(&buffer);
     thread::scope(|threads| {
         let blocking = threads.spawn(|| rig.read(&buffer));
-        linger();
+        settle();
         assert!(download.status().is_none() && !blocking.is_finished());
         hold.release();
         assert!(blocking.join().unwrap() == data);
@@ -47,7 +47,7 @@ fn an_upload_above_the_staging_cap_blocks_until_its_chunks_have_been_sent() {
     thread::scope(|threads| {
         let upload = threads.spawn(|| rig.to_device(row(&data)).unwrap());
         eventually(|| rig.calls(Call::Enqueue) >= 4);
-        linger();
+        settle();
         assert_eq!((rig.calls(Call::Enqueue), upload.is_finished()), (4, false));
         hold.release();
         assert!(rig.read(&upload.join().unwrap()) == data);
@@ -85,7 +85,7 @@ fn no_handle_that_is_forgotten_dropped_or_unwound_past_frees_memory_early() {
 
         let (source, mut back) = (pattern(data.len(), 2), vec![0u8; data.len()]);
         let hold = rig.backend.hold_all();
-        let releaser = thread::spawn(|| (linger(), hold.release()));
+        let releaser = thread::spawn(|| (settle(), hold.release()));
         _ = panic::catch_unwind(AssertUnwindSafe(|| {
             rig.scope("step", |scope| {
                 mem::forget(scope.to_device_into(row(&source), &mut buffer)?);
@@ -130,7 +130,7 @@ fn a_source_that_is_released_does_not_make_its_data_defined() {
 
     let copy = rig.copy(&buffer).to(&rig).unwrap();
     let downloads = [&buffer, &copy].map(|buffer| rig.from_device_async(buffer));
-    linger();
+    settle();
     assert!(buffer.definition_event().status().is_none());
     assert!(downloads.iter().all(|download| download.status().is_none()));
     hold.release();
@@ -168,7 +168,7 @@ fn a_buffer_is_refilled_without_allocating_and_behind_its_readers() {
     let hold = rig.backend.hold_next();
     let reader = rig.from_device_async(&buffer);
     let write = rig.to_device_into(row(&[0; 100]), &mut buffer).unwrap();
-    linger();
+    settle();
     assert!(write.status().is_none());
     hold.release();
     assert_eq!(bytes_of(&reader.wait().unwrap()), pattern(100, 1000));
@@ -207,7 +207,7 @@ fn foreign_memory_is_read_after_its_event_and_released_after_its_reader() {
     };
     let download =
         rig.from_device_async(&rig.import(&shape("u8[64]"), [block], Some(&ready)).unwrap());
-    linger();
+    settle();
     assert!(download.status().is_none() && released.try_recv().is_err());
     hold.release();
     assert_eq!(bytes_of(&download.wait().unwrap()), [9; 64]);
@@ -234,7 +234,7 @@ fn a_donation_can_wait_for_its_parked_readers() {
     assert!(matches!(launch.donate(&mut read), Err(Error::NotRecorded { .. })));
 
     let recorded = read.view_mut([]).unwrap().recorded();
-    let filler = thread::spawn(move || (linger(), producer.fill([], row(&[2; 8])).unwrap()));
+    let filler = thread::spawn(move || (settle(), producer.fill([], row(&[2; 8])).unwrap()));
     bufferry_backend::runtime::block_on(recorded).unwrap();
     launch.donate(&mut read).unwrap();
     launch.run(|_, outputs| outputs[0].fill(3)).unwrap();

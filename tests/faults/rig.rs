@@ -11,6 +11,7 @@ use bufferry::{
     BufferView, Device, DeviceOptions, Literal, OwnedLiteral, Priority, Shape, ShapedBuffer,
     Stream, TransferManager, TransferOptions,
 };
+pub use bufferry_conformance::settle;
 
 /// What takes longer than this has hung.
 pub const PATIENCE: Duration = Duration::from_secs(100);
@@ -118,11 +119,6 @@ pub fn pinned_row(manager: &TransferManager, bytes: &[u8]) -> bufferry::Result<O
     let mut literal = manager.pinned_literal(row(bytes).shape())?;
     literal.slice_mut(&[])?.copy_from_slice(bytes);
     Ok(literal)
-}
-
-/// Long enough for work that wrongly ignores a hold to show, most of the time. Nothing right depends on it.
-pub fn linger() {
-    thread::sleep(Duration::from_millis(30));
 }
 
 #[track_caller]

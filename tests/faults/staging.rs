@@ -148,7 +148,7 @@ fn a_range_is_pinned_in_place_and_unpinned_once_after_its_last_copy() {
             let _pin = rig.device().pin(memory.as_mut_ptr(), MIB, release).unwrap();
             rig.to_device(Source::raw(row(&memory), drop)).unwrap()
         };
-        linger();
+        settle();
         assert_eq!(rig.calls(Call::Unpin), round - 1);
         hold.release();
         assert_eq!(unpinned.recv().unwrap(), Released::Unused);

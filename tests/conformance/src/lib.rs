@@ -40,6 +40,7 @@ pub use libtest_mimic;
 use libtest_mimic::{Arguments, Failed, Trial};
 
 use self::rig::Rig;
+pub use self::settle::settle;
 
 /// A case that takes longer has hung.
 const LONGEST_CASE: Duration = Duration::from_secs(150);

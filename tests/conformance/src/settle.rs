@@ -15,6 +15,8 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(2);
 /// Well below the time after which a `Pause` ends by itself. Stopping early fails no case.
 const LONGEST: Duration = Duration::from_secs(5);
 
+/// Lets the other threads run, so that a check that something is still waiting can fail on a busy
+/// machine too.
 pub fn settle() {
     let deadline = Instant::now() + LONGEST;
     for _ in 0..ROUNDS {
