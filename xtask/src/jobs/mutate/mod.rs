@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use xshell::cmd;
@@ -24,8 +25,8 @@ that notice each removal, and fails if none does. The removals are in xtask/src/
 };
 
 const SUITES: [Program; 3] = [Test("conformance"), Test("faults"), Test("soak")];
-/// For each suite. Some cases hang without their safeguard.
-const LIMIT_SECONDS: &str = "45";
+/// For each suite of the control, which only a hang should make fail.
+const CONTROL_LIMIT_SECONDS: u64 = 900;
 /// The cases that rerun a whole suite in a child add time and no news.
 const OPTIONS: [&str; 4] =
     ["--test-threads=16", "--skip=cuda::", "--skip=stand_in", "--skip=driver::"];
@@ -56,7 +57,8 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     let mutants = mutations.iter().map(|mutation| mutation.apply(&tree));
     let mutants = mutants.collect::<Result<Vec<_>>>()?;
 
-    for outcome in test(project, &tree, "control")? {
+    let control = test(project, &tree, "control", &[CONTROL_LIMIT_SECONDS; SUITES.len()])?;
+    for outcome in &control {
         ensure!(
             outcome.passed(),
             "{} does not pass unchanged, so its failures would prove nothing: {}",
@@ -65,13 +67,15 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
         );
     }
     println!("control: every suite passes unchanged");
+    // Some cases hang without their safeguard. How long to wait for them depends on the machine.
+    let limits: Vec<_> = control.iter().map(|outcome| 2 * outcome.seconds + 30).collect();
 
     let mut unnoticed = Vec::new();
     for (mutation, mutant) in mutations.iter().zip(mutants) {
         let file = tree.join(mutation.file);
         let original = sh.read_file(&file)?;
         sh.write_file(&file, mutant)?;
-        let outcomes = test(project, &tree, mutation.name)?;
+        let outcomes = test(project, &tree, mutation.name, &limits)?;
         sh.write_file(&file, original)?;
 
         println!("without {}:", mutation.name);
@@ -98,7 +102,8 @@ fn copy_source(project: &Project) -> Result<PathBuf> {
 }
 
 /// Builds and runs every suite in `tree`, with logs in target/mutants that start with `name`.
-fn test(project: &Project, tree: &Path, name: &str) -> Result<Vec<Outcome>> {
+/// `limits` has each suite's seconds.
+fn test(project: &Project, tree: &Path, name: &str, limits: &[u64]) -> Result<Vec<Outcome>> {
     let (sh, folder) = (&project.sh, project.target.join("mutants"));
     let _inside = sh.push_dir(tree);
     let suites = SUITES.iter().flat_map(|suite| suite.options());
@@ -107,19 +112,19 @@ fn test(project: &Project, tree: &Path, name: &str) -> Result<Vec<Outcome>> {
     let build = build.env("CARGO_TARGET_DIR", &folder).env("RUSTFLAGS", "-Awarnings");
     let built = Built::by(build).with_context(|| format!("{name} does not build"))?;
 
-    let run = |suite: &Program| {
+    let run = |(suite, limit): (&Program, &u64)| {
         let (program, suite) = (built.program(*suite)?, suite.name());
         let log = folder.join(format!("{name}-{suite}.log"));
-        let file = File::create(&log)?;
-        let status = Command::from(cmd!(sh, "timeout {LIMIT_SECONDS} {program} {OPTIONS...}"))
+        let (file, limit, start) = (File::create(&log)?, limit.to_string(), Instant::now());
+        let status = Command::from(cmd!(sh, "timeout {limit} {program} {OPTIONS...}"))
             .stdout(file.try_clone()?)
             .stderr(file)
             .status()
             .context("cannot run `timeout`")?;
         let output = String::from_utf8_lossy(&sh.read_binary_file(&log)?).into_owned();
-        Ok(Outcome { suite, status, output, log })
+        Ok(Outcome { suite, status, output, log, seconds: start.elapsed().as_secs() })
     };
-    SUITES.iter().map(run).collect()
+    SUITES.iter().zip(limits).map(run).collect()
 }
 
 /// How one suite's run ended.
@@ -128,6 +133,7 @@ struct Outcome {
     status: ExitStatus,
     output: String,
     log: PathBuf,
+    seconds: u64,
 }
 
 impl Outcome {
@@ -159,7 +165,7 @@ impl Outcome {
         let mut reasons = self.failures();
         reasons.push(match self.status.code() {
             Some(0) => "it ran no case".to_owned(),
-            Some(124) => format!("it took over {LIMIT_SECONDS} s"),
+            Some(124) => format!("it was stopped after {} s", self.seconds),
             _ => self.status.to_string(),
         });
         format!("{} (see {})", reasons.join(", "), self.log.display())
@@ -198,6 +204,7 @@ mod tests {
             status: ExitStatus::from_raw(wait_status),
             output: output.to_owned(),
             log: PathBuf::new(),
+            seconds: 0,
         };
         assert!(outcome(0, "test a ... ok").passed());
         assert!(!outcome(0, "running 0 tests").passed());
