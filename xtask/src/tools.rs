@@ -45,11 +45,15 @@ pub fn debian(project: &Project, needed: &[(&str, &str)]) -> Result<()> {
 /// Installs a conda-forge package, such as `rust=1.91`, and returns its prefix.
 pub fn conda(project: &Project, package: &str) -> Result<PathBuf> {
     let prefix = folder(project, &package.replace('=', "-"));
-    if !["bin", "lib"].iter().any(|part| prefix.join(part).is_dir()) {
+    // A prefix cannot be renamed as in `fill_once`, so a file marks the end of its install.
+    let marker = prefix.join(".installed");
+    if !marker.is_file() {
+        project.sh.remove_path(&prefix)?;
         step(cmd!(
             project.sh,
             "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge {package}"
         ))?;
+        project.sh.write_file(marker, "")?;
     }
     Ok(prefix)
 }

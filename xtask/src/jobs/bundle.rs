@@ -49,6 +49,9 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
     }
     strip(built.library()?, LIBRARY)?;
 
+    // unittest would find the tests of an earlier bundle, even those that have since been removed.
+    let earlier = project.files(sh.create_dir(bundle.join("python"))?, "py")?;
+    earlier.iter().try_for_each(|file| sh.remove_path(file))?;
     for (folder, files) in [
         ("", vec!["benches/bundle/run".into()]),
         ("peers", vec!["benches/peers/frameworks.py".into()]),

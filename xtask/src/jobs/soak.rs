@@ -1,6 +1,6 @@
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::{Job, leading_seconds, no_arguments};
+use super::{Job, Usage, leading_seconds};
 use crate::cargo::Program::Bin;
 use crate::cargo::{self, Profile};
 use crate::project::{Project, step, verified};
@@ -15,7 +15,7 @@ The soak runs for 60 seconds by default, and again on ../shared/strict-cuda wher
 
 fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     let (seconds, rest) = leading_seconds(arguments, "60")?;
-    no_arguments(rest)?;
+    ensure!(rest.is_empty(), Usage::new("it takes only a count of seconds"));
     let built = cargo::build(project, Profile::Release, &[Bin("soak"), Bin("scale")])?;
     let (soak, options) = (built.program(Bin("soak"))?, ["--seconds", seconds]);
     verified(project.sh.cmd(soak).args(options))?;
