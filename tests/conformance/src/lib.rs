@@ -25,7 +25,6 @@
 mod cases;
 mod random;
 mod rig;
-mod settle;
 mod support;
 
 use std::collections::BTreeMap;
@@ -36,11 +35,11 @@ use std::time::Duration;
 use std::{fmt, panic, thread};
 
 use bufferry::{Backend, DeviceError};
+pub use bufferry_settle::settle;
 pub use libtest_mimic;
 use libtest_mimic::{Arguments, Failed, Trial};
 
 use self::rig::Rig;
-pub use self::settle::settle;
 
 /// A case that takes longer has hung.
 const LONGEST_CASE: Duration = Duration::from_secs(150);

@@ -9,7 +9,7 @@ use bufferry::{DefinitionEvent, Error, OwnedLiteral, Released, Shape, Stream};
 use fastrand::Rng;
 
 use crate::random;
-pub use crate::settle::settle;
+pub use crate::settle;
 
 /// What must happen has happened by then, on any machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);

@@ -23,6 +23,7 @@ mod control;
 mod counters;
 mod driver;
 
+pub use bufferry_settle::settle;
 pub use child::{StandIn, is_rerun, rerun};
 pub use control::{
     ANY_CALL, Hold, clear_failures, counters, fail, fail_copy_late, hold, is_loaded, reset_counters,

@@ -11,8 +11,8 @@ use std::{fs, thread};
 /// More than the hand-offs between threads in any one transfer.
 const ROUNDS: u32 = 12;
 /// Outlasts a late stream's delay. Where `/proc` is missing, these sleeps are all that is left.
-const SHORTEST_ROUND: Duration = Duration::from_millis(2);
-/// Well below the time after which a `Pause` ends by itself. Stopping early fails no case.
+const SHORTEST_ROUND: Duration = Duration::from_millis(5);
+/// Well below any test's own time limit. Stopping early fails no test.
 const LONGEST: Duration = Duration::from_secs(5);
 
 /// Lets the other threads run, so that a check that something is still waiting can fail on a busy
