@@ -10,14 +10,13 @@ use bufferry_backend::{
     Fault, Frontier, MemoryKind, Op, Platform, Priority, RawEvent, RawStream, Released, Stream,
 };
 use cudarc::driver::sys::{self, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL};
-use stand_in::{StandIn, code, counters};
+use stand_in::{StandIn, code, counters, settle};
 
 use crate::cuda_support::in_fork;
 use crate::{bind, current_context, with_driver, with_stand_in};
 
 pub const LEN: usize = 4096;
 pub const PATIENCE: Duration = Duration::from_secs(30);
-pub const MOMENT: Duration = Duration::from_millis(30);
 
 fn open(ordinal: usize) -> Device {
     Device::open(Platform::Cuda, ordinal).unwrap()
@@ -133,7 +132,7 @@ fn a_lost_device_keeps_its_context_and_busy_memory() {
         stand_in::fail("cuEventQuery", 1, code::ILLEGAL_ADDRESS);
         assert!(filled.wait().unwrap_err().is_fatal());
         drop((filled, stream, block, device, hold));
-        std::thread::sleep(MOMENT);
+        settle();
         assert_eq!(
             counters().calls("cuDevicePrimaryCtxRelease") + counters().calls("cuMemFree"),
             0
@@ -153,7 +152,8 @@ fn an_adopted_context_is_used_and_given_back() {
         assert!(read(&device, &block, fill(&stream(&device), &block, 3)) == [3; LEN]);
         assert_eq!(device.host_view(block.address()), None);
         drop(device);
-        assert_eq!(dropped.recv_timeout(MOMENT), Err(mpsc::RecvTimeoutError::Timeout));
+        settle();
+        assert_eq!(dropped.try_recv(), Err(mpsc::TryRecvError::Empty));
         drop(block);
         assert_eq!(dropped.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
         unsafe { sys::cuStreamDestroy_v2(foreign_stream()) }.result().unwrap();
@@ -256,7 +256,8 @@ fn imported_and_pinned_memory_are_released_after_their_copy() {
             let download = Op::Download { from: source.address(), to: target.address(), len: LEN };
             let done = stream.submit(&fill(&stream, &source, byte).into(), &[download]).unwrap();
             [source, target].iter().for_each(|block| block.note_use(&done));
-            assert!(released.recv_timeout(MOMENT).is_err());
+            settle();
+            assert!(released.try_recv().is_err());
             hold.release();
             assert_eq!(
                 [(); 2].map(|()| released.recv_timeout(PATIENCE)),

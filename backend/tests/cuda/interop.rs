@@ -1,13 +1,14 @@
 //! cudarc's safe layer as the host runtime.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bufferry_backend::cuda::{self, CudaBackend};
 use bufferry_backend::{Device, DeviceOptions, Platform};
 use cudarc::driver::{CudaContext, DevicePtrMut, sys};
+use stand_in::settle;
 
-use crate::device::{LEN, MOMENT, PATIENCE, start_reading, stream};
+use crate::device::{LEN, PATIENCE, start_reading, stream};
 use crate::{bind, current_context, with_driver};
 
 fn open() -> (Arc<CudaContext>, Device) {
@@ -31,7 +32,7 @@ fn a_slice_is_read_after_its_tracked_write_and_dropped_after_the_read() {
         let callers = bind(cuda::device_count().unwrap() - 1);
         let (block, ready) = device.adopt_cudarc_slice(slice).unwrap();
         assert_eq!((current_context(), block.size()), (callers, LEN));
-        std::thread::sleep(MOMENT);
+        settle();
         assert_eq!(ready.status(), None);
         let finish = start_reading(&device, &block, ready);
         let slice_is_alive = {
@@ -39,14 +40,14 @@ fn a_slice_is_read_after_its_tracked_write_and_dropped_after_the_read() {
             move || home.strong_count() > 0
         };
         drop(block);
-        std::thread::sleep(MOMENT);
+        settle();
         assert!(slice_is_alive());
         hold.release();
         assert!(finish() == [6; LEN]);
         let deadline = Instant::now() + PATIENCE;
         while slice_is_alive() {
             assert!(Instant::now() < deadline, "the slice was never dropped");
-            std::thread::sleep(MOMENT);
+            std::thread::sleep(Duration::from_millis(1));
         }
     });
 }

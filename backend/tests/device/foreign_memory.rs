@@ -1,7 +1,6 @@
 //! Imported memory, pinning in place, and a runtime's allocator.
 
 use std::sync::mpsc::{self, Receiver};
-use std::thread;
 
 use bufferry_backend::testing::Call;
 use bufferry_backend::{Address, Allocator, Backend, DeviceError, FaultKind, Released};
@@ -48,7 +47,8 @@ fn imported_memory_is_released_after_its_last_use() {
     let hold = backend.hold_next();
     fill(&stream(&device), &block.unwrap(), 9);
     drop(device);
-    assert!(released.recv_timeout(MOMENT).is_err());
+    settle();
+    assert!(released.try_recv().is_err());
     hold.release();
     assert_eq!(released.recv_timeout(PATIENCE), Ok(Released::Unused));
     assert_eq!(unsafe { start.cast::<[u8; 64]>().read() }, [9; 64]);
@@ -94,7 +94,8 @@ fn a_pinned_range_is_unpinned_once_after_its_last_copy() {
     let upload = Op::Upload { from, to: target.address(), len: 64 };
     found.note_use(&unsafe { stream(&device).submit(&nothing(), &[upload]) }.unwrap());
     drop(found);
-    assert!(released.recv_timeout(MOMENT).is_err());
+    settle();
+    assert!(released.try_recv().is_err());
     assert_eq!(backend.counters().calls(Call::Unpin), 0);
     hold.release();
     // Pinning again waits for the unpinning that is under way.
@@ -162,7 +163,7 @@ fn a_runtimes_allocator_gets_its_memory_back_when_the_work_has_stopped() {
     let (runtime, backend, device) = with_allocator(0);
     let hold = backend.hold_next();
     let filled = fill(&stream(&device), &block(&device, 256), 1);
-    thread::sleep(MOMENT);
+    settle();
     assert_eq!(runtime.backend.counters().live_device_bytes, 256);
     hold.release();
     eventually(|| runtime.backend.counters().live_device_bytes == 0);

@@ -21,10 +21,17 @@ use bufferry_backend::testing::TestBackend;
 use bufferry_backend::{
     Block, Device, DeviceOptions, Event, Fault, Frontier, MemoryKind, Op, Priority, Stream,
 };
+#[cfg(target_os = "linux")]
+use stand_in::settle;
 
 const PATIENCE: Duration = Duration::from_secs(30);
-/// Long enough for a background thread to do, wrongly, what a test says it must not do yet.
+/// For a wait that is to time out. It proves nothing of order: `settle` for that.
 const MOMENT: Duration = Duration::from_millis(30);
+
+#[cfg(not(target_os = "linux"))]
+fn settle() {
+    std::thread::sleep(MOMENT);
+}
 
 fn open() -> (Arc<TestBackend>, Device) {
     open_with(DeviceOptions::default())

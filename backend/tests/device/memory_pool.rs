@@ -81,7 +81,7 @@ fn full_of_busy_memory(patience: Duration) -> (Device, bufferry_backend::testing
 fn a_full_pool_waits_for_a_busy_block() {
     let (device, hold) = full_of_busy_memory(Duration::MAX);
     let allocator = thread::spawn(move || block(&device, MIB / 2).size());
-    thread::sleep(MOMENT);
+    settle();
     assert!(!allocator.is_finished());
     hold.release();
     assert_eq!(allocator.join().unwrap(), MIB / 2);
@@ -114,7 +114,7 @@ fn the_cache_shrinks_to_its_limit_unasked() {
     for block in [(); 4].map(|()| block(&device, 1024)) {
         fill(&stream, &block, 1);
     }
-    thread::sleep(MOMENT);
+    settle();
     assert_eq!(backend.counters().live_device_bytes, 4096);
     hold.release();
     eventually(|| backend.counters().live_device_bytes == 1024);
@@ -142,7 +142,7 @@ fn memory_that_a_lost_device_may_touch_is_leaked_with_its_backend() {
     drop((filled, device));
     eventually(|| backend.counters().calls(Call::Free) == 1);
     hold.release();
-    thread::sleep(MOMENT);
+    settle();
     assert_eq!((backend.counters().calls(Call::Free), Arc::strong_count(&backend)), (1, 2));
 }
 
@@ -160,7 +160,7 @@ fn another_devices_loss_does_not_stop_a_pool_from_waiting() {
     drop(stranded);
     fill(&stream(&device), &block(&device, 1024), 1);
     let allocator = thread::spawn(move || block(&device, 1024).size());
-    thread::sleep(MOMENT);
+    settle();
     hold.release();
     assert_eq!(allocator.join().unwrap(), 1024);
 }

@@ -53,7 +53,7 @@ fn at_the_bound_a_borrower_waits_for_work_but_not_for_a_lease() {
     drop(lease);
     assert!(pool.try_borrow(Priority::Default).unwrap().is_none());
     let borrower = thread::spawn(move || borrow(&pool).id());
-    thread::sleep(MOMENT);
+    settle();
     assert!(!borrower.is_finished());
     hold.release();
     assert_eq!(borrower.join().unwrap(), id);

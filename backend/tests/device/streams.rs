@@ -35,7 +35,7 @@ fn a_reader_on_another_stream_waits() {
     thread::scope(|scope| {
         let reader = scope.spawn(|| read(&device, &block, &filled));
         eventually(|| backend.counters().calls(Call::Enqueue) == 2);
-        thread::sleep(MOMENT);
+        settle();
         assert!(!reader.is_finished());
         hold.release();
         assert_eq!(reader.join().unwrap(), [7; 64]);
