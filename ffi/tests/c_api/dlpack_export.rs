@@ -8,8 +8,7 @@ use bufferry_ffi::dlpack::*;
 
 use crate::tensor::{Exported, address, counting};
 use crate::{
-    A_WHILE, Outcome, assert_refused, discrete, host, made, on_cuda, on_host_and_cuda, outcome,
-    shape,
+    Outcome, assert_refused, discrete, host, made, on_cuda, on_host_and_cuda, outcome, shape,
 };
 
 /// Exports a legacy tensor, and imports it again.
@@ -193,7 +192,7 @@ fn the_consumers_stream_waits_for_the_data_and_writers_for_that_stream() {
 
         let exported = Exported::new(manager, &buffer, 0, Some(&consumer)).unwrap();
         let behind = consumer.record().unwrap();
-        std::thread::sleep(A_WHILE);
+        stand_in::settle();
         assert!(behind.status().is_none());
         hold.release();
         behind.wait().unwrap();
@@ -201,7 +200,7 @@ fn the_consumers_stream_waits_for_the_data_and_writers_for_that_stream() {
         let written = manager.0.to_device_into(Literal::scalar(&2u8), &mut buffer.0).unwrap();
         let hold = consumer.hold().unwrap();
         drop(exported);
-        std::thread::sleep(A_WHILE);
+        stand_in::settle();
         assert!(written.status().is_none(), "the consumer's kernel may still be reading");
         hold.release();
         written.wait().unwrap();
@@ -214,7 +213,7 @@ fn with_no_stream_an_export_gives_its_producers_failure() {
     let (buffer, mut producer) = manager.0.promise(&shape("u8[2]")).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            std::thread::sleep(A_WHILE);
+            stand_in::settle();
             producer.fail([], "no data").unwrap();
         });
         assert_refused(

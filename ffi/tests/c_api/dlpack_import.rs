@@ -317,10 +317,7 @@ fn a_copy_waits_for_the_producers_stream() {
             let tensor = memory.tensor(0, &[2], Some(strides));
             let fill =
                 bufferry::Op::Fill { byte: 1, to: bufferry::Address(tensor.data as u64), len: 8 };
-            stream
-                .0
-                .run_on_host(&Default::default(), || std::thread::sleep(crate::A_WHILE))
-                .unwrap();
+            stream.0.run_on_host(&Default::default(), stand_in::settle).unwrap();
             unsafe { stream.0.submit(&Default::default(), &[fill]) }.unwrap();
             let offer =
                 Offer { stream: Some(&stream), ..Offer::new(tensor, BUFFERRY_DLPACK_MUST_COPY) };

@@ -9,9 +9,7 @@ use bufferry::{
 };
 use bufferry_ffi::c::*;
 
-use crate::{
-    A_WHILE, Outcome, PATIENCE, Released, assert_refused, discrete, host, made, outcome, shape,
-};
+use crate::{Outcome, PATIENCE, Released, assert_refused, discrete, host, made, outcome, shape};
 
 /// Calls `call` with a `u8` literal over `bytes`.
 fn with_literal<R>(bytes: *mut [u8], call: impl FnOnce(*const BufferryLiteral) -> R) -> R {
@@ -82,7 +80,8 @@ fn a_source_above_the_staging_cap_blocks_until_the_device_moves() {
             source.fill(2);
             returned.send(buffer).unwrap();
         });
-        assert!(has_returned.recv_timeout(A_WHILE).is_err());
+        stand_in::settle();
+        assert!(has_returned.try_recv().is_err());
         hold.release();
         let buffer = has_returned.recv_timeout(PATIENCE).unwrap();
         assert!(download(&manager, &buffer).unwrap() == vec![1; 1 << 20]);

@@ -19,9 +19,8 @@ use bufferry::testing::TestBackend;
 use bufferry::{Device, DeviceOptions, Platform, Shape, TransferManager, TransferOptions};
 use bufferry_ffi::c::*;
 
-/// How long to wait for what must happen, and for what must not.
+/// How long to wait for what must happen.
 const PATIENCE: Duration = Duration::from_secs(60);
-const A_WHILE: Duration = Duration::from_millis(30);
 
 type Outcome<T> = Result<T, (BufferryCode, String)>;
 
@@ -93,6 +92,7 @@ impl Released {
 
     #[track_caller]
     fn assert_not_yet(&self) {
-        assert!(self.0.recv_timeout(A_WHILE).is_err(), "it was released too early");
+        stand_in::settle();
+        assert!(self.0.try_recv().is_err(), "it was released too early");
     }
 }

@@ -106,7 +106,7 @@ fn mapped_memory_needs_no_staging_on_any_device_and_is_unpinned_after_its_last_c
 
         std::thread::scope(|scope| {
             let unmapping = scope.spawn(|| unmap(client.0, data.as_ptr()));
-            std::thread::sleep(std::time::Duration::from_millis(50));
+            stand_in::settle();
             assert!(
                 !unmapping.is_finished() && stand_in::counters().calls("cuMemHostUnregister") == 0
             );

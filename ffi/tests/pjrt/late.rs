@@ -1,7 +1,6 @@
 //! What happens while work is in flight: releases, late errors, and the end of a client.
 
 use std::sync::mpsc;
-use std::time::Duration;
 
 use stand_in::code::{ILLEGAL_ADDRESS, INVALID_VALUE};
 
@@ -115,7 +114,7 @@ fn destroying_a_client_waits_for_its_copies_and_frees_everything() {
         eventually(|| stand_in::counters().live.copies == 2);
 
         let destroying = std::thread::spawn(move || drop(client));
-        std::thread::sleep(Duration::from_millis(50));
+        stand_in::settle();
         assert!(!destroying.is_finished());
         drop(hold);
         destroying.join().unwrap();
