@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use crate::runtime::Waiter;
-use crate::timeline::Timeline;
+use crate::timeline::{Point, Timeline};
 use crate::{Fault, StreamId};
 
 /// How long a wait polls before it sleeps: about what a sleep and a wake-up cost.
@@ -21,19 +21,30 @@ const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 50 });
 /// Its outcome is that of the one submission that made it. It can be polled, waited on or awaited.
 #[derive(Clone)]
 pub struct Event {
-    pub(crate) timeline: Arc<Timeline>,
+    point: Arc<Point>,
     pub(crate) seq: u64,
     waiter: Waiter,
 }
 
 impl Event {
-    pub(crate) fn new(timeline: Arc<Timeline>, seq: u64) -> Self {
-        Self { timeline, seq, waiter: Waiter::default() }
+    pub(crate) fn new(point: Arc<Point>, seq: u64) -> Self {
+        Self { point, seq, waiter: Waiter::default() }
+    }
+
+    #[inline]
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.point.timeline
+    }
+
+    /// Adds the fault of this point's own work to what the timeline says of it.
+    fn outcome(&self, reached: Result<(), Fault>) -> Result<(), Fault> {
+        reached?;
+        self.point.fault.get().cloned().map_or(Ok(()), Err)
     }
 
     /// The stream that it was recorded on.
     pub fn stream_id(&self) -> StreamId {
-        self.timeline.id
+        self.timeline().id
     }
 
     /// Whether the host has seen the work stop, well or badly. It asks the device nothing.
@@ -41,12 +52,12 @@ impl Event {
     /// Work on a lost device never counts as stopped.
     #[inline]
     pub fn is_reached(&self) -> bool {
-        self.seq <= self.timeline.reached()
+        self.seq <= self.timeline().reached()
     }
 
     /// The outcome, if there is one yet. It never blocks.
     pub fn status(&self) -> Option<Result<(), Fault>> {
-        self.timeline.poll(self.seq)
+        self.timeline().poll(self.seq).map(|reached| self.outcome(reached))
     }
 
     /// Blocks until there is an outcome.
@@ -58,7 +69,7 @@ impl Event {
             }
             let now = Instant::now();
             if now >= *spin_until.get_or_insert(now + SPIN) {
-                return self.timeline.wait(self.seq);
+                return self.outcome(self.timeline().wait(self.seq));
             }
             std::thread::yield_now();
         }
@@ -67,7 +78,7 @@ impl Event {
     /// The outcome, if the host has already seen it. It asks the device nothing.
     #[doc(hidden)]
     pub fn known_status(&self) -> Option<Result<(), Fault>> {
-        self.timeline.outcome(self.seq)
+        self.timeline().outcome(self.seq).map(|reached| self.outcome(reached))
     }
 
     /// [`status`](Self::status) for a future: if there is no outcome yet, the task is woken when there is.
@@ -76,7 +87,7 @@ impl Event {
         if let Some(outcome) = self.status() {
             return Poll::Ready(outcome);
         }
-        self.timeline.watch(self.seq, cx.waker());
+        self.timeline().watch(self.seq, cx.waker());
         Poll::Pending
     }
 
@@ -86,7 +97,7 @@ impl Event {
         if let Some(outcome) = self.known_status() {
             return Poll::Ready(outcome);
         }
-        self.timeline.watch(self.seq, cx.waker());
+        self.timeline().watch(self.seq, cx.waker());
         Poll::Pending
     }
 }
@@ -106,9 +117,9 @@ impl Future for Event {
         if let Some(outcome) = self.status() {
             return Poll::Ready(outcome);
         }
-        let Self { timeline, seq, waiter } = self.get_mut();
+        let Self { point, seq, waiter } = self.get_mut();
         waiter.poll(cx, |cx| {
-            timeline.watch(*seq, cx.waker());
+            point.timeline.watch(*seq, cx.waker());
             Poll::Pending
         })
     }
@@ -116,7 +127,7 @@ impl Future for Event {
 
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "point {} of {}", self.seq, self.timeline.id)
+        write!(f, "point {} of {}", self.seq, self.timeline().id)
     }
 }
 
@@ -131,7 +142,8 @@ impl Frontier {
             return;
         }
         match self.0.iter_mut().find(|known| known.stream_id() == event.stream_id()) {
-            Some(known) => known.seq = known.seq.max(event.seq),
+            Some(known) if known.seq < event.seq => *known = event.clone(),
+            Some(_) => {}
             None => {
                 self.0.retain(|known| !known.is_reached());
                 self.0.push(event.clone());
@@ -157,7 +169,7 @@ impl Frontier {
 
     /// Whether one of them never will be reached, because its device is lost.
     pub(crate) fn is_stranded(&self) -> bool {
-        self.0.iter().any(|event| event.timeline.driver.lost().is_some() && !event.is_reached())
+        self.0.iter().any(|event| event.timeline().driver.lost().is_some() && !event.is_reached())
     }
 
     /// Asks the device about each, without blocking, and says whether all have been reached.

@@ -83,3 +83,22 @@ impl fmt::Display for Fault {
 }
 
 impl std::error::Error for Fault {}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{Device, Frontier, Platform, Priority};
+
+    #[test]
+    fn a_fault_goes_with_the_last_event_of_its_point() {
+        let device = Device::open(Platform::Host, 0).unwrap();
+        let stream = device.create_stream(Priority::Default).unwrap();
+        let fail = || stream.run_on_host(&Frontier::default(), || panic!("bad input")).unwrap();
+        let (kept, dropped) = (fail(), fail());
+        let fault = Arc::downgrade(&dropped.wait().unwrap_err().0);
+        drop(dropped);
+        stream.record().unwrap().wait().unwrap();
+        assert_eq!(fault.strong_count(), 0);
+        assert!(kept.wait().is_err());
+    }
+}

@@ -74,6 +74,8 @@ struct Inner {
     priority: Priority,
     timeline: Arc<Timeline>,
     issue: Mutex<Issue>,
+    /// The newest point. It has a lock of its own, so that reading it never waits for a backend call.
+    tail: Mutex<Event>,
     /// Other code has the handle, so it may add work or begin a capture behind our back.
     exposed: AtomicBool,
     origin: Origin,
@@ -129,7 +131,8 @@ impl Stream {
     fn over(driver: &Arc<Driver>, raw: RawStream, priority: Priority, origin: Origin) -> Self {
         let timeline = Arc::new(Timeline::new(Arc::clone(driver)));
         let exposed = matches!(origin, Origin::Adopted(_)).into();
-        Self(Arc::new(Inner { raw, priority, timeline, issue: Mutex::default(), exposed, origin }))
+        let (issue, tail) = (Mutex::default(), Mutex::new(timeline.start()));
+        Self(Arc::new(Inner { raw, priority, timeline, issue, tail, exposed, origin }))
     }
 
     pub(crate) fn is_exposed(&self) -> bool {
@@ -165,7 +168,11 @@ impl Stream {
 
     /// The newest event recorded on it.
     pub fn tail(&self) -> Event {
-        self.0.event(self.0.timeline.recorded())
+        // In a forked child, a thread that is gone may hold the lock.
+        if self.driver().process.has_forked() {
+            return self.0.timeline.never();
+        }
+        self.0.tail.lock().clone()
     }
 
     /// Whether every event recorded on it has been reached. It never blocks.
@@ -228,7 +235,7 @@ impl Stream {
         match recorded {
             Err(SubmitError { cause: DeviceError::Fault(fault), enqueued: None, position }) => {
                 let cause = self.driver().observe(fault.into_fatal()).into();
-                Err(SubmitError { cause, position, enqueued: Some(self.0.event(u64::MAX)) })
+                Err(SubmitError { cause, position, enqueued: Some(self.0.timeline.never()) })
             }
             recorded => recorded,
         }
@@ -293,7 +300,7 @@ impl Inner {
     }
 
     fn can_wait_for(&self, event: &Event) -> bool {
-        self.driver().info.platform == event.timeline.driver.info.platform
+        self.driver().info.platform == event.timeline().driver.info.platform
     }
 
     fn record(&self) -> Result<Event, SubmitError> {
@@ -305,7 +312,7 @@ impl Inner {
     fn record_for_deferred(&self) {
         if self.record().is_err() && self.driver().lost().is_some() {
             let deferred = std::mem::take(&mut self.issue.lock().deferred);
-            run_deferred(deferred, &self.event(u64::MAX));
+            run_deferred(deferred, &self.timeline.never());
         }
     }
 
@@ -334,7 +341,8 @@ impl Inner {
             Ok(enqueued.and(self.record_into(&event).map_err(|fault| (0, fault))))
         });
         let outcome = issued.map_err(refused)?;
-        let point = self.event(timeline.push(event, panic));
+        let point = timeline.push(event, panic);
+        *self.tail.lock() = point.clone();
         let deferred = std::mem::take(&mut issue.deferred);
         drop(issue);
         run_deferred(deferred, &point);
@@ -377,17 +385,17 @@ impl Inner {
             let id = event.stream_id();
             let ordered = id == self.timeline.id
                 || covered.iter().any(|&(other, seq)| other == id && seq >= event.seq);
-            let pending = if ordered { None } else { event.timeline.pending_event(event.seq) };
+            let pending = if ordered { None } else { event.timeline().pending_event(event.seq) };
             // A lost device's newest points may have no event, or one that was never recorded.
             if let Some(lost) =
-                event.timeline.driver.lost().filter(|_| !ordered && !event.is_reached())
+                event.timeline().driver.lost().filter(|_| !ordered && !event.is_reached())
             {
                 return Err(lost.clone());
             }
             self.driver().note_wait(pending.is_some());
             let Some(pending) = pending else { continue };
             if !self.can_wait_for(event) {
-                let (ours, theirs) = (&self.driver().info, &event.timeline.driver.info);
+                let (ours, theirs) = (&self.driver().info, &event.timeline().driver.info);
                 return Err(Fault::new(
                     FaultKind::Failed,
                     format!("{ours} cannot wait for an event of {theirs}"),
@@ -405,10 +413,6 @@ impl Inner {
             covered.push((id, event.seq));
         }
         Ok(())
-    }
-
-    fn event(&self, seq: u64) -> Event {
-        Event::new(Arc::clone(&self.timeline), seq)
     }
 }
 

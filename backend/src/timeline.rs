@@ -2,16 +2,17 @@
 //!
 //! Points are numbered from 1 and retired in order, by whichever thread asks. `reached` moves only when the
 //! backend has said that the work has stopped, so on a lost device it stands still and memory stays quarantined.
+//! A point's fault is kept by its events, not here, so that it goes when they do.
 //! The waiter thread runs only while somebody has left a waker. No backend call is made under the lock.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use crate::driver::{Driver, PooledEvent};
 use crate::runtime::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::runtime::{Mutex, Wakers, WorkQueue};
-use crate::{Fault, FaultKind, StreamId};
+use crate::{Event, Fault, FaultKind, StreamId};
 
 #[derive(Debug)]
 pub(crate) struct Timeline {
@@ -28,8 +29,6 @@ pub(crate) struct Timeline {
 struct State {
     /// The points after `reached`, oldest first.
     pending: VecDeque<Mark>,
-    /// The points whose work failed, in order.
-    faults: Vec<(u64, Fault)>,
     /// The newest point that has a waker, while the waiter thread is on duty.
     watched: Option<u64>,
     /// Whether the driver will tell this timeline of a loss.
@@ -39,8 +38,17 @@ struct State {
 /// Where a host closure leaves its panic, before its point is reached.
 pub(crate) type PanicSlot = Arc<OnceLock<Fault>>;
 
+/// What the events of one point share.
+#[derive(Debug)]
+pub(crate) struct Point {
+    pub timeline: Arc<Timeline>,
+    /// Set before the point counts as reached, if its work failed.
+    pub fault: OnceLock<Fault>,
+}
+
 #[derive(Debug)]
 struct Mark {
+    point: Weak<Point>,
     panic: Option<PanicSlot>,
     event: Arc<PooledEvent>,
     wakers: Wakers,
@@ -77,13 +85,28 @@ impl Timeline {
     }
 
     /// Adds a point. The caller holds the stream's issue lock.
-    pub fn push(&self, event: PooledEvent, panic: Option<PanicSlot>) -> u64 {
+    pub fn push(self: &Arc<Self>, event: PooledEvent, panic: Option<PanicSlot>) -> Event {
+        let (point, event, wakers) = (self.new_point(), Arc::new(event), Wakers::default());
         let mut state = self.state.lock();
-        state.pending.push_back(Mark { panic, event: Arc::new(event), wakers: Wakers::default() });
-        self.recorded.fetch_add(1, Ordering::AcqRel) + 1
+        state.pending.push_back(Mark { point: Arc::downgrade(&point), panic, event, wakers });
+        Event::new(point, self.recorded.fetch_add(1, Ordering::AcqRel) + 1)
     }
 
-    /// What is known of a point without asking the backend.
+    /// An event that comes before all work.
+    pub fn start(self: &Arc<Self>) -> Event {
+        Event::new(self.new_point(), 0)
+    }
+
+    /// An event that is never reached, for work on a lost device.
+    pub fn never(self: &Arc<Self>) -> Event {
+        Event::new(self.new_point(), u64::MAX)
+    }
+
+    fn new_point(self: &Arc<Self>) -> Arc<Point> {
+        Arc::new(Point { timeline: Arc::clone(self), fault: OnceLock::new() })
+    }
+
+    /// `Ok` if a point is known to be reached, even by work that failed, and an error if it never will be.
     pub fn outcome(&self, seq: u64) -> Option<Result<(), Fault>> {
         if self.driver.process.has_forked() {
             return Some(Err(Fault::new(
@@ -94,15 +117,7 @@ impl Timeline {
         if seq > self.reached() {
             return self.driver.lost().cloned().map(Err);
         }
-        if !self.has_failed() {
-            return Some(Ok(()));
-        }
-        let faults = &self.state.lock().faults;
-        Some(
-            faults
-                .binary_search_by_key(&seq, |(at, _)| *at)
-                .map_or(Ok(()), |found| Err(faults[found].1.clone())),
-        )
+        Some(Ok(()))
     }
 
     /// The backend's event for a point, until it is retired.
@@ -116,7 +131,7 @@ impl Timeline {
         seq.checked_sub(self.reached() + 1).map(|position| position as usize)
     }
 
-    /// Retires the points up to `seq` that have been reached, and gives its outcome if that is now known.
+    /// Retires the points up to `seq` that have been reached, and gives its [`outcome`](Self::outcome).
     pub fn poll(&self, seq: u64) -> Option<Result<(), Fault>> {
         // SAFETY: a pending event has been recorded, and the reference keeps it out of the pool.
         self.advance(seq, |event| unsafe { self.driver.backend().query(event.raw) })
@@ -162,7 +177,9 @@ impl Timeline {
         }
         let mark = state.pending.pop_front();
         if let Some(fault) = fault.or_else(|| mark.as_ref()?.panic.as_ref()?.get().cloned()) {
-            state.faults.push((seq, fault));
+            if let Some(point) = mark.as_ref().and_then(|mark| mark.point.upgrade()) {
+                _ = point.fault.set(fault);
+            }
             self.mark_failed();
         }
         self.reached.store(seq, Ordering::Release);

@@ -102,6 +102,20 @@ fn a_late_fault_fails_its_own_event_only() {
 }
 
 #[test]
+fn a_fault_reaches_every_handle_on_its_point() {
+    let (backend, device) = open();
+    let (stream, block) = (stream(&device), block(&device, 64));
+    let hold = stream.hold().unwrap();
+    let mut frontier = Frontier::from(stream.tail());
+    backend.inject(Call::Execute, 1, FaultKind::Failed);
+    frontier.insert(&fill(&stream, &block, 1));
+    hold.release();
+    assert!(frontier.iter().all(|event| event.wait().is_err()));
+    drop(frontier);
+    assert!(stream.tail().wait().is_err());
+}
+
+#[test]
 fn a_refused_operation_leaves_a_point_for_those_before_it() {
     let (backend, device) = open();
     let block = block(&device, 64);
