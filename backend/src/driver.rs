@@ -82,18 +82,29 @@ impl Driver {
 
     /// Every fault passes through here, so that all who meet a lost device are told its first cause.
     pub fn observe(&self, fault: Fault) -> Fault {
-        if !fault.is_fatal() {
-            return fault;
+        let fault = self.observe_locked(fault);
+        self.announce_loss();
+        fault
+    }
+
+    /// [`observe`](Self::observe) under a lock. Call [`announce_loss`](Self::announce_loss) after unlocking.
+    pub fn observe_locked(&self, fault: Fault) -> Fault {
+        if fault.is_fatal() { self.lost.get_or_init(|| fault).clone() } else { fault }
+    }
+
+    /// Wakes all who wait for a lost device, since its waiter threads may be asleep in the backend.
+    ///
+    /// Wakers are user code, and run here if the clean-up thread cannot be started.
+    pub fn announce_loss(&self) {
+        if self.lost().is_none() {
+            return;
         }
-        let first = self.lost.get_or_init(|| fault).clone();
-        // Their waiter threads may be asleep in the backend. Our caller may hold a lock, and wakers are user code.
         let watched = std::mem::take(&mut *self.watched.lock());
         if !watched.is_empty() {
             self.cleanup.push(move || {
                 watched.iter().filter_map(Weak::upgrade).for_each(|timeline| timeline.wake_all());
             });
         }
-        first
     }
 
     pub fn note_watched(&self, timeline: &Arc<Timeline>) {

@@ -61,11 +61,17 @@ fn from_handle<T>(handle: u64) -> *mut T {
 }
 
 /// # Safety
+/// The stream is live for `'a`.
+unsafe fn queue<'a>(stream: RawStream) -> &'a WorkQueue {
+    // SAFETY: a live stream's handle points to its queue.
+    unsafe { &*from_handle(stream.0) }
+}
+
+/// # Safety
 /// The stream is live.
 unsafe fn push(stream: RawStream, job: HostFn) -> Result<(), Fault> {
-    // SAFETY: a live stream's handle points to its queue.
-    let queue = unsafe { &*from_handle::<WorkQueue>(stream.0) };
-    let pushed = queue.try_push(job);
+    // SAFETY: the stream is live.
+    let pushed = unsafe { queue(stream) }.try_push(job);
     pushed.map_err(|(_, error)| {
         Fault::new(FaultKind::Failed, format!("cannot start a stream's thread: {error}"))
     })
@@ -94,7 +100,7 @@ unsafe fn execute(op: Op) {
     }
 }
 
-// SAFETY: one thread runs a stream's jobs in order, and a latch is opened by a job of that stream. Memory is
+// SAFETY: one thread runs a stream's jobs in order, and a latch opens only after the jobs before it. Memory is
 // zeroed, and aligned to more than `ALIGNMENT`.
 unsafe impl Backend for HostBackend {
     fn info(&self) -> &DeviceInfo {
@@ -146,11 +152,14 @@ unsafe impl Backend for HostBackend {
 
     unsafe fn record(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault> {
         let latch = Arc::<Latch>::default();
-        // SAFETY: both are live.
-        unsafe {
-            *host_event(event).lock() = Arc::clone(&latch);
-            push(stream, Box::new(move || latch.open()))
+        // SAFETY: the event is live.
+        *unsafe { host_event(event) }.lock() = Arc::clone(&latch);
+        // SAFETY: the stream is live.
+        if let Err((open, _)) = unsafe { queue(stream) }.try_push(Box::new(move || latch.open())) {
+            // A stream with no thread has no work left. To fail here would lose the device.
+            open();
         }
+        Ok(())
     }
 
     unsafe fn wait(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault> {

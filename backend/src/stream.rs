@@ -119,12 +119,14 @@ impl Stream {
     ) -> Result<Self, DeviceError> {
         let stream = Self::over(driver, raw, Priority::Default, Origin::Adopted(owner));
         driver.check()?;
-        driver.enter(|| {
+        let checked = driver.enter(|| {
             stream.0.refuse_capture()?;
             // SAFETY: the caller says that the stream is live.
             let checked = unsafe { driver.backend().check_foreign_stream(raw) };
-            checked.map_err(|fault| DeviceError::from(driver.observe(fault)))
-        })?;
+            checked.map_err(|fault| DeviceError::from(driver.observe_locked(fault)))
+        });
+        driver.announce_loss();
+        checked?;
         Ok(stream)
     }
 
@@ -197,8 +199,11 @@ impl Stream {
             self.0.record_for_deferred();
             issue = self.0.issue.lock();
         }
-        self.0.refuse_capture()?;
-        Ok(self.0.issue_waits(&mut issue.covered, after)?)
+        let issued = self.0.refuse_capture();
+        let issued = issued.and_then(|()| Ok(self.0.issue_waits(&mut issue.covered, after)?));
+        drop(issue);
+        self.driver().announce_loss();
+        issued
     }
 
     /// Calls `then`, outside all locks, with the next point that is recorded here, such as after a capture ends.
@@ -336,11 +341,19 @@ impl Inner {
         let issued = driver.enter(|| {
             self.refuse_capture()?;
             self.issue_waits(&mut issue.covered, after)?;
-            let enqueued = enqueue()
-                .map_err(|EnqueueFault { position, fault }| (position, driver.observe(fault)));
+            let enqueued = enqueue().map_err(|EnqueueFault { position, fault }| {
+                (position, driver.observe_locked(fault))
+            });
             Ok(enqueued.and(self.record_into(&event).map_err(|fault| (0, fault))))
         });
-        let outcome = issued.map_err(refused)?;
+        let outcome = match issued {
+            Ok(outcome) => outcome,
+            Err(cause) => {
+                drop(issue);
+                driver.announce_loss();
+                return Err(refused(cause));
+            }
+        };
         let point = timeline.push(event, panic);
         *self.tail.lock() = point.clone();
         let deferred = std::mem::take(&mut issue.deferred);
@@ -351,6 +364,7 @@ impl Inner {
             Ok(()) => Ok(point),
             Err((position, fault)) => {
                 timeline.mark_failed();
+                driver.announce_loss();
                 Err(SubmitError { cause: fault.into(), position, enqueued: Some(point) })
             }
         }
@@ -364,7 +378,7 @@ impl Inner {
         match unsafe { self.driver().backend().is_capturing(self.raw) } {
             Ok(false) => Ok(()),
             Ok(true) => Err(DeviceError::Capturing),
-            Err(fault) => Err(self.driver().observe(fault).into()),
+            Err(fault) => Err(self.driver().observe_locked(fault).into()),
         }
     }
 
@@ -377,7 +391,7 @@ impl Inner {
         if !first.is_fatal() && (1..RECORD_ATTEMPTS).any(|_| record().is_ok()) {
             return Err(first);
         }
-        Err(driver.observe(first.into_fatal()))
+        Err(driver.observe_locked(first.into_fatal()))
     }
 
     fn issue_waits(&self, covered: &mut Covered, after: &Frontier) -> Result<(), Fault> {
@@ -404,7 +418,7 @@ impl Inner {
             // SAFETY: both are live, and a pending event of a healthy device has been recorded.
             unsafe { self.driver().backend().wait(self.raw, pending.raw) }.map_err(|fault| {
                 self.timeline.mark_failed();
-                self.driver().observe(fault)
+                self.driver().observe_locked(fault)
             })?;
             covered.retain(|(other, _)| *other != id);
             if covered.len() == MAX_COVERED {

@@ -34,6 +34,7 @@ impl Device {
     ///
     /// `release` runs exactly once, also if this fails, on the callback thread and outside every lock: after the
     /// block has been dropped and its [uses](Block::note_use) have stopped. It does not run in a forked child.
+    /// While the system refuses to start that thread, the thread that lets go of the memory stands in for it.
     ///
     /// # Safety
     /// The range is memory of that kind for this device, and stays so until `release` is told

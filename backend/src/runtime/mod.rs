@@ -8,6 +8,8 @@ mod wakers;
 
 pub use fork::Process;
 pub use queue::WorkQueue;
+#[cfg(feature = "testing")]
+pub use sync::without_new_threads;
 pub use sync::{Condvar, Mutex, MutexGuard, atomic};
 pub use task::{block_on, block_on_until, yield_now};
 pub use wakers::{Waiter, Wakers};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use super::sync::{spawn, thread_local};
-use super::{Condvar, Mutex, Process, contain_panic};
+use super::{Condvar, Mutex, MutexGuard, Process, contain_panic};
 
 /// How long an idle thread stays, so that steady work does not pay for a new one each time.
 const LINGER: Duration = Duration::from_secs(2);
@@ -35,6 +35,7 @@ struct Shared {
 #[derive(Default)]
 struct State {
     jobs: VecDeque<Job>,
+    /// A thread is serving the queue: its own, or a caller of `push`.
     has_thread: bool,
     asleep: bool,
     /// The thread leaves as soon as it runs out of jobs.
@@ -53,14 +54,24 @@ impl WorkQueue {
         Self(Arc::new(Handle(Arc::new(shared))))
     }
 
-    /// Adds a job. If no thread can be started the caller runs it, since dropping it would hang its waiters.
+    /// Adds a job. If no thread can be started the caller serves the queue, since its waiters would hang otherwise.
+    ///
+    /// So hold no lock that a job may take.
     pub fn push(&self, job: impl FnOnce() + Send + 'static) {
-        if let Err((job, _)) = self.try_push(Box::new(job)) {
-            contain_panic(job);
+        let shared = &self.0.0;
+        if shared.process.has_forked() {
+            return std::mem::forget(job);
+        }
+        let mut state = shared.state.lock();
+        let started = state.has_thread || shared.start_thread().is_ok();
+        state.has_thread = true;
+        shared.add(state, Box::new(job));
+        if !started {
+            shared.serve_on_caller();
         }
     }
 
-    /// Adds a job, or hands it back if no thread can be started.
+    /// Adds a job, or hands it back if no thread can be started. All earlier jobs have then run.
     pub fn try_push(&self, job: Job) -> Result<(), (Job, io::Error)> {
         let shared = &self.0.0;
         if shared.process.has_forked() {
@@ -69,18 +80,12 @@ impl WorkQueue {
         }
         let mut state = shared.state.lock();
         if !state.has_thread {
-            let served = Arc::clone(shared);
-            match spawn(shared.name, move || served.serve()) {
+            match shared.start_thread() {
                 Ok(()) => state.has_thread = true,
                 Err(error) => return Err((job, error)),
             }
         }
-        state.jobs.push_back(job);
-        let asleep = std::mem::take(&mut state.asleep);
-        drop(state);
-        if asleep {
-            shared.changed.notify_all();
-        }
+        shared.add(state, job);
         Ok(())
     }
 
@@ -100,6 +105,42 @@ impl WorkQueue {
 }
 
 impl Shared {
+    fn start_thread(self: &Arc<Self>) -> io::Result<()> {
+        let served = Arc::clone(self);
+        spawn(self.name, move || served.serve())
+    }
+
+    fn add(&self, mut state: MutexGuard<'_, State>, job: Job) {
+        state.jobs.push_back(job);
+        let asleep = std::mem::take(&mut state.asleep);
+        drop(state);
+        if asleep {
+            self.changed.notify_all();
+        }
+    }
+
+    /// Stands in for the queue's thread, until the jobs run out or one can be started.
+    #[cold]
+    fn serve_on_caller(self: &Arc<Self>) {
+        let outer = SERVING.with(|serving| serving.replace(Some(self.name)));
+        let mut state = self.state.lock();
+        loop {
+            let Some(job) = state.jobs.pop_front() else {
+                (state.has_thread, state.closing) = (false, false);
+                break;
+            };
+            drop(state);
+            contain_panic(job);
+            state = self.state.lock();
+            if !state.jobs.is_empty() && self.start_thread().is_ok() {
+                break;
+            }
+        }
+        drop(state);
+        self.changed.notify_all();
+        SERVING.with(|serving| serving.set(outer));
+    }
+
     fn serve(&self) {
         SERVING.with(|serving| serving.set(Some(self.name)));
         while let Some(job) = self.next_job() {

@@ -15,10 +15,28 @@ pub(super) use platform::thread_local;
 
 /// Starts a thread that nobody joins.
 pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    #[cfg(feature = "testing")]
+    if NO_THREADS.try_with(std::cell::Cell::get) == Ok(true) {
+        return Err(std::io::ErrorKind::WouldBlock.into());
+    }
     let builder = platform::thread::Builder::new().name(name.into());
     #[cfg(loom)]
     let builder = builder.stack_size(1 << 16);
     builder.spawn(body).map(drop)
+}
+
+#[cfg(feature = "testing")]
+std::thread_local! {
+    static NO_THREADS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Runs `code` as if the system had no thread to spare for the caller. Other threads are not affected.
+#[cfg(feature = "testing")]
+pub fn without_new_threads<R>(code: impl FnOnce() -> R) -> R {
+    let outer = NO_THREADS.replace(true);
+    let result = code();
+    NO_THREADS.set(outer);
+    result
 }
 
 /// [`std::sync::Mutex`] without poisoning.

@@ -36,12 +36,8 @@ impl Task {
     }
 
     fn run(self: Arc<Self>) {
-        // If the queue can have no thread, the task goes on here.
-        while self.poll() {
-            let task = Arc::clone(&self);
-            if self.queue.try_push(Box::new(move || task.run())).is_ok() {
-                return;
-            }
+        if self.poll() {
+            self.schedule();
         }
     }
 

@@ -12,6 +12,7 @@ mod memory_pool;
 mod peers;
 mod stream_pool;
 mod streams;
+mod thread_shortage;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
