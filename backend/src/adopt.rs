@@ -18,8 +18,8 @@ impl Device {
     /// The stream is one of this device's platform, and stays live until the result and its clones are dropped.
     /// No other thread begins a capture on it during one of our calls.
     pub unsafe fn adopt_stream(&self, raw: RawStream) -> Result<Stream, DeviceError> {
-        // SAFETY: the caller's promise.
-        unsafe { Stream::adopt(self.driver(), raw, None) }
+        // SAFETY: the contract is the same.
+        unsafe { Stream::adopt(self.driver(), raw) }
     }
 
     /// An event for the work that a runtime's event stands for now. That event is free again on return: it may

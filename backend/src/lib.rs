@@ -8,6 +8,7 @@
 
 mod adopt;
 mod backend;
+mod bridge;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;

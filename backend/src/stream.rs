@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
+use crate::bridge::Bridge;
 use crate::driver::{Driver, PooledEvent};
 use crate::runtime::{Mutex, contain_panic};
 use crate::timeline::{PanicSlot, Timeline};
@@ -70,6 +71,7 @@ pub struct SubmitError {
 pub struct Stream(Arc<Inner>);
 
 struct Inner {
+    /// Where our work goes.
     raw: RawStream,
     priority: Priority,
     timeline: Arc<Timeline>,
@@ -83,8 +85,11 @@ struct Inner {
 
 enum Origin {
     Created,
-    /// Another's stream, with what keeps it alive if we have been given that.
-    Adopted(Option<Owner>),
+    /// Another's stream, whose owner begins no capture during our calls.
+    Adopted,
+    /// A stream of ours that stands in for another's.
+    #[cfg_attr(not(feature = "cudarc-interop"), allow(dead_code))]
+    Bridged(Bridge),
 }
 
 pub(crate) type Owner = Box<dyn Send + Sync>;
@@ -104,37 +109,59 @@ type Covered = SmallVec<[(StreamId, u64); 4]>;
 
 impl Stream {
     pub(crate) fn new(driver: &Arc<Driver>, priority: Priority) -> Result<Self, DeviceError> {
-        driver.check()?;
-        let raw =
-            driver.backend().create_stream(priority).map_err(|fault| driver.observe(fault))?;
-        Ok(Self::over(driver, raw, priority, Origin::Created))
+        Self::create(driver, priority, Origin::Created)
     }
 
     /// # Safety
     /// As [`Device::adopt_stream`](crate::Device::adopt_stream).
-    pub(crate) unsafe fn adopt(
-        driver: &Arc<Driver>,
-        raw: RawStream,
-        owner: Option<Owner>,
-    ) -> Result<Self, DeviceError> {
-        let stream = Self::over(driver, raw, Priority::Default, Origin::Adopted(owner));
+    pub(crate) unsafe fn adopt(driver: &Arc<Driver>, raw: RawStream) -> Result<Self, DeviceError> {
         driver.check()?;
-        let checked = driver.enter(|| {
-            stream.0.refuse_capture()?;
-            // SAFETY: the caller says that the stream is live.
-            let checked = unsafe { driver.backend().check_foreign_stream(raw) };
-            checked.map_err(|fault| DeviceError::from(driver.observe_locked(fault)))
-        });
-        driver.announce_loss();
-        checked?;
-        Ok(stream)
+        Self::over(driver, raw, Priority::Default, Origin::Adopted).check_foreign()
+    }
+
+    /// Adopts a stream on which a capture may begin at any time.
+    ///
+    /// # Safety
+    /// The stream is one of this device's platform, and stays live until `owner` is dropped.
+    #[cfg(feature = "cudarc-interop")]
+    pub(crate) unsafe fn bridge(
+        driver: &Arc<Driver>,
+        outer: RawStream,
+        owner: Owner,
+    ) -> Result<Self, DeviceError> {
+        // SAFETY: the contract is the same.
+        let origin = Origin::Bridged(unsafe { Bridge::new(driver, outer, owner) });
+        Self::create(driver, Priority::Default, origin)?.check_foreign()
+    }
+
+    fn create(
+        driver: &Arc<Driver>,
+        priority: Priority,
+        origin: Origin,
+    ) -> Result<Self, DeviceError> {
+        driver.check()?;
+        let raw =
+            driver.backend().create_stream(priority).map_err(|fault| driver.observe(fault))?;
+        Ok(Self::over(driver, raw, priority, origin))
     }
 
     fn over(driver: &Arc<Driver>, raw: RawStream, priority: Priority, origin: Origin) -> Self {
         let timeline = Arc::new(Timeline::new(Arc::clone(driver)));
-        let exposed = matches!(origin, Origin::Adopted(_)).into();
+        let exposed = (!matches!(origin, Origin::Created)).into();
         let (issue, tail) = (Mutex::default(), Mutex::new(timeline.start()));
         Self(Arc::new(Inner { raw, priority, timeline, issue, tail, exposed, origin }))
+    }
+
+    fn check_foreign(self) -> Result<Self, DeviceError> {
+        let driver = self.driver();
+        let checked = driver.enter(|| {
+            self.0.refuse_capture()?;
+            // SAFETY: the stream is live.
+            let checked = unsafe { driver.backend().check_foreign_stream(self.0.outer()) };
+            checked.map_err(|fault| DeviceError::from(driver.observe_locked(fault)))
+        });
+        driver.announce_loss();
+        checked.map(|()| self)
     }
 
     pub(crate) fn is_exposed(&self) -> bool {
@@ -155,7 +182,7 @@ impl Stream {
     /// Such work has no event until the next [`record`](Self::record) or submission.
     pub fn raw(&self) -> RawStream {
         self.0.exposed.store(true, Ordering::Relaxed);
-        self.0.raw
+        self.0.outer()
     }
 
     /// The priority that it was created with. An adopted stream counts as having the default.
@@ -193,6 +220,14 @@ impl Stream {
     /// Makes later work on this stream wait for `after`.
     pub fn wait_for(&self, after: &Frontier) -> Result<(), DeviceError> {
         self.driver().check()?;
+        if self.0.bridge().is_some() && !after.is_reached() {
+            // Only a point carries the waits over to the outer stream.
+            return self
+                .0
+                .submit_with(after, None, || Ok(()))
+                .map(drop)
+                .map_err(|error| error.cause);
+        }
         let mut issue = self.0.issue.lock();
         if !issue.deferred.is_empty() {
             drop(issue);
@@ -304,6 +339,18 @@ impl Inner {
         &self.timeline.driver
     }
 
+    fn bridge(&self) -> Option<&Bridge> {
+        match &self.origin {
+            Origin::Bridged(bridge) => Some(bridge),
+            _ => None,
+        }
+    }
+
+    /// The handle that other code knows.
+    fn outer(&self) -> RawStream {
+        self.bridge().map_or(self.raw, |bridge| bridge.outer)
+    }
+
     fn can_wait_for(&self, event: &Event) -> bool {
         self.driver().info.platform == event.timeline().driver.info.platform
     }
@@ -340,11 +387,20 @@ impl Inner {
         let mut issue = self.issue.lock();
         let issued = driver.enter(|| {
             self.refuse_capture()?;
+            if let Some(bridge) = self.bridge() {
+                // SAFETY: both are live, a bridged stream's handle is never given out, and the event is fresh.
+                unsafe { bridge.follow_outer(self.raw, event.raw) }?;
+            }
             self.issue_waits(&mut issue.covered, after)?;
             let enqueued = enqueue().map_err(|EnqueueFault { position, fault }| {
                 (position, driver.observe_locked(fault))
             });
-            Ok(enqueued.and(self.record_into(&event).map_err(|fault| (0, fault))))
+            let mut recorded = self.record_into(&event);
+            if let Some(bridge) = self.bridge().filter(|_| driver.lost().is_none()) {
+                // SAFETY: the device is not lost, so the event has been recorded.
+                recorded = recorded.and(unsafe { bridge.lead_outer(event.raw) });
+            }
+            Ok(enqueued.and(recorded.map_err(|fault| (0, fault))))
         });
         let outcome = match issued {
             Ok(outcome) => outcome,
@@ -375,7 +431,7 @@ impl Inner {
             return Ok(());
         }
         // SAFETY: the stream is live.
-        match unsafe { self.driver().backend().is_capturing(self.raw) } {
+        match unsafe { self.driver().backend().is_capturing(self.outer()) } {
             Ok(false) => Ok(()),
             Ok(true) => Err(DeviceError::Capturing),
             Err(fault) => Err(self.driver().observe_locked(fault).into()),
@@ -441,18 +497,10 @@ impl Drop for Inner {
         if !self.driver().process.has_forked() && !self.issue.get_mut().deferred.is_empty() {
             self.record_for_deferred();
         }
-        let driver = &self.timeline.driver;
-        match &mut self.origin {
-            Origin::Adopted(owner) => {
-                if let Some(owner) = owner.take() {
-                    driver.callbacks.push(move || drop(owner));
-                }
-            }
-            Origin::Created if driver.process.has_forked() => {}
-            Origin::Created => {
-                // SAFETY: this was the stream's last handle.
-                driver.note_cleanup(unsafe { driver.backend().destroy_stream(self.raw) });
-            }
+        let driver = self.driver();
+        if !matches!(self.origin, Origin::Adopted) && !driver.process.has_forked() {
+            // SAFETY: we created the stream, and this was its last handle.
+            driver.note_cleanup(unsafe { driver.backend().destroy_stream(self.raw) });
         }
     }
 }

@@ -6,8 +6,8 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
 use super::{CudaBackend, Unavailable};
 use crate::{
-    Address, AddressSpace, Block, Device, DeviceError, Event, Fault, FaultKind, Frontier,
-    MemoryKind, RawStream, Released, Stream,
+    Address, AddressSpace, Block, Device, DeviceError, Event, Fault, FaultKind, MemoryKind,
+    RawStream, Released, Stream,
 };
 
 fn space_of(context: &CudaContext) -> AddressSpace {
@@ -24,6 +24,10 @@ impl CudaBackend {
 
 impl Device {
     /// [`adopt_stream`](Self::adopt_stream) for a cudarc stream of this device's context.
+    ///
+    /// cudarc lets any thread begin a capture, so bufferry's work runs on a stream of its own, which events keep in
+    /// order with this one. That costs four more driver calls for each submission. A capture that begins during a
+    /// call never records the work, but that call or the capture may fail.
     pub fn adopt_cudarc_stream(&self, stream: Arc<CudaStream>) -> Result<Stream, DeviceError> {
         // The driver cannot tell whose default stream is meant, and another platform would misread the handle.
         if self.info().platform != "cuda"
@@ -34,7 +38,7 @@ impl Device {
         }
         let raw = RawStream(stream.cu_stream().expose_provenance() as u64);
         // SAFETY: the owner is the stream's own handle.
-        unsafe { Stream::adopt(self.driver(), raw, Some(Box::new(stream))) }
+        unsafe { Stream::bridge(self.driver(), raw, Box::new(stream)) }
     }
 
     /// Takes over a cudarc slice as device memory. Work on it must wait for the event, which follows all work
@@ -47,9 +51,9 @@ impl Device {
     ) -> Result<(Block, Event), DeviceError> {
         let (home, len) = (Arc::clone(slice.stream()), slice.num_bytes());
         let mut start = Address::default();
-        // Inside a submission the context is current, so cudarc leaves the caller's own alone.
         let ready = self.adopt_cudarc_stream(Arc::clone(&home)).and_then(|stream| {
-            let submitted = stream.submit_raw(&Frontier::default(), |_| {
+            // With the context current, cudarc leaves the caller's own alone.
+            self.driver().enter(|| {
                 start = Address(slice.device_ptr_mut(&home).0);
                 // cudarc keeps the error of a wait for whoever asks next.
                 home.context().check_err().map_err(|error| {
@@ -57,8 +61,8 @@ impl Device {
                     let why = format!("cudarc could not order the slice's uses: CUDA error {code}");
                     Fault::with_code(FaultKind::Failed, code, why)
                 })
-            });
-            submitted.map_err(|error| error.cause)
+            })?;
+            stream.record().map_err(|error| error.cause)
         });
         let ready = match ready {
             Ok(ready) => ready,

@@ -26,11 +26,11 @@ pub fn stream(device: &Device) -> Stream {
     device.create_stream(Priority::Default).unwrap()
 }
 
-fn block(device: &Device) -> Block {
+pub fn block(device: &Device) -> Block {
     device.memory(MemoryKind::Device).allocate(LEN).unwrap()
 }
 
-fn fill(stream: &Stream, block: &Block, byte: u8) -> Event {
+pub fn fill(stream: &Stream, block: &Block, byte: u8) -> Event {
     let fill = Op::Fill { byte, to: block.address(), len: LEN };
     let event = unsafe { stream.submit(&Frontier::default(), &[fill]) }.unwrap();
     block.note_use(&event);
