@@ -1035,6 +1035,10 @@ void bufferry_launch_free(BufferryLaunch *launch);
 // once the work now on that stream is done. `addresses` has one entry for each of the `count` leaves, in the kind of
 // memory that its layout names. That of a leaf with no bytes is ignored. `release` may be null.
 //
+// The buffer has the memory to itself. Until `release`, nothing else may read or write it, unless the caller orders
+// that with all of the buffer's work. So no two leaves or imports may overlap. Only a frozen buffer may share its
+// memory, and only with readers.
+//
 // Ownership: the memory is the library's until `release`, which follows the last handle on it and all work.
 // The caller frees `*buffer`.
 // Threads: any.
@@ -1049,6 +1053,9 @@ BufferryError *bufferry_import(const BufferryManager *manager,
 
 // Pins writable host memory where it is, so that transfers with a release callback need no staging for it.
 // `release` may be null.
+//
+// The memory stays the caller's to use, except while a transfer has it. If it is also given to `bufferry_import`,
+// that buffer has it to itself.
 //
 // Ownership: the memory stays allocated until `release`, which follows the freeing of `*pin` and the last copy.
 // Threads: any.

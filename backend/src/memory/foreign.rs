@@ -39,6 +39,11 @@ impl Device {
     /// # Safety
     /// The range is memory of that kind for this device, and stays so until `release` is told
     /// [`Released::Unused`]. If the CPU may address it, its bytes are initialised.
+    ///
+    /// A buffer made of the block (by `TransferManager::import`) has **exclusive** use of the range: safe calls on
+    /// it write the memory, and lend it to host kernels as `&[u8]` and `&mut [u8]`. Until `release`, nothing else
+    /// may read the range, write it or hold a reference to it, unless you order that with all of the buffer's work.
+    /// That includes another buffer over the same bytes. Only a frozen buffer may share them, and only with readers.
     pub unsafe fn import_memory(
         &self,
         kind: MemoryKind,
@@ -63,6 +68,10 @@ impl Device {
     ///
     /// # Safety
     /// The range is initialised, writable host memory, and stays so until `release` is told [`Released::Unused`].
+    ///
+    /// While you only hold the block, the memory stays yours to use. If it becomes a buffer (by
+    /// `TransferManager::import`), that buffer has **exclusive** use of the range, as for
+    /// [`import_memory`](Self::import_memory): not even a `&[u8]` to it may be kept.
     #[doc(alias = "DmaMap", alias = "cuMemHostRegister")]
     pub unsafe fn pin(
         &self,

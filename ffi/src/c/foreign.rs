@@ -27,6 +27,10 @@ pub struct BufferryExport(pub Export);
 /// once the work now on that stream is done. `addresses` has one entry for each of the `count` leaves, in the kind of
 /// memory that its layout names. That of a leaf with no bytes is ignored. `release` may be null.
 ///
+/// The buffer has the memory to itself. Until `release`, nothing else may read or write it, unless the caller orders
+/// that with all of the buffer's work. So no two leaves or imports may overlap. Only a frozen buffer may share its
+/// memory, and only with readers.
+///
 /// Ownership: the memory is the library's until `release`, which follows the last handle on it and all work.
 /// The caller frees `*buffer`.
 /// Threads: any.
@@ -58,7 +62,7 @@ pub unsafe extern "C" fn bufferry_import(
             if address == 0 {
                 return Err(null(format_args!("addresses[{position}]")));
             }
-            // SAFETY: the caller lends the memory until the release.
+            // SAFETY: the caller lends the memory to this buffer alone, until the release.
             blocks.push(unsafe {
                 manager.device().import_memory(kind, Address(address), len, release.share())
             }?);
@@ -69,6 +73,9 @@ pub unsafe extern "C" fn bufferry_import(
 
 /// Pins writable host memory where it is, so that transfers with a release callback need no staging for it.
 /// `release` may be null.
+///
+/// The memory stays the caller's to use, except while a transfer has it. If it is also given to `bufferry_import`,
+/// that buffer has it to itself.
 ///
 /// Ownership: the memory stays allocated until `release`, which follows the freeing of `*pin` and the last copy.
 /// Threads: any.
@@ -85,7 +92,7 @@ pub unsafe extern "C" fn bufferry_pin(
     let release = unsafe { Release::new(release, user_data) };
     create(pin, "pin", move || {
         let device = &required(device, "device")?.device;
-        // SAFETY: the caller lends the memory until the release.
+        // SAFETY: the caller lends the memory until the release, and the block never becomes a buffer.
         Ok(BufferryPin(unsafe { device.pin(data.cast(), size, release.into_callback()) }?))
     })
 }

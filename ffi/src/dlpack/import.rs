@@ -22,7 +22,8 @@ unsafe impl<T: Managed> Send for Foreign<T> {}
 
 impl<T: Managed> Foreign<T> {
     /// # Safety
-    /// The tensor is live, tells the truth about its memory, and is ours to delete.
+    /// The tensor is live, tells the truth about its memory, and is ours to delete. Other uses of that memory are
+    /// ordered with those of a buffer that shares it.
     pub unsafe fn new(tensor: NonNull<T>) -> Self {
         Self(tensor)
     }
@@ -143,7 +144,7 @@ fn share<T: Managed>(
             // A deleter cannot be told to leak.
             Released::MayBeInUse(_) => std::mem::forget(tensor),
         };
-        // SAFETY: the tensor vouches for its memory until its deleter.
+        // SAFETY: the tensor vouches for its memory until its deleter, and for the order of its other uses.
         unsafe { manager.device().import_memory(kind, start, len, release) }
     });
     Ok(manager.import(shape, block.transpose()?, ready.as_ref())?)

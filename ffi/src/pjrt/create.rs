@@ -2,24 +2,55 @@
 
 use std::sync::{Arc, OnceLock};
 
-use bufferry::{Address, Device, Event, RawStream, Released, ShapedBuffer};
+use bufferry::{
+    Address, Device, Error, Event, Frontier, MemoryKind, Op, Priority, RawStream, Released, Shape,
+    ShapedBuffer, Stream, TransferManager,
+};
 
 use super::memory::Home;
 use super::sys::args;
 use super::{Buffer, shape};
 use crate::xla_abi::{Code, Ref, Result, Status};
 
-/// PJRT lets such a buffer be read, so it is imported as it is and not allocated as undefined.
+/// PJRT lets such a buffer be read, so it is zeroed: pooled memory holds an earlier buffer's bytes.
 pub(super) fn uninitialized(args: &mut args::Client_CreateUninitializedBuffer) -> Result<()> {
     let home = Home::of(&args.memory, &args.device)?;
     let shape = shape::row_major(args.shape_element_type, &args.shape_dims)?;
     let shape = shape::on_device(&shape, &args.shape_layout, home.kind())?;
-    let manager = &home.device.manager;
-    let allocate = |(len, kind)| manager.device().memory(kind).allocate(len);
-    let block = ShapedBuffer::memory_for(&shape).map(allocate);
-    let buffer = manager.import(&shape, block.transpose()?, None)?;
+    let (manager, device) = (&home.device.manager, home.device.manager.device());
+    // An idle stream, so that the call waits for no other work.
+    let buffer = match device.streams().try_borrow(Priority::Default)? {
+        Some(lease) => zeros(manager, &lease, &shape),
+        None => zeros(manager, &device.create_stream(Priority::Default)?, &shape),
+    }?;
     args.buffer = Ref::new(Buffer::new(home, buffer));
     Ok(())
+}
+
+/// A ready array whose bytes are all zero, padding included.
+fn zeros(
+    manager: &TransferManager,
+    stream: &Stream,
+    array: &Shape,
+) -> bufferry::Result<ShapedBuffer> {
+    let mut launch = manager.launch(stream)?;
+    let to = launch.output(array)?.address();
+    match ShapedBuffer::memory_for(array) {
+        None => {}
+        Some((len, MemoryKind::Device)) => {
+            // SAFETY: the range is the launch's new output, which it keeps until all work on the stream has stopped.
+            let fill =
+                unsafe { stream.submit(&Frontier::default(), &[Op::Fill { byte: 0, to, len }]) };
+            // The launch's own event would not tell of a fill that fails late.
+            fill.map_err(|error| Error::from(error.cause))?.wait()?;
+        }
+        // SAFETY: the range is new host memory, which no work touches and `Op::Fill` may not name.
+        Some((len, _)) => unsafe { to.as_ptr().write_bytes(0, len) },
+    }
+    // SAFETY: every byte of the one output has been written.
+    let buffer = unsafe { launch.commit() }?.remove(0);
+    buffer.definition_event().wait()?;
+    Ok(buffer)
 }
 
 pub(super) fn view(args: &mut args::Client_CreateViewOfDeviceBuffer) -> Result<()> {
@@ -41,7 +72,7 @@ pub(super) fn view(args: &mut args::Client_CreateViewOfDeviceBuffer) -> Result<(
         }
     };
     let address = Address::of_host(start.as_ptr().cast());
-    // SAFETY: the caller keeps the memory until the callback.
+    // SAFETY: the caller keeps the memory until the callback, and orders its own uses with the buffer's.
     let block = unsafe { manager.device().import_memory(home.kind().pool, address, len, release) }?;
     // An empty array takes no block, so its memory goes back at once.
     let (block, _unneeded) = if len > 0 { (Some(block), None) } else { (None, Some(block)) };

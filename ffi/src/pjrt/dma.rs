@@ -36,7 +36,7 @@ impl Mapping {
                 }
                 _ = sender.send(released);
             };
-            // SAFETY: the caller's promise. Memory is pinned for every device at once.
+            // SAFETY: the caller keeps the range, which is pinned for every device at once. No block becomes a buffer.
             let block = unsafe {
                 match is_first {
                     true => device.pin(start, len, release),

@@ -246,6 +246,37 @@ fn an_uninitialised_buffer_is_ready_and_can_be_copied() {
 }
 
 #[test]
+fn an_uninitialised_buffer_shows_no_bytes_of_an_earlier_one() {
+    on_both(|client| {
+        for kind in ["device", "pinned_host", "unpinned_host"] {
+            let (memory, secret) = (client.memory(0, kind), [0x5E; 4096]);
+            let make = || {
+                Buffer(
+                    call!(Client_CreateUninitializedBuffer {
+                        shape_dims: List::of(&[4096]),
+                        shape_element_type: PrimitiveType::U8.into(),
+                        memory
+                    })
+                    .buffer,
+                )
+            };
+            // The pool takes a block back in its own time, so go on until one has been reused.
+            let mut used = Vec::new();
+            eventually(|| {
+                let (earlier, _) =
+                    upload(Upload { memory, ..client.upload_of(&secret, &[4096]) }).unwrap();
+                earlier.ready().wait().unwrap();
+                used.push(earlier.address());
+                drop(earlier);
+                let buffer = make();
+                assert!(buffer.raw(0, 4096).unwrap() == [0; 4096], "{kind} memory is not zeroed");
+                used.contains(&buffer.address())
+            });
+        }
+    });
+}
+
+#[test]
 fn a_deleted_buffer_refuses_work_but_keeps_its_shape_and_its_earlier_events() {
     on_both(|client| {
         let buffer = client.put(&SIX);
