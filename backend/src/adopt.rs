@@ -29,7 +29,7 @@ impl Device {
     /// The event is a live one of this device's platform, and was last recorded outside any graph capture.
     pub unsafe fn adopt_event(&self, raw: RawEvent) -> Result<Event, DeviceError> {
         // SAFETY: the stream is live, and the caller vouches for the event.
-        self.relay(&Frontier::default(), |stream| unsafe {
+        self.submit_alone(&Frontier::default(), |stream| unsafe {
             self.driver().backend().wait(stream, raw)
         })
     }
@@ -41,17 +41,17 @@ impl Device {
         let raw = driver.backend().create_event().map_err(|fault| driver.observe(fault))?;
         let exported = ExportedEvent { raw, driver: Arc::clone(driver) };
         // SAFETY: both are live, and nobody else has the event yet.
-        self.relay(after, |stream| unsafe { driver.backend().record(stream, raw) })?;
+        self.submit_alone(after, |stream| unsafe { driver.backend().record(stream, raw) })?;
         Ok(exported)
     }
 
     /// Submits to a stream that has no other work, so that unrelated events never wait for each other.
-    fn relay(
+    fn submit_alone(
         &self,
         after: &Frontier,
         calls: impl FnOnce(RawStream) -> Result<(), Fault>,
     ) -> Result<Event, DeviceError> {
-        let submitted = match self.0.relays.try_borrow(Priority::Default)? {
+        let submitted = match self.0.event_streams.try_borrow(Priority::Default)? {
             Some(lease) => lease.submit_raw(after, calls),
             None => self.create_stream(Priority::Default)?.submit_raw(after, calls),
         };

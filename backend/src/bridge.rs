@@ -10,7 +10,7 @@ use crate::driver::Driver;
 use crate::stream::Owner;
 use crate::{DeviceError, Fault, RawEvent, RawStream};
 
-/// Ties an inner stream to another's stream. Use it under the inner stream's issue lock.
+/// Ties an inner stream to another's stream. Its methods run under the inner stream's issue lock.
 pub(crate) struct Bridge {
     pub outer: RawStream,
     driver: Arc<Driver>,

@@ -16,7 +16,7 @@ use crate::{
 
 const BACKEND_VARIABLE: &str = "BUFFERRY_BACKEND";
 /// Streams kept for adopting and exporting events.
-const RELAY_STREAMS: usize = 4;
+const EVENT_STREAMS: usize = 4;
 
 /// The backends that come with bufferry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -127,7 +127,7 @@ pub(crate) struct Inner {
     memory: MemoryPool,
     pinned: MemoryPool,
     host: MemoryPool,
-    pub relays: StreamPool,
+    pub event_streams: StreamPool,
     pub patience: Duration,
 }
 
@@ -177,7 +177,7 @@ impl Device {
                 host_bytes,
                 "DeviceOptions::host_limit",
             ),
-            relays: StreamPool::on(&driver, RELAY_STREAMS),
+            event_streams: StreamPool::on(&driver, EVENT_STREAMS),
             patience: options.allocation_patience,
             driver,
         }))

@@ -1,7 +1,9 @@
 //! An ordered queue of work on a device.
 //!
 //! Waiting, enqueueing, recording and numbering happen under one lock, so the order of the numbers is the
-//! order of the work. Lock order: a stream's issue lock, then any timeline's.
+//! order of the work. That issue lock spans backend calls. Under it we take any timeline's lock, the stream's tail,
+//! the driver's lists and the backend's own locks, but never another issue lock. The only user code that runs
+//! under it is a `tracing` subscriber, when a driver call fails.
 
 use std::fmt;
 use std::mem::ManuallyDrop;

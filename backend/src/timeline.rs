@@ -3,7 +3,8 @@
 //! Points are numbered from 1 and retired in order, by whichever thread asks. `reached` moves only when the
 //! backend has said that the work has stopped, so on a lost device it stands still and memory stays quarantined.
 //! A point's fault is kept by its events, not here, so that it goes when they do.
-//! The waiter thread runs only while somebody has left a waker. No backend call is made under the lock.
+//! The waiter thread runs only while somebody has left a waker. No backend call is made under the lock, and
+//! wakers are cloned under it but never woken. The one lock taken under it is the driver's list of watched timelines.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream, CUstream_flags
 
 use super::api::{Api, Refusal, code};
 use super::context::{ATTEMPTS, Context, cu_context, relaxed};
-use super::driver::Driver;
+use super::driver::CudaDriver;
 use super::peers::Peers;
 use super::{Unavailable, enqueue};
 use crate::{
@@ -45,7 +45,7 @@ impl CudaBackend {
     /// # Errors
     /// Says what is missing, and what to do about it.
     pub fn open(ordinal: usize) -> Result<Self, Unavailable> {
-        let driver = Driver::get()?;
+        let driver = CudaDriver::get()?;
         let count = driver.device_count()?;
         if ordinal >= count {
             return Err(Unavailable::NoSuchDevice { ordinal, count });
@@ -67,11 +67,11 @@ impl CudaBackend {
         owner: impl Send + Sync + 'static,
     ) -> Result<Self, Unavailable> {
         let refused = |why| Unavailable::CallFailed(Fault::new(FaultKind::Failed, why));
-        let driver = Driver::get()?;
+        let driver = CudaDriver::get()?;
         if context.0 == 0 {
             return Err(refused("the context to adopt is null"));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the context live until `owner` is dropped.
         let context = unsafe { Context::adopt(driver, cu_context(context), Box::new(owner)) }
             .map_err(Unavailable::CallFailed)?;
         let ordinal = (0..driver.device_count()?)
@@ -228,14 +228,14 @@ unsafe impl Backend for CudaBackend {
         };
         // A query is not documented to need a context, so only a second try pays for one.
         let first = self.context.driver.call(|api| relaxed(api, || poll(api)));
-        insist(first, || self.context.enter_relaxed(poll))
+        retry_until_fatal(first, || self.context.enter_relaxed(poll))
     }
 
     unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault> {
         // SAFETY: the caller says that the event is live.
         let sleep =
             || self.context.enter_relaxed(|api| unsafe { api.cuEventSynchronize(cu_event(event)) });
-        insist(sleep(), sleep)
+        retry_until_fatal(sleep(), sleep)
     }
 
     fn enter(&self, calls: &mut dyn FnMut()) {
@@ -306,7 +306,10 @@ unsafe impl Backend for CudaBackend {
 
 /// Gets an answer about an event, or a fatal fault. An ordinary error says nothing about the work, yet
 /// would be taken to mean that the work has stopped.
-fn insist<T>(first: Result<T, Fault>, again: impl Fn() -> Result<T, Fault>) -> Result<T, Fault> {
+fn retry_until_fatal<T>(
+    first: Result<T, Fault>,
+    again: impl Fn() -> Result<T, Fault>,
+) -> Result<T, Fault> {
     let cause = match first {
         Err(fault) if !fault.is_fatal() => fault,
         settled => return settled,

@@ -7,7 +7,7 @@ use std::sync::Once;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 
 use super::api::{Api, Refusal, code};
-use super::driver::Driver;
+use super::driver::CudaDriver;
 use super::process;
 use crate::stream::Owner;
 use crate::{AddressSpace, Fault};
@@ -24,7 +24,7 @@ thread_local! {
 
 /// A runtime's context, or one reference to a primary context, which most libraries share.
 pub(super) struct Context {
-    pub driver: &'static Driver,
+    pub driver: &'static CudaDriver,
     pub device: CUdevice,
     pub handle: CUcontext,
     /// What keeps an adopted context alive.
@@ -37,7 +37,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub fn retain(driver: &'static Driver, device: CUdevice) -> Result<Self, Fault> {
+    pub fn retain(driver: &'static CudaDriver, device: CUdevice) -> Result<Self, Fault> {
         let mut handle = ptr::null_mut();
         driver.call(|api| {
             // SAFETY: it writes one handle, and checks the device.
@@ -49,7 +49,7 @@ impl Context {
     /// # Safety
     /// The context stays live until `owner` is dropped.
     pub unsafe fn adopt(
-        driver: &'static Driver,
+        driver: &'static CudaDriver,
         handle: CUcontext,
         owner: Owner,
     ) -> Result<Self, Fault> {
@@ -62,7 +62,7 @@ impl Context {
     }
 
     fn new(
-        driver: &'static Driver,
+        driver: &'static CudaDriver,
         device: CUdevice,
         handle: CUcontext,
         owner: Option<Owner>,
@@ -152,7 +152,7 @@ pub(super) fn relaxed<T>(
 /// reported as done.
 fn restore(mut call: impl FnMut() -> Result<(), Refusal>) {
     for attempt in 1..=ATTEMPTS {
-        // A long wait can outlast its pass.
+        // Exit waits only briefly for an `ExitGuard`, so the driver may have shut down during a long call.
         if process::is_exiting() {
             return;
         }

@@ -10,21 +10,21 @@ use cudarc::driver::sys::CUdevice;
 use super::Unavailable;
 use super::api::{Api, GetVersion, Library, Refusal, check, code};
 use super::batch::BatchCopy;
-use super::process::{self, Pass};
+use super::process::{self, ExitGuard};
 use crate::{Fault, FaultKind};
 
 const OLDEST_VERSION: u32 = 12_000;
 
 /// A driver that has been started.
-pub(super) struct Driver {
+pub(super) struct CudaDriver {
     pub api: Api,
     pub batch: Option<BatchCopy>,
     pub version: u32,
 }
 
-impl Driver {
+impl CudaDriver {
     pub fn get() -> Result<&'static Self, Unavailable> {
-        static DRIVER: OnceLock<Result<Driver, Unavailable>> = OnceLock::new();
+        static DRIVER: OnceLock<Result<CudaDriver, Unavailable>> = OnceLock::new();
         if let Some(Err(unavailable)) = DRIVER.get() {
             return Err(unavailable.clone());
         }
@@ -82,7 +82,7 @@ impl Driver {
 
     /// Runs driver calls, unless the process is exiting. Every call after `cuInit` goes through here.
     pub fn call<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Refusal>) -> Result<T, Fault> {
-        let Some(_pass) = Pass::take() else {
+        let Some(_guard) = ExitGuard::take() else {
             let message = "the process is exiting, so the CUDA driver was not called";
             return Err(Fault::with_code(FaultKind::Lost, code::DEINITIALIZED, message));
         };
@@ -112,7 +112,7 @@ impl Driver {
         look_up: unsafe fn(&Api, u32, *mut *const c_char) -> Result<(), Refusal>,
         code: u32,
     ) -> Option<String> {
-        // A long wait can outlast its pass.
+        // Exit waits only briefly for an `ExitGuard`, so the driver may have shut down during a long call.
         if process::is_exiting() {
             return None;
         }

@@ -29,5 +29,5 @@ pub use unavailable::Unavailable;
 /// # Errors
 /// Says what is missing. The count is never zero: that is [`Unavailable::NoDevice`].
 pub fn device_count() -> Result<usize, Unavailable> {
-    driver::Driver::get()?.device_count()
+    driver::CudaDriver::get()?.device_count()
 }

@@ -14,7 +14,7 @@ pub(super) struct Peers(Mutex<HashMap<AddressSpace, bool>>);
 impl Peers {
     /// `peer` is a CUDA backend on other hardware.
     pub fn enable(&self, context: &Context, peer: &dyn Backend) -> bool {
-        // Held throughout, so that the driver is asked once.
+        // Held across the driver calls, so that they are made once.
         let mut known = self.0.lock();
         let space = peer.address_space();
         if let Some(&enabled) = known.get(&space) {

@@ -13,7 +13,7 @@ const EXIT_GRACE: Duration = Duration::from_millis(200);
 /// The id of the process that first reached for the driver, or zero.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
-static PASSES: AtomicUsize = AtomicUsize::new(0);
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
 
 /// Claims the driver for this process, unless an ancestor had done so before forking it.
 pub(super) fn claim_driver() -> bool {
@@ -39,31 +39,31 @@ pub(super) fn watch_for_exit() {
 }
 
 extern "C" fn on_exit() {
-    // A forked child inherits the count of passes, but not the threads that would return them.
+    // A forked child inherits the count of guards, but not the threads that would drop them.
     if EXITING.swap(true, SeqCst) || is_forked_child() {
         return;
     }
     let start = Instant::now();
-    while PASSES.load(SeqCst) != 0 && start.elapsed() < EXIT_GRACE {
+    while GUARDS.load(SeqCst) != 0 && start.elapsed() < EXIT_GRACE {
         std::thread::sleep(Duration::from_micros(200));
     }
 }
 
-/// Leave to call the driver. Exit waits, briefly, for all of them to be dropped.
-pub(super) struct Pass(());
+/// Held during driver calls. The exit handler waits for all of them to be dropped, for at most [`EXIT_GRACE`].
+pub(super) struct ExitGuard(());
 
-impl Pass {
+impl ExitGuard {
     /// `None` once the process is exiting.
     pub fn take() -> Option<Self> {
         // Count, then look. The handler sets, then counts, so one of the two sees the other.
-        PASSES.fetch_add(1, SeqCst);
-        let pass = Self(());
-        (!is_exiting()).then_some(pass)
+        GUARDS.fetch_add(1, SeqCst);
+        let guard = Self(());
+        (!is_exiting()).then_some(guard)
     }
 }
 
-impl Drop for Pass {
+impl Drop for ExitGuard {
     fn drop(&mut self) {
-        PASSES.fetch_sub(1, SeqCst);
+        GUARDS.fetch_sub(1, SeqCst);
     }
 }

@@ -1,4 +1,5 @@
-//! Locks without poisoning. No user code runs under them, so a panic elsewhere must not spread through them.
+//! Locks without poisoning, so that one thread's panic does not spread. Code that may panic under one, such as a
+//! waker's `clone`, must find the state consistent.
 //!
 //! Under `--cfg loom` the locks, atomics and threads here are loom's, and a deadline that has not passed never does.
 

@@ -233,7 +233,7 @@ unsafe impl Backend for TestBackend {
     unsafe fn free(&self, kind: MemoryKind, address: Address, len: usize) -> Result<(), Fault> {
         self.count(Call::Free)?;
         self.state.lock().ledger.freed(address);
-        // SAFETY: the caller's promise, for the same allocation.
+        // SAFETY: the caller vouches for the allocation, which is the inner backend's.
         unsafe { self.inner.free(kind, self.unmask(address), len) }
     }
 
@@ -250,7 +250,7 @@ unsafe impl Backend for TestBackend {
         // Its handle may be given to a new stream.
         self.state.lock().late_on_stream.remove(&stream);
         self.set_capturing(stream, false);
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.destroy_stream(stream) }
     }
 
@@ -262,7 +262,7 @@ unsafe impl Backend for TestBackend {
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<(), Fault> {
         self.count(Call::DestroyEvent)?;
         self.tally(|counters| counters.live_events -= 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.destroy_event(event) }
     }
 
@@ -274,7 +274,7 @@ unsafe impl Backend for TestBackend {
         }
         for (position, &op) in ops.iter().enumerate() {
             if self.accept(stream, op).map_err(|fault| EnqueueFault { position, fault })? {
-                // SAFETY: the caller's promise, for the same memory.
+                // SAFETY: the caller vouches for the ranges, and translating them keeps the memory the same.
                 let enqueued = unsafe { self.inner.enqueue(stream, &[self.translate_op(op)]) };
                 enqueued.map_err(|refused| EnqueueFault { position, ..refused })?;
             }
@@ -289,13 +289,13 @@ unsafe impl Backend for TestBackend {
             function();
             drop(blocker);
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.enqueue_host_fn(stream, function) }
     }
 
     unsafe fn record(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault> {
         self.count(Call::Record)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.record(stream, event) }?;
         let state = &mut *self.state.lock();
         match state.late_on_stream.remove(&stream) {
@@ -307,13 +307,13 @@ unsafe impl Backend for TestBackend {
 
     unsafe fn wait(&self, stream: RawStream, event: RawEvent) -> Result<(), Fault> {
         self.count(Call::Wait)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.wait(stream, event) }
     }
 
     unsafe fn query(&self, event: RawEvent) -> Result<bool, Fault> {
         self.count(Call::Poll)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         if unsafe { self.inner.query(event) }? {
             self.outcome(event).map(|()| true)
         } else {
@@ -324,12 +324,12 @@ unsafe impl Backend for TestBackend {
     unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault> {
         self.count(Call::Poll)?;
         // The inner backend knows nothing of an injected loss, and would sleep through it behind a hold.
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         while Arc::strong_count(&self.blockers) > 1 && !unsafe { self.inner.query(event) }? {
             self.state.lock().ledger.lost.clone().map_or(Ok(()), Err)?;
             std::thread::sleep(LOSS_CHECK_PERIOD);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.synchronize(event) }?;
         self.outcome(event)
     }
@@ -340,18 +340,18 @@ unsafe impl Backend for TestBackend {
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool, Fault> {
         let claimed = self.state.lock().capturing.contains(&stream);
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         Ok(claimed || unsafe { self.inner.is_capturing(stream) }?)
     }
 
     unsafe fn check_foreign_stream(&self, stream: RawStream) -> Result<(), Fault> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.check_foreign_stream(stream) }
     }
 
     unsafe fn pin(&self, start: Address, len: usize) -> Result<(), Fault> {
         self.count(Call::Pin)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.pin(start, len) }?;
         self.state.lock().ledger.allocated(MemoryKind::PinnedHost, start, len);
         Ok(())
@@ -360,7 +360,7 @@ unsafe impl Backend for TestBackend {
     unsafe fn unpin(&self, start: Address, len: usize) -> Result<(), Fault> {
         self.count(Call::Unpin)?;
         self.state.lock().ledger.freed(start);
-        // SAFETY: the caller's promise.
+        // SAFETY: the inner backend's contract is the same.
         unsafe { self.inner.unpin(start, len) }
     }
 
