@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::driver::Driver;
 use crate::memory::pages;
-use crate::runtime::WorkQueue;
+use crate::runtime::{WorkQueue, log};
 use crate::{
     Address, Backend, DeviceError, DeviceInfo, DeviceOptions, Fault, HostBackend, MemoryKind,
     MemoryPool, MemoryStats, Op, Priority, Stream, StreamPool, StreamPoolStats,
@@ -137,7 +137,7 @@ impl Device {
         match Platform::from_env()? {
             Some(platform) => Self::open(platform, 0),
             None => Self::open(Platform::Cuda, 0).or_else(|reason| {
-                tracing::debug!(%reason, "using the host backend");
+                log!(debug, %reason, "using the host backend");
                 Self::open(Platform::Host, 0)
             }),
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use crate::memory::PinnedRanges;
-use crate::runtime::{Mutex, Process, WorkQueue};
+use crate::runtime::{Mutex, Process, WorkQueue, log};
 use crate::timeline::Timeline;
 use crate::{Allocator, Backend, DeviceError, DeviceInfo, Fault, RawEvent};
 
@@ -123,7 +123,7 @@ impl Driver {
     /// Keeps the fault of a release, which has no caller to go to and must not be blamed on the next one.
     pub fn note_cleanup(&self, result: Result<(), Fault>) {
         let Err(fault) = result else { return };
-        tracing::warn!(device = %self.info, %fault, "clean-up failed");
+        log!(warn, device = %self.info, %fault, "clean-up failed");
         let fault = self.observe(fault);
         let mut faults = self.cleanup_faults.lock();
         if faults.len() < MAX_CLEANUP_FAULTS {

@@ -7,6 +7,7 @@ use cudarc::driver::sys::{self, CUdeviceptr, CUresult, CUstream};
 
 use super::api::{Library, Refusal, check, code};
 use crate::Op;
+use crate::runtime::log;
 
 /// Shorter runs are issued one by one. A cautious guess, not a measured crossover.
 const SHORTEST_RUN: usize = 16;
@@ -133,7 +134,7 @@ impl BatchCopy {
         if status == code::NOT_SUPPORTED {
             self.unsupported.store(true, Ordering::Relaxed);
         }
-        tracing::debug!(code = status, "cuMemcpyBatchAsync refused; issuing the copies singly");
+        log!(debug, code = status, "cuMemcpyBatchAsync refused; issuing the copies singly");
         Ok(false)
     }
 }

@@ -9,6 +9,7 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 use super::api::{Api, Refusal, code};
 use super::driver::CudaDriver;
 use super::process;
+use crate::runtime::log;
 use crate::stream::Owner;
 use crate::{AddressSpace, Fault};
 
@@ -83,13 +84,8 @@ impl Context {
             }
             // SAFETY: we hold a reference to the context.
             unsafe { api.cuCtxPushCurrent_v2(self.handle) }?;
-            let outer = ENTERED.replace(self.handle);
-            let outcome = calls(api);
-            ENTERED.set(outer);
-            let mut popped = ptr::null_mut();
-            // SAFETY: it writes one handle, and undoes the push above.
-            restore(|| unsafe { api.cuCtxPopCurrent_v2(&mut popped) });
-            outcome
+            let _pushed = Pushed { api, outer: ENTERED.replace(self.handle) };
+            calls(api)
         })
     }
 
@@ -121,8 +117,23 @@ impl Drop for Context {
             .driver
             .call(|api| relaxed(api, || unsafe { api.cuDevicePrimaryCtxRelease_v2(self.device) }));
         if let Err(fault) = forgive_shutdown(released) {
-            tracing::warn!(%fault, "the CUDA context was not released");
+            log!(warn, %fault, "the CUDA context was not released");
         }
+    }
+}
+
+/// Pops the context that [`Context::enter`] pushed, even if the code in between panics.
+struct Pushed<'a> {
+    api: &'a Api,
+    outer: CUcontext,
+}
+
+impl Drop for Pushed<'_> {
+    fn drop(&mut self) {
+        ENTERED.set(self.outer);
+        let mut popped = ptr::null_mut();
+        // SAFETY: it writes one handle, and undoes one push.
+        restore(|| unsafe { self.api.cuCtxPopCurrent_v2(&mut popped) });
     }
 }
 
@@ -158,7 +169,7 @@ fn restore(mut call: impl FnMut() -> Result<(), Refusal>) {
         }
         let Err(Refusal { symbol, code }) = call() else { return };
         if code::is_fatal(code) || attempt == ATTEMPTS {
-            tracing::warn!(symbol, code, "the thread's CUDA state was not restored");
+            log!(warn, symbol, code, "the thread's CUDA state was not restored");
             return;
         }
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::api::{Refusal, code};
 use super::context::{Context, cu_context};
-use crate::runtime::Mutex;
+use crate::runtime::{Mutex, log};
 use crate::{AddressSpace, Backend, Fault};
 
 /// The answer for each context asked about. Access is never turned off, since others may have come to rely on it.
@@ -23,7 +23,8 @@ impl Peers {
         match ask_driver(context, peer.info().ordinal, space) {
             Ok(enabled) => *known.entry(space).or_insert(enabled),
             Err(fault) => {
-                tracing::debug!(%fault, "peer access could not be enabled");
+                drop(known);
+                log!(debug, %fault, "peer access could not be enabled");
                 false
             }
         }

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use crate::runtime::log;
+
 /// Ample for a call that does not wait for the device, and all that one which does can add to an exit.
 const EXIT_GRACE: Duration = Duration::from_millis(200);
 
@@ -34,7 +36,7 @@ pub(super) fn is_exiting() -> bool {
 pub(super) fn watch_for_exit() {
     // SAFETY: the handler does not unwind, and may run any number of times.
     if unsafe { libc::atexit(on_exit) } != 0 {
-        tracing::warn!("no exit handler could be registered: CUDA calls may race with exit");
+        log!(warn, "no exit handler could be registered: CUDA calls may race with exit");
     }
 }
 

@@ -21,3 +21,11 @@ pub fn contain_panic(code: impl FnOnce()) {
         std::mem::forget(payload);
     }
 }
+
+/// A `tracing` event. A subscriber is user code, and its panic must not cut short a release or a submission.
+macro_rules! log {
+    ($level:ident, $($event:tt)+) => {
+        $crate::runtime::contain_panic(|| tracing::$level!($($event)+))
+    };
+}
+pub(crate) use log;

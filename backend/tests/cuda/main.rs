@@ -14,6 +14,7 @@ mod device;
 #[cfg(feature = "cudarc-interop")]
 mod interop;
 mod nvtx;
+mod panics;
 
 use std::{env, ptr};
 

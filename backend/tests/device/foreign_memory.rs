@@ -171,6 +171,22 @@ fn a_runtimes_allocator_gets_its_memory_back_when_the_work_has_stopped() {
 }
 
 #[test]
+fn a_panic_in_a_free_or_a_release_harms_no_other_block() {
+    let (runtime, _, device) = with_allocator(0);
+    runtime.backend.inject(Call::Free, 1, FaultKind::Failed);
+    drop([block(&device, 256), block(&device, 256)]);
+    eventually(|| device.stats().memory.reserved == 0);
+    assert_eq!(runtime.backend.counters().live_device_bytes, 256);
+    assert!(device.take_cleanup_faults()[0].to_string().starts_with("the allocator panicked"));
+
+    let start = memory(64);
+    drop(unsafe { device.pin(start, 64, |_| panic!("a bug in a release")) }.unwrap());
+    let (again, reports) = pin(&device, start, 64);
+    drop(again.unwrap());
+    assert!(reports.recv_timeout(PATIENCE).is_ok());
+}
+
+#[test]
 fn a_faulty_allocator_gives_errors() {
     let (runtime, _, device) = with_allocator(8);
     let refusal = |len| device.memory(MemoryKind::Device).allocate(len).unwrap_err().to_string();
