@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 
 use crate::driver::Driver;
 use crate::runtime::{Mutex, MutexGuard, Wakers, block_on};
-use crate::{Device, DeviceError, Frontier, Priority, Stream, StreamId};
+use crate::{Device, DeviceError, Event, Frontier, Priority, Stream, StreamId};
 
 /// Lends streams and takes them back. Clones share the pool, and leases may outlive it.
 ///
@@ -136,7 +136,8 @@ impl StreamPool {
     /// Borrows a stream, perhaps along with others, for work that must follow `after`. It never waits.
     ///
     /// Work behind other streams' unfinished work gets at most half of the pool and is never mixed with other
-    /// work, so a slow producer delays nobody else. `None` means: come back when `after` has been reached.
+    /// work, so a slow producer delays nobody else. Nor does other work go behind unfinished work, which may be held
+    /// up. After `None`, wait for `after`, and then use [`share_next`](Self::share_next).
     #[doc(hidden)]
     pub fn share(
         &self,
@@ -147,7 +148,11 @@ impl StreamPool {
         let mut unreached = after.iter().filter(|event| !event.is_reached());
         let Some(producer) = unreached.next().map(|event| event.stream_id()) else {
             let idle = self.take_idle(priority, Claim::Shared, after)?;
-            return Ok(idle.or_else(|| self.join(priority, |entry| entry.stalled_by.is_reached())));
+            return Ok(idle.or_else(|| {
+                self.join(priority, |entry| {
+                    entry.stalled_by.is_reached() && entry.stream.tail().is_reached()
+                })
+            }));
         };
         // On the producer's own stream the wait is free.
         if unreached.next().is_none()
@@ -155,7 +160,62 @@ impl StreamPool {
         {
             return Ok(Some(lease));
         }
-        self.take_idle(priority, Claim::Stalling, after)
+        let idle = self.take_idle(priority, Claim::Stalling, after)?;
+        // Nor does it cost anything to wait behind work that waits for less.
+        Ok(idle.or_else(|| {
+            self.join(priority, |entry| {
+                let is_earlier = |event: &Event| {
+                    after
+                        .iter()
+                        .any(|ours| ours.stream_id() == event.stream_id() && ours.seq >= event.seq)
+                };
+                let stalled_by = &entry.stalled_by;
+                let joins = !stalled_by.is_reached()
+                    && stalled_by.iter().all(|event| event.is_reached() || is_earlier(event));
+                if joins {
+                    entry.stalled_by.merge(after);
+                }
+                joins
+            })
+        }))
+    }
+
+    /// Shares the first stream that finishes the work that it has now, for work that follows nothing.
+    #[doc(hidden)]
+    pub async fn share_next(&self, priority: Priority) -> Result<StreamLease, DeviceError> {
+        loop {
+            if let Some(lease) = self.share(priority, &Frontier::default())? {
+                return Ok(lease);
+            }
+            let next_point = |entry: &Entry| {
+                let producer = entry.stalled_by.iter().find(|event| !event.is_reached());
+                (entry.stream.id(), producer.cloned().unwrap_or_else(|| entry.stream.tail()))
+            };
+            let (points, changes): (Vec<_>, _) = {
+                let state = self.0.state.lock();
+                (state.entries.iter().map(next_point).collect(), state.created + state.discarded)
+            };
+            let moved = poll_fn(|cx| {
+                let mut state = self.0.state.lock();
+                let has_room = state.entries.len() + state.creating.len() < self.0.limit;
+                if has_room || state.created + state.discarded != changes {
+                    return Poll::Ready(None);
+                }
+                state.wakers.register(cx.waker());
+                drop(state);
+                let reached = points.iter().find(|(_, point)| point.poll_outcome(cx).is_ready());
+                reached.map_or(Poll::Pending, |(stream, point)| {
+                    Poll::Ready((point.stream_id() == *stream).then_some(*stream))
+                })
+            })
+            .await;
+            let has_moved = |entry: &mut Entry| {
+                Some(entry.stream.id()) == moved && entry.stalled_by.is_reached()
+            };
+            if let Some(lease) = self.join(priority, has_moved) {
+                return Ok(lease);
+            }
+        }
     }
 
     /// Whether a stream of this pool was lent to wait for other work, which has not finished.
@@ -169,8 +229,7 @@ impl StreamPool {
     }
 
     /// Follows all work so far on the pool's streams.
-    #[doc(hidden)]
-    pub fn frontier(&self) -> Frontier {
+    fn frontier(&self) -> Frontier {
         let mut frontier = Frontier::default();
         if let Some(state) = self.state() {
             state.entries.iter().for_each(|entry| frontier.insert(&entry.stream.tail()));
@@ -196,10 +255,12 @@ impl StreamPool {
     }
 
     /// Shares the stream that was returned longest ago, which is the likeliest to finish first.
-    fn join(&self, priority: Priority, wanted: impl Fn(&Entry) -> bool) -> Option<StreamLease> {
+    fn join(&self, priority: Priority, wanted: impl Fn(&mut Entry) -> bool) -> Option<StreamLease> {
         let mut state = self.0.state.lock();
-        let entry =
-            state.entries.iter_mut().find(|entry| entry.is_shareable(priority) && wanted(entry))?;
+        let entry = state
+            .entries
+            .iter_mut()
+            .find_map(|entry| (entry.is_shareable(priority) && wanted(entry)).then_some(entry))?;
         Some(self.lease(entry.lend(Claim::Shared), Claim::Shared))
     }
 

@@ -1,8 +1,11 @@
 //! Everything that can go wrong, by what the caller can do about it.
 
-use std::ops::Range;
+use std::any::Any;
+use std::fmt;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
+use bufferry_backend::runtime::{Mutex, WorkQueue};
 use bufferry_backend::{Device, DeviceError, Fault, OutOfMemory, SubmitError};
 use bufferry_literal::LiteralError;
 use bufferry_literal::relayout::RelayoutError;
@@ -26,9 +29,12 @@ pub enum Error {
     Literal(#[from] LiteralError),
     /// The two sides of a transfer differ in structure, element type or dimensions.
     #[error(
-        "shapes differ at {index}: the source is {} and the destination is {}",
+        "{} differ{}: the source is {} and the destination is {}; {}",
+        difference(from, to).0,
+        if index.is_empty() { String::new() } else { format!(" at {index}") },
         describe(from),
-        describe(to)
+        describe(to),
+        difference(from, to).1
     )]
     Mismatch {
         /// Where they first differ.
@@ -39,7 +45,7 @@ pub enum Error {
         to: Shape,
     },
     /// The run-time sizes of a dynamic leaf do not fit a shape that has to hold them.
-    #[error("leaf {index} has the dynamic sizes {sizes:?}, which do not fit {}", shape.brief())]
+    #[error("{} has the dynamic sizes {sizes:?}, which do not fit {}", named(index), shape.brief())]
     DynamicSize {
         /// The leaf.
         index: ShapeIndex,
@@ -49,7 +55,7 @@ pub enum Error {
         shape: Shape,
     },
     /// A leaf cannot be brought from one layout into the other.
-    #[error("leaf {index} cannot change layout: {cause}")]
+    #[error("{} cannot change layout: {cause}", named(index))]
     Relayout {
         /// The leaf.
         index: ShapeIndex,
@@ -66,26 +72,35 @@ pub enum Error {
         /// The device that it was used with.
         expected: String,
     },
-    /// A leaf was read before anything wrote it.
-    #[error("leaf {index} cannot be read, because nothing has written it")]
+    /// A leaf was read, or written in part, before anything wrote it.
+    #[error(
+        "nothing has written {} yet; write all of it before you read it or write a part of it",
+        named(index)
+    )]
     Undefined {
         /// The leaf.
         index: ShapeIndex,
     },
     /// A leaf's memory has moved to another buffer.
-    #[error("leaf {index} was donated, or taken out of this buffer")]
+    #[error(
+        "{} was donated or taken; use the buffer that it moved to, or swap it back",
+        named(index)
+    )]
     Taken {
         /// The leaf.
         index: ShapeIndex,
     },
     /// A leaf's memory may not be written. See [`ShapedBuffer::freeze`](crate::ShapedBuffer::freeze).
-    #[error("leaf {index} is read-only, so it can be neither overwritten nor donated")]
+    #[error(
+        "{} is read-only, so it can be neither overwritten nor donated; copy it first",
+        named(index)
+    )]
     ReadOnly {
         /// The leaf.
         index: ShapeIndex,
     },
     /// A byte range does not lie within one array leaf.
-    #[error("bytes {range:?} are not within {index}, which is {} and has {len} bytes of its own", shape.brief())]
+    #[error("bytes {range:?} are not within {}, which is {} and has {len} bytes of its own", named(index), shape.brief())]
     Range {
         /// What the range was asked of.
         index: ShapeIndex,
@@ -97,20 +112,22 @@ pub enum Error {
         len: usize,
     },
     /// A leaf cannot be donated while an [`Export`](crate::Export) of it lasts.
-    #[error("leaf {index} cannot be donated while it is exported")]
+    #[error("{} cannot be donated while it is exported; drop the export first", named(index))]
     Exported {
         /// The leaf.
         index: ShapeIndex,
     },
     /// A stream cannot wait for work that is only promised. [`DefinitionEvent::recorded`](crate::DefinitionEvent::recorded)
     /// says when it can.
-    #[error("a stream cannot wait for {waiting_for} yet, because that has not reached a stream")]
+    #[error(
+        "a stream cannot wait for {waiting_for} yet, because that has not reached a stream; wait until it is recorded"
+    )]
     NotRecorded {
         /// The work, named as in [`TransferManager::waits`](crate::TransferManager::waits).
         waiting_for: String,
     },
     /// A leaf means something only on its own device.
-    #[error("leaf {index} is {}, which cannot be copied from {from} to {to}", shape.brief())]
+    #[error("{} is {}, which cannot be copied from {from} to {to}", named(index), shape.brief())]
     NotCopyable {
         /// The leaf.
         index: ShapeIndex,
@@ -125,7 +142,7 @@ pub enum Error {
     #[error("{0}")]
     InvalidUse(String),
     /// There was no memory for a leaf. Nothing stays allocated.
-    #[error("cannot allocate leaf {index}, {}: {cause}", shape.brief())]
+    #[error("cannot allocate {}, {}: {cause}", named(index), shape.brief())]
     Allocation {
         /// The leaf, or the first of the small leaves that were to share the memory.
         index: ShapeIndex,
@@ -135,7 +152,7 @@ pub enum Error {
         cause: DeviceError,
     },
     /// The device failed a copy. Whatever depends on the leaf gets this error until the leaf is overwritten.
-    #[error("the copy of leaf {index} failed: {cause}")]
+    #[error("the copy of {} failed: {cause}", named(index))]
     Copy {
         /// The leaf, or the first of the leaves that travelled together.
         index: ShapeIndex,
@@ -150,8 +167,16 @@ pub enum Error {
     },
     /// The cause that a producer gave to [`Producer::fail`](crate::Producer::fail) or
     /// [`Launch::fail`](crate::Launch::fail).
-    #[error("the producer failed: {0}")]
-    Producer(Arc<dyn std::error::Error + Send + Sync>),
+    #[error("the producer{} failed: {}", .0.subject(), .0)]
+    Producer(Cause),
+    /// [`Launch::run`](crate::Launch::run) refused a launch that had donated inputs. [`Error::take_donated`] has them.
+    #[error("{cause}; Error::take_donated gives back the donated inputs")]
+    Refused {
+        /// Why.
+        cause: Box<Error>,
+        /// The inputs.
+        donated: HandedBack,
+    },
     /// The device cannot be opened or used.
     #[error(transparent)]
     Device(#[from] DeviceError),
@@ -164,7 +189,10 @@ pub enum Error {
     /// The feed has been closed, and has nothing left to give.
     #[error("the feed is closed")]
     Closed,
-    /// The deadline passed. The work goes on.
+    /// The transfer, or the one that was to write the buffer, was [cancelled](crate::Transfer::cancel).
+    #[error("the transfer was cancelled")]
+    Cancelled,
+    /// The deadline passed. Work that was only waited for goes on, and a blocking call's own transfer is cancelled.
     #[error("the deadline passed with the work unfinished")]
     TimedOut,
     /// A callback tried to block on something that may need a later callback.
@@ -175,6 +203,100 @@ pub enum Error {
     /// A transfer was polled again after it had given its result.
     #[error("the transfer has already given its result")]
     Consumed,
+}
+
+/// The error that a producer failed with. It dereferences to that error, so `is` and `downcast_ref` work.
+#[derive(Clone)]
+pub struct Cause(Arc<UsersError>);
+
+struct UsersError {
+    /// `None` once it is being dropped.
+    error: Option<Box<dyn std::error::Error + Send + Sync>>,
+    /// What was failed, if it was part of a promised buffer.
+    index: Option<ShapeIndex>,
+    callbacks: WorkQueue,
+}
+
+impl Cause {
+    pub(crate) fn new(
+        error: Box<dyn std::error::Error + Send + Sync>,
+        index: Option<ShapeIndex>,
+        device: &Device,
+    ) -> Self {
+        let callbacks = device.callbacks().clone();
+        Self(Arc::new(UsersError { error: Some(error), index, callbacks }))
+    }
+
+    fn subject(&self) -> String {
+        self.0
+            .index
+            .iter()
+            .filter(|index| !index.is_empty())
+            .map(|index| format!(" of {index}"))
+            .collect()
+    }
+}
+
+impl Deref for Cause {
+    type Target = dyn std::error::Error + Send + Sync;
+
+    fn deref(&self) -> &Self::Target {
+        self.0.error.as_deref().unwrap_or(&fmt::Error)
+    }
+}
+
+impl Drop for UsersError {
+    /// The last clone may go under any of our locks, and the destructor is the user's code.
+    fn drop(&mut self) {
+        let error = self.error.take();
+        // With no thread to take it, a leak is better than a deadlock.
+        std::mem::forget(self.callbacks.try_push(Box::new(move || drop(error))));
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&**self, f)
+    }
+}
+
+impl fmt::Debug for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&**self, f)
+    }
+}
+
+/// What a refused call was handed. Clones of the error share it.
+#[derive(Clone, Debug)]
+pub struct HandedBack(Arc<Mutex<Option<Box<dyn Any + Send>>>>);
+
+impl HandedBack {
+    pub(crate) fn new(value: impl Any + Send) -> Self {
+        Self(Arc::new(Mutex::new(Some(Box::new(value)))))
+    }
+
+    pub(crate) fn take<T: Any>(&self) -> Option<T> {
+        self.0.lock().take()?.downcast().ok().map(|value| *value)
+    }
+}
+
+/// A leaf, in words. The index of a buffer that is one array, `{}`, would tell its reader nothing.
+pub(crate) fn named(index: &ShapeIndex) -> String {
+    if index.is_empty() { "the buffer".into() } else { format!("leaf {index}") }
+}
+
+/// What differs between two shapes that are not compatible, and what to do about it.
+fn difference(from: &Shape, to: &Shape) -> (&'static str, &'static str) {
+    match from.as_array().zip(to.as_array()) {
+        Some((from, to)) if from.element_type() != to.element_type() => {
+            ("the element types", "a transfer does not convert, so give both sides one type")
+        }
+        Some((from, to)) if from.dimensions() != to.dimensions() => {
+            ("the dimensions", "a transfer does not reshape, so give both sides the same")
+        }
+        Some(_) => ("the shapes", "only their layouts may"),
+        None => ("the structures", "use a view to transfer a part of a tuple"),
+    }
 }
 
 /// Tuples differ by their length, which abridged text would hide.

@@ -17,51 +17,89 @@
 //! | To | Start at |
 //! |---|---|
 //! | describe a value | [`Shape`], [`Layout`] |
-//! | lend or own host memory | [`Literal`], [`LiteralMut`], [`OwnedLiteral`], [`Source`], [`Scope`] |
+//! | lend or own host memory | [`Literal`], [`LiteralMut`], [`OwnedLiteral`], [`Source`], [`Destination`], [`Scope`] |
 //! | move it | [`TransferManager`], [`Prepared`], [`DeviceCopy`], [`Producer`], [`Infeed`] |
 //! | run a kernel on it | [`Launch`] |
 //! | wait for it | [`Transfer`], [`DefinitionEvent`] |
 //! | share a device with other code | [`Device`], [`Export`], [`TransferManager::import`] |
+//! | write a backend, or use streams and pools directly | [`backend`] |
+
+// The layers, from the top. Each uses only those below it.
+mod api;
+
+mod engine;
+
+mod plan;
 
 mod buffer;
-mod copy;
-mod core;
-mod download;
-mod error;
-mod feed;
-mod host;
-mod launch;
-mod lifecycle;
-mod manager;
-mod observe;
-mod options;
+
 mod order;
-mod plan;
-mod prepared;
-mod producer;
-mod route;
-mod scope;
-mod sizes;
-mod upload;
 
-pub use bufferry_backend::*;
-pub use bufferry_literal::*;
-pub use bufferry_shape::*;
+// What all layers share.
+mod error;
+mod options;
+mod stats;
 
+pub mod backend {
+    //! What lies below transfers: the [`Backend`] trait that a new kind of device implements, and the streams, events
+    //! and memory pools that are built on it.
+
+    #[cfg(feature = "cuda")]
+    pub use bufferry_backend::cuda;
+    #[cfg(feature = "testing")]
+    pub use bufferry_backend::testing;
+    pub use bufferry_backend::{
+        Address, AddressSpace, Allocator, Backend, Block, DeviceInfo, EnqueueFault, Event,
+        ExportedEvent, Fault, FaultKind, Frontier, HostBackend, HostFn, MemoryKind, MemoryPool,
+        MemoryStats, Op, Priority, RawEvent, RawStream, Stream, StreamId, StreamLease, StreamPool,
+        StreamPoolStats, SubmitError, nvtx,
+    };
+}
+
+pub use bufferry_backend::{
+    Device, DeviceError, DeviceOptions, DeviceStats, OutOfMemory, Platform, Released,
+};
+#[cfg(feature = "proto")]
+pub use bufferry_literal::LiteralProtoError;
+pub use bufferry_literal::{
+    Element, HostMemory, Leaf, LeafError, LeafMut, Literal, LiteralDisplay, LiteralError,
+    LiteralMut, OwnedLiteral, Strides, relayout,
+};
+#[cfg(feature = "safetensors")]
+pub use bufferry_literal::{Safetensors, SafetensorsError};
+#[cfg(feature = "file")]
+pub use bufferry_literal::{StoredLiteral, StoredLiteralError};
+#[cfg(feature = "proto")]
+pub use bufferry_shape::ShapeProtoError;
+pub use bufferry_shape::{
+    ArrayShape, Dimension, Layout, MAX_DEPTH, MAX_NODES, MAX_RANK, MAX_TEXT_BYTES, MAX_TILE_LEVELS,
+    ParseError, ParseErrorKind, PrimitiveType, Shape, ShapeError, ShapeIndex, ShapeKind,
+    ShapeMismatch, ShapeTree, SplitConfig, Tile, TileDimension, Untransferable,
+};
+
+pub use self::api::{
+    Destination, DeviceCopy, Infeed, Launch, Operand, Outfeed, Prepared, Producer, Scope, Source,
+    TransferManager,
+};
+// The manual uses these by their short names. They are documented with their kin in `backend`.
+#[cfg(feature = "cuda")]
+#[doc(no_inline)]
+pub use self::backend::cuda;
+#[cfg(feature = "testing")]
+#[doc(no_inline)]
+pub use self::backend::testing;
+#[doc(no_inline)]
+pub use self::backend::{
+    Address, AddressSpace, Allocator, Backend, Block, DeviceInfo, EnqueueFault, Event,
+    ExportedEvent, Fault, FaultKind, Frontier, HostBackend, HostFn, MemoryKind, MemoryPool,
+    MemoryStats, Op, Priority, RawEvent, RawStream, Stream, StreamId, StreamLease, StreamPool,
+    StreamPoolStats, SubmitError, nvtx,
+};
 pub use self::buffer::{
     BufferView, BufferViewMut, Export, PINNED_HOST_SPACE, ShapedBuffer, UNPINNED_HOST_SPACE,
 };
-pub use self::copy::{CopyRange, DeviceCopy};
-pub use self::error::{Error, Result};
-pub use self::feed::{Infeed, Outfeed};
-pub use self::host::Source;
-pub use self::launch::{Launch, Operand};
-pub use self::lifecycle::Wait;
-pub use self::manager::TransferManager;
-pub use self::observe::{Operation, Route, Traffic, TransferStats};
+pub use self::engine::{CopyRange, Wait};
+pub use self::error::{Cause, Error, HandedBack, Result};
 pub use self::options::{DynamicForm, StreamPolicy, TransferOptions};
 pub use self::order::{DefinitionEvent, Transfer};
-pub use self::prepared::Prepared;
-pub use self::producer::Producer;
-pub use self::route::StagingStats;
-pub use self::scope::Scope;
+pub use self::stats::{Operation, Route, StagingStats, Traffic, TransferStats};

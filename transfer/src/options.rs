@@ -6,8 +6,6 @@ use std::sync::Arc;
 use bufferry_backend::{DeviceError, Priority, Stream};
 use bufferry_shape::{ArrayShape, ShapeIndex};
 
-use crate::buffer::Packing;
-
 /// Two directions, each with four chunks: two on the bus, and two for transfers behind a producer.
 const FEWEST_CHUNKS: usize = 8;
 const SMALLEST_CHUNK: usize = 1 << 10;
@@ -32,6 +30,19 @@ pub enum StreamPolicy {
     },
     /// Every copy runs on the compute stream, so no wait is ever issued between the two.
     Merged(Stream),
+}
+
+impl StreamPolicy {
+    /// The streams for uploads, downloads and copies between buffers.
+    pub(crate) fn fixed_streams(&self) -> Option<[&Stream; 3]> {
+        match self {
+            Self::Pooled => None,
+            Self::Dedicated { to_device, from_device, device_to_device } => {
+                Some([to_device, from_device, device_to_device])
+            }
+            Self::Merged(compute) => Some([compute; 3]),
+        }
+    }
 }
 
 /// How a device holds the valid elements of a bounded dynamic array. The sizes follow the full payload in both.
@@ -63,7 +74,7 @@ pub(crate) type ChooseLayout =
 pub struct TransferOptions {
     pub(crate) staging_bytes: usize,
     chunk_bytes: usize,
-    small_leaf_bytes: usize,
+    pub(crate) small_leaf_bytes: usize,
     pub(crate) spill_bytes: usize,
     threads: Option<usize>,
     pub(crate) policy: StreamPolicy,
@@ -71,7 +82,7 @@ pub struct TransferOptions {
     pub(crate) priority: Priority,
     pub(crate) feed_capacity: usize,
     pub(crate) timing: bool,
-    dynamic_form: DynamicForm,
+    pub(crate) dynamic_form: DynamicForm,
     pub(crate) device_layout: Option<Arc<ChooseLayout>>,
 }
 
@@ -186,12 +197,6 @@ impl TransferOptions {
     /// A power of two is a pool's size class, so the staging cap holds to the byte.
     pub(crate) fn chunk(&self) -> usize {
         1 << self.chunk_bytes.min(self.staging_bytes / FEWEST_CHUNKS).ilog2()
-    }
-
-    pub(crate) fn packing(&self) -> Packing {
-        let slab_bytes = self.chunk();
-        let small_leaf = self.small_leaf_bytes.min(slab_bytes);
-        Packing { small_leaf, slab_bytes, dynamic_form: self.dynamic_form }
     }
 
     pub(crate) fn thread_count(&self) -> usize {

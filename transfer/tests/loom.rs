@@ -1,23 +1,23 @@
 //! The real definition events, promises and parked transfers, under every interleaving with up to three preemptions
-//! (`LOOM_MAX_PREEMPTIONS` changes that). A lost wake-up shows as a deadlock. `tests/loom` runs it.
+//! (`LOOM_MAX_PREEMPTIONS` changes that). A lost wake-up shows as a deadlock. `cargo xtask loom` runs it.
 
 #![cfg(loom)]
 #![allow(clippy::undocumented_unsafe_blocks, reason = "the model touches no memory")]
 
-#[path = "../src/route/line.rs"]
-mod line;
 #[path = "../../backend/tests/loom/model.rs"]
 #[expect(dead_code, reason = "the backend's models use more of it")]
 mod model;
+#[path = "../src/engine/wait_queue.rs"]
+mod wait_queue;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bufferry::runtime::{Mutex, block_on};
 use bufferry::{
     DefinitionEvent, DeviceOptions, Error, Launch, Priority, Result, Shape, ShapedBuffer,
     TransferManager, TransferOptions,
 };
+use bufferry_backend::runtime::{Mutex, block_on};
 use loom::sync::mpsc;
 use model::{Model, spawn};
 
@@ -149,7 +149,7 @@ fn a_full_pool_gets_the_memory_of_a_transfer_that_ends_meanwhile() {
 #[test]
 fn a_line_lets_everyone_through_one_at_a_time() {
     explore(|| {
-        let shared = Arc::new((line::Line::default(), Mutex::new(false)));
+        let shared = Arc::new((wait_queue::WaitQueue::default(), Mutex::new(false)));
         let pass = move || {
             let (line, is_taken) = &*shared;
             let _turn = block_on(line.wait());

@@ -92,6 +92,18 @@ impl Block {
         }
     }
 
+    /// The unfinished work that has been [noted](Self::note_use) on it.
+    #[doc(hidden)]
+    pub fn uses(&self) -> Frontier {
+        self.loan().uses.lock().clone()
+    }
+
+    /// Whether it came from a [`MemoryPool`](crate::MemoryPool), and so may hold an earlier block's bytes.
+    #[doc(hidden)]
+    pub fn is_pooled(&self) -> bool {
+        matches!(self.loan().lender, Lender::Pool { .. })
+    }
+
     /// Whether it came from [`Device::pinned_block`], and so only keeps memory that another block's holder uses.
     #[doc(hidden)]
     pub fn is_second_handle(&self) -> bool {

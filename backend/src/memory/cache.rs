@@ -58,6 +58,19 @@ impl Cache {
         Some(Extent { start, len })
     }
 
+    /// The smallest busy block of at least this size that can still become idle, and what it waits for.
+    pub fn take_busy(&mut self, len: usize) -> Option<(Extent, Frontier)> {
+        let fits = self
+            .busy
+            .iter()
+            .enumerate()
+            .filter(|(_, (extent, uses))| extent.len >= len && !uses.is_stranded());
+        let (position, _) = fits.min_by_key(|(_, (extent, _))| extent.len)?;
+        let (extent, uses) = self.busy.remove(position);
+        self.busy_bytes -= extent.len;
+        Some((extent, uses))
+    }
+
     /// The block that has been idle longest.
     pub fn evict(&mut self) -> Option<Extent> {
         self.idle.retain(|_, starts| !starts.is_empty());

@@ -100,22 +100,69 @@ impl MemoryPool {
 
     /// A block of `len` bytes that no queued work can touch. It may hold an earlier block's bytes.
     ///
-    /// At the limit it waits, for at most [`MemoryLimits::patience`], for dropped blocks that are still busy.
+    /// At the limit it waits, for at most the [allocation patience](crate::DeviceOptions::allocation_patience), for dropped blocks that are still busy.
     pub fn allocate(&self, len: usize) -> Result<Block, DeviceError> {
-        let pool = &self.0;
-        pool.driver.check()?;
-        let class = size_class(len).filter(|_| len <= pool.limits.bytes);
-        let class =
-            class.ok_or_else(|| pool.out_of_memory(len, None))?.min(pool.limits.bytes).max(1);
+        self.try_allocate(len).or_else(|error| {
+            if !matches!(error, DeviceError::OutOfMemory(_)) {
+                return Err(error);
+            }
+            let deadline = Instant::now().checked_add(self.0.limits.patience);
+            block_on_until(self.allocate_async(len), deadline)
+                .unwrap_or_else(|| self.try_allocate(len))
+        })
+    }
+
+    /// Like [`allocate`](Self::allocate), but it does not wait for busy memory.
+    pub fn try_allocate(&self, len: usize) -> Result<Block, DeviceError> {
+        let (pool, class) = (&self.0, self.0.class(len)?);
         let extent = match pool.reuse(class) {
             Some(extent) => extent,
             None => pool.obtain(class, len)?,
         };
-        let lender = Lender::Pool { pool: Arc::clone(pool), reserved: extent.len };
-        Ok(match pool.kind {
+        Ok(self.block(extent, len))
+    }
+
+    /// Like [`allocate`](Self::allocate), but it waits as a future, for as long as busy memory may make room.
+    #[doc(hidden)]
+    pub async fn allocate_async(&self, len: usize) -> Result<Block, DeviceError> {
+        let (pool, class) = (&self.0, self.0.class(len)?);
+        loop {
+            let result = self.try_allocate(len);
+            let Err(DeviceError::OutOfMemory(request)) = &result else { return result };
+            let wanted = request.refusal.is_none().then_some(class);
+            if !pool.can_fit(class) || !poll_fn(|cx| pool.poll_relief(cx, wanted)).await {
+                return pool.driver.check().and(result);
+            }
+        }
+    }
+
+    /// Like [`try_allocate`](Self::try_allocate), but a full pool gives dropped memory that is still busy. The
+    /// caller must follow the block's [uses](Block::uses) before it touches it.
+    #[doc(hidden)]
+    pub fn allocate_busy(&self, len: usize) -> Result<Block, DeviceError> {
+        let result = self.try_allocate(len);
+        if !matches!(result, Err(DeviceError::OutOfMemory(_))) {
+            return result;
+        }
+        let mut state = self.0.state.lock();
+        let Some((extent, uses)) = state.cache.take_busy(len) else {
+            drop(state);
+            // Another thread may have found the busy memory idle meanwhile.
+            return self.try_allocate(len);
+        };
+        state.lend(extent.len);
+        drop(state);
+        let block = self.block(extent, len);
+        uses.iter().for_each(|event| block.note_use(event));
+        Ok(block)
+    }
+
+    fn block(&self, extent: Extent, len: usize) -> Block {
+        let lender = Lender::Pool { pool: Arc::clone(&self.0), reserved: extent.len };
+        match self.0.kind {
             MemoryKind::PinnedHost => Block::pinned(extent.start, len, lender),
             _ => Block::new(extent.start, len, lender),
-        })
+        }
     }
 
     /// Frees every idle block, and returns the bytes freed. On CUDA this may wait for the device.
@@ -149,6 +196,19 @@ impl MemoryPool {
 }
 
 impl Pool {
+    /// The size of the block that serves a request.
+    #[inline]
+    fn class(&self, len: usize) -> Result<usize, DeviceError> {
+        self.driver.check()?;
+        let class = size_class(len).filter(|_| len <= self.limits.bytes);
+        Ok(class.ok_or_else(|| self.out_of_memory(len, None))?.min(self.limits.bytes).max(1))
+    }
+
+    /// Whether there would be room if the cache were empty.
+    fn can_fit(&self, class: usize) -> bool {
+        class <= self.limits.bytes.saturating_sub(self.state.lock().stats.in_use)
+    }
+
     fn reuse(&self, class: usize) -> Option<Extent> {
         let mut state = self.state.lock();
         let extent = state.cache.take(class)?;
@@ -158,7 +218,6 @@ impl Pool {
 
     fn obtain(&self, class: usize, requested: usize) -> Result<Extent, DeviceError> {
         let mut look_at_busy = self.state.lock().cache.note_miss();
-        let mut deadline = None;
         loop {
             if look_at_busy {
                 self.reclaim();
@@ -174,17 +233,13 @@ impl Pool {
                 Err(refusal) => refusal,
             };
             // Emptying the cache for a request that cannot fit would only slow the next ones.
-            let can_fit = class <= self.limits.bytes.saturating_sub(self.state.lock().stats.in_use);
-            look_at_busy = self.free_one(if can_fit { 0 } else { usize::MAX }).is_none();
-            if look_at_busy {
-                let deadline = *deadline
-                    .get_or_insert_with(|| Instant::now().checked_add(self.limits.patience));
-                let relief = poll_fn(|cx| self.poll_relief(cx, refusal.is_none().then_some(class)));
-                if !can_fit || block_on_until(relief, deadline) != Some(true) {
-                    self.driver.check()?;
-                    return Err(self.out_of_memory(requested, refusal));
-                }
+            let has_freed =
+                self.free_one(if self.can_fit(class) { 0 } else { usize::MAX }).is_some();
+            if !has_freed && look_at_busy {
+                self.driver.check()?;
+                return Err(self.out_of_memory(requested, refusal));
             }
+            look_at_busy = !has_freed;
         }
     }
 
@@ -242,7 +297,8 @@ impl Pool {
             state.cache.awaited_uses().flat_map(Frontier::iter).filter(|event| !event.is_reached())
         {
             match oldest.iter_mut().find(|known| known.stream_id() == event.stream_id()) {
-                Some(known) => known.seq = known.seq.min(event.seq),
+                Some(known) if event.seq < known.seq => known.clone_from(event),
+                Some(_) => {}
                 None => oldest.push(event.clone()),
             }
         }

@@ -1,5 +1,5 @@
 //! The real events, timelines and pools, under every interleaving with up to three preemptions
-//! (`LOOM_MAX_PREEMPTIONS` changes that). A lost wake-up shows as a deadlock. `tests/loom` runs it.
+//! (`LOOM_MAX_PREEMPTIONS` changes that). A lost wake-up shows as a deadlock. `cargo xtask loom` runs it.
 
 #![cfg(loom)]
 #![allow(clippy::undocumented_unsafe_blocks, reason = "the model touches no memory")]

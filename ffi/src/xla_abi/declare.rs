@@ -1,4 +1,4 @@
-//! Declares C structs and enums, along with what we believe of them. `ffi/check-xla-abi` tests those beliefs.
+//! Declares C structs and enums, along with what we believe of them. `cargo xtask xla-abi` tests those beliefs.
 
 /// Which way a field of a call's arguments goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,16 +1,17 @@
 //! Finds memory for a tree: small leaves share slabs, and large ones get blocks of their own.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use bufferry_backend::{Block, MemoryKind};
+use bufferry_backend::{Block, Device, DeviceError, MemoryKind};
 use bufferry_shape::{Shape, ShapeError, ShapeKind};
 use smallvec::SmallVec;
 
 use super::hazards::{Definition, Hazards};
-use super::{Place, ShapedBuffer};
-use crate::core::Core;
+use super::{LeafMemory, ShapedBuffer};
 use crate::error::leaf_index;
-use crate::{DynamicForm, Error, Result};
+use crate::order::Completion;
+use crate::{DynamicForm, Error, Result, TransferOptions};
 
 /// The memory space, `S(5)`, in which XLA's layouts put a leaf in pinned host memory.
 pub const PINNED_HOST_SPACE: u32 = 5;
@@ -29,7 +30,7 @@ pub(crate) struct Packing {
 
 /// The size and kind of memory of a leaf that has bytes.
 #[inline]
-pub(crate) fn need(leaf: &Shape) -> Option<(usize, MemoryKind)> {
+pub(crate) fn storage_for(leaf: &Shape) -> Option<(usize, MemoryKind)> {
     let array = match leaf.kind() {
         ShapeKind::Array(array) => array,
         ShapeKind::Opaque => return Some((size_of::<u64>(), MemoryKind::Device)),
@@ -67,6 +68,13 @@ pub(super) fn check_holdable(shape: &Shape) -> Result<()> {
 }
 
 impl Packing {
+    #[inline]
+    pub fn new(options: &TransferOptions) -> Self {
+        let slab_bytes = options.chunk();
+        let small_leaf = options.small_leaf_bytes.min(slab_bytes);
+        Self { small_leaf, slab_bytes, dynamic_form: options.dynamic_form }
+    }
+
     fn shares(self, len: usize, kind: MemoryKind) -> bool {
         len <= self.small_leaf && kind == MemoryKind::Device
     }
@@ -74,7 +82,8 @@ impl Packing {
     /// The size of the slab that takes the first of `leaves` and as many later small ones as fit.
     fn measure(self, leaves: &[Shape], alignment: usize) -> usize {
         let mut end = 0usize;
-        for (len, _) in leaves.iter().filter_map(need).filter(|&(len, kind)| self.shares(len, kind))
+        for (len, _) in
+            leaves.iter().filter_map(storage_for).filter(|&(len, kind)| self.shares(len, kind))
         {
             let next = align(end, alignment) + len;
             if end > 0 && next > self.slab_bytes {
@@ -91,55 +100,61 @@ fn align(offset: usize, alignment: usize) -> usize {
     (offset + alignment - 1) & !(alignment - 1)
 }
 
+/// Memory for some leaves.
+pub(crate) struct Allocation {
+    pub block: Arc<Block>,
+    /// The work of its last owner, which the first write must follow.
+    pub busy_with: Vec<Completion>,
+}
+
 impl ShapedBuffer {
     /// A buffer of exactly this shape, whose leaves nothing has written.
-    pub(crate) fn allocate(core: &Core, shape: Shape) -> Result<Self> {
+    pub(crate) fn allocate(
+        device: &Device,
+        shape: Shape,
+        packing: Packing,
+        allocator: impl Fn(MemoryKind, usize) -> Result<Allocation, DeviceError>,
+    ) -> Result<Self> {
         check_holdable(&shape)?;
-        let (device, packing) = (&core.device, core.packing);
         let (leaves, alignment) = (shape.leaves(), device.info().alignment);
         let allocate = |leaf: usize, kind, len| {
-            core.allocate(kind, len).map(Arc::new).map_err(|cause| Error::Allocation {
+            allocator(kind, len).map_err(|cause| Error::Allocation {
                 index: leaf_index(&shape, leaf),
                 shape: leaves[leaf].clone(),
                 cause,
             })
         };
 
-        let mut places = SmallVec::<[Place; 1]>::with_capacity(leaves.len());
-        // The slab being filled, and where its next leaf goes.
-        let mut open: Option<(Arc<Block>, usize)> = None;
+        let mut memory = SmallVec::<[LeafMemory; 1]>::with_capacity(leaves.len());
+        let mut hazards = SmallVec::<[Hazards; 1]>::with_capacity(leaves.len());
+        // The slab being filled, and the part of it that is still free.
+        let mut slab: Option<(Allocation, Range<usize>)> = None;
         for (position, leaf) in leaves.iter().enumerate() {
-            let Some((len, kind)) = need(leaf) else {
-                places.push(Place::default());
+            let Some((len, kind)) = storage_for(leaf) else {
+                memory.push(LeafMemory::default());
+                // A leaf with no bytes has nothing stale to hide.
+                hazards.push(Hazards::new(Definition::Complete));
                 continue;
             };
-            let (memory, offset) = if leaves.len() > 1 && packing.shares(len, kind) {
-                let (slab, next) = match &mut open {
-                    Some(open) if open.1 + len <= open.0.size() => open,
+            let (block, offset) = if leaves.len() > 1 && packing.shares(len, kind) {
+                let (slab, free) = match &mut slab {
+                    Some(slab) if len <= slab.1.len() => slab,
                     _ => {
                         let size = packing.measure(&leaves[position..], alignment);
-                        open.insert((allocate(position, kind, size)?, 0))
+                        slab.insert((allocate(position, kind, size)?, 0..size))
                     }
                 };
-                (Arc::clone(slab), std::mem::replace(next, align(*next + len, alignment)))
+                hazards.push(Hazards::after(Definition::Undefined, &slab.busy_with));
+                let next = align(free.start + len, alignment);
+                (Arc::clone(&slab.block), std::mem::replace(&mut free.start, next))
             } else {
-                (allocate(position, kind, len)?, 0)
+                let Allocation { block, busy_with } = allocate(position, kind, len)?;
+                hazards.push(Hazards::after(Definition::Undefined, &busy_with));
+                (block, 0)
             };
-            let address = memory.address().offset(offset);
-            places.push(Place {
-                memory: Some(memory),
-                address,
-                len,
-                kind,
-                form: packing.dynamic_form,
-            });
+            let (address, form) = (block.address().offset(offset), packing.dynamic_form);
+            memory.push(LeafMemory { block: Some(block), address, len, kind, form });
         }
-
-        // A leaf with no bytes has nothing stale to hide.
-        let fresh = |place: &Place| {
-            Hazards::new(if place.len == 0 { Definition::Complete } else { Definition::Undefined })
-        };
-        let hazards = places.iter().map(fresh).collect();
-        Ok(Self::from_parts(device, shape, places, hazards))
+        Ok(Self::from_parts(device, shape, memory, hazards))
     }
 }

@@ -4,30 +4,45 @@
 
 use smallvec::SmallVec;
 
-use crate::order::{Gate, Signal, Work};
+use crate::order::{Completion, Dependencies, Work};
 
-#[derive(Debug)]
-pub(super) enum Definition {
+#[derive(Clone, Debug)]
+pub(crate) enum Definition {
     /// Nothing has written the leaf, so it holds another buffer's bytes.
     Undefined,
     /// The leaf's memory has moved to another buffer.
     Taken,
     /// The data is there.
     Complete,
-    By(Signal),
+    By(Completion),
+}
+
+impl Definition {
+    /// Whether both say the same of their leaves.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::By(ours), Self::By(theirs)) => ours.is(theirs),
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        }
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct Hazards {
     pub definition: Definition,
     pub is_frozen: bool,
-    reads: SmallVec<[Signal; 1]>,
+    reads: SmallVec<[Completion; 1]>,
 }
 
 impl Hazards {
     #[inline]
     pub fn new(definition: Definition) -> Self {
         Self { definition, is_frozen: false, reads: SmallVec::new() }
+    }
+
+    /// A leaf whose next write must also follow `earlier`.
+    pub fn after(definition: Definition, earlier: &[Completion]) -> Self {
+        Self { reads: earlier.iter().cloned().collect(), ..Self::new(definition) }
     }
 
     #[inline]
@@ -48,14 +63,14 @@ impl Hazards {
     }
 
     #[inline]
-    pub fn gate_write(&self, gate: &mut Gate) {
+    pub fn add_write_dependencies(&self, dependencies: &mut Dependencies) {
         if let Definition::By(producer) = &self.definition {
-            gate.follow(producer);
+            dependencies.after(producer);
         }
-        self.reads.iter().for_each(|read| gate.follow(read));
+        self.reads.iter().for_each(|read| dependencies.after(read));
     }
 
-    pub fn note_read(&mut self, read: &Signal) {
+    pub fn note_read(&mut self, read: &Completion) {
         // Pruning only when full, and leaving room behind, keeps a long queue of readers linear.
         if self.reads.len() == self.reads.capacity() {
             self.reads.retain(|read| !read.is_reached());

@@ -1,28 +1,32 @@
 //! Trees of arrays in device memory.
 
-mod addresses;
 mod allocate;
-mod foreign;
+mod export;
 mod hazards;
+mod import;
+mod table;
 mod view;
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bufferry_backend::runtime::Mutex;
 use bufferry_backend::{Address, Block, Device, MemoryKind};
 use bufferry_shape::Shape;
 use smallvec::SmallVec;
 
-pub(crate) use self::addresses::AddressBook;
+pub(crate) use self::allocate::{Allocation, Packing, storage_for};
 pub use self::allocate::{PINNED_HOST_SPACE, UNPINNED_HOST_SPACE};
-pub(crate) use self::allocate::{Packing, need};
-pub use self::foreign::Export;
-use self::hazards::{Definition, Hazards};
+pub use self::export::Export;
+pub(crate) use self::export::end_unrecorded;
+pub(crate) use self::hazards::Definition;
+use self::hazards::Hazards;
+pub(crate) use self::table::OperandTable;
+pub(crate) use self::view::BufferSide;
 pub use self::view::{BufferView, BufferViewMut};
 use crate::error::leaf_index;
-use crate::order::Gate;
-use crate::{DefinitionEvent, DynamicForm, Error, Result};
+use crate::order::{DefinitionEvent, Dependencies};
+use crate::{DynamicForm, Error, Result};
 
 /// A tree of arrays on a device, with a definition event on each leaf.
 ///
@@ -47,17 +51,19 @@ pub struct ShapedBuffer {
     device: Device,
     shape: Shape,
     /// One for each of `shape.leaves()`, as in `hazards`.
-    places: SmallVec<[Place; 1]>,
+    memory: SmallVec<[LeafMemory; 1]>,
     /// The lock only serves readers, who share the buffer and yet must leave their mark.
     hazards: Mutex<SmallVec<[Hazards; 1]>>,
-    /// Made for the first launch that uses the buffer, and forgotten when a leaf moves.
-    addresses: OnceLock<Arc<AddressBook>>,
+    /// Made for the first launch that uses the buffer.
+    table: Mutex<Option<Arc<OperandTable>>>,
+    /// Its leaves only pretend to be defined, so a cancelled write has no old value to leave them with.
+    is_draft: bool,
 }
 
 /// Where one leaf's bytes are. A leaf without bytes has no memory.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Place {
-    pub memory: Option<Arc<Block>>,
+pub(crate) struct LeafMemory {
+    pub block: Option<Arc<Block>>,
     pub address: Address,
     pub len: usize,
     pub kind: MemoryKind,
@@ -67,16 +73,16 @@ pub(crate) struct Place {
 /// Keeps memory alive for work in flight. Neighbours in a slab count once.
 pub(crate) type Blocks = SmallVec<[Arc<Block>; 2]>;
 
-impl Place {
-    #[inline]
-    pub fn shares_memory_with(&self, other: &Self) -> bool {
-        self.memory.as_ref().map(Arc::as_ptr) == other.memory.as_ref().map(Arc::as_ptr)
+impl LeafMemory {
+    /// The same place, without keeping it alive.
+    pub fn unowned(&self) -> Self {
+        Self { block: None, ..*self }
     }
 
-    pub fn retain_all(places: &[Self], blocks: &mut Blocks) {
-        for memory in places.iter().filter_map(|place| place.memory.as_ref()) {
-            if !blocks.last().is_some_and(|last| Arc::ptr_eq(last, memory)) {
-                blocks.push(Arc::clone(memory));
+    pub fn retain_all(leaves: &[Self], blocks: &mut Blocks) {
+        for block in leaves.iter().filter_map(|leaf| leaf.block.as_ref()) {
+            if !blocks.last().is_some_and(|last| Arc::ptr_eq(last, block)) {
+                blocks.push(Arc::clone(block));
             }
         }
     }
@@ -87,11 +93,11 @@ impl ShapedBuffer {
     fn from_parts(
         device: &Device,
         shape: Shape,
-        places: SmallVec<[Place; 1]>,
+        memory: SmallVec<[LeafMemory; 1]>,
         hazards: SmallVec<[Hazards; 1]>,
     ) -> Self {
-        let (hazards, addresses) = (Mutex::new(hazards), OnceLock::new());
-        Self { device: device.clone(), shape, places, hazards, addresses }
+        let (hazards, table) = (Mutex::new(hazards), Mutex::default());
+        Self { device: device.clone(), shape, memory, hazards, table, is_draft: false }
     }
 
     /// Joins buffers of one device into a tuple, without copying.
@@ -99,19 +105,19 @@ impl ShapedBuffer {
         device: &Device,
         elements: impl IntoIterator<Item = ShapedBuffer>,
     ) -> Result<Self> {
-        let (mut shapes, mut places, mut hazards) = (Vec::new(), SmallVec::new(), SmallVec::new());
+        let (mut shapes, mut memory, mut hazards) = (Vec::new(), SmallVec::new(), SmallVec::new());
         for mut element in elements {
             element.as_view().check_device(device)?;
             shapes.push(element.shape);
-            places.append(&mut element.places);
+            memory.append(&mut element.memory);
             hazards.append(element.hazards.get_mut());
         }
-        Ok(Self::from_parts(device, Shape::tuple(shapes)?, places, hazards))
+        Ok(Self::from_parts(device, Shape::tuple(shapes)?, memory, hazards))
     }
 
     /// The size and kind of the memory that a leaf of this shape takes, or `None` if it has no bytes.
     pub fn memory_for(leaf: &Shape) -> Option<(usize, MemoryKind)> {
-        need(leaf)
+        storage_for(leaf)
     }
 
     /// The device that holds it.
@@ -159,9 +165,8 @@ impl ShapedBuffer {
         }
         let take = |hazards| std::mem::replace(hazards, Hazards::new(Definition::Taken));
         let hazards = hazards.iter_mut().map(take).collect();
-        let places = self.places[leaves].iter_mut().map(std::mem::take).collect();
-        self.addresses.take();
-        Ok(Self::from_parts(&self.device, shape, places, hazards))
+        let memory = self.memory[leaves].iter_mut().map(std::mem::take).collect();
+        Ok(Self::from_parts(&self.device, shape, memory, hazards))
     }
 
     /// Swaps the subtree at `index`, taken or not, with `other`, which has the same shape and layouts.
@@ -178,8 +183,7 @@ impl ShapedBuffer {
         }
         let leaves = self.shape.leaf_range(index)?;
         self.hazards.get_mut()[leaves.clone()].swap_with_slice(other.hazards.get_mut());
-        self.places[leaves].swap_with_slice(&mut other.places);
-        (self.addresses, other.addresses) = Default::default();
+        self.memory[leaves].swap_with_slice(&mut other.memory);
         Ok(())
     }
 
@@ -189,27 +193,26 @@ impl ShapedBuffer {
         self.hazards.get_mut().iter_mut().for_each(|hazards| hazards.is_frozen = true);
     }
 
-    /// A second handle on the same memory, which knows of no work on it.
+    /// A second handle on the same memory, through which a producer writes it piece by piece.
     ///
     /// # Safety
     /// The caller keeps work through the two handles from conflicting, and lets nobody read stale bytes.
-    pub(crate) unsafe fn alias(&self) -> Self {
-        let hazards = self.places.iter().map(|_| Hazards::new(Definition::Complete)).collect();
-        Self::from_parts(&self.device, self.shape.clone(), self.places.clone(), hazards)
+    pub(crate) unsafe fn draft(&self) -> Self {
+        let hazards = self.memory.iter().map(|_| Hazards::new(Definition::Complete)).collect();
+        let draft =
+            Self::from_parts(&self.device, self.shape.clone(), self.memory.clone(), hazards);
+        Self { is_draft: true, ..draft }
     }
 
-    /// Lets go of one leaf's memory, and leaves its producer in `gate`.
-    pub(crate) fn release_leaf(&mut self, leaf: usize, gate: &mut Gate) {
+    /// Lets go of one leaf's memory, and leaves all the work on it in `dependencies`.
+    pub(crate) fn release_leaf(&mut self, leaf: usize, dependencies: &mut Dependencies) {
         let hazards =
             std::mem::replace(&mut self.hazards.get_mut()[leaf], Hazards::new(Definition::Taken));
         if let Definition::By(producer) = &hazards.definition {
-            gate.consume(producer);
+            dependencies.reads(producer);
         }
-        self.places[leaf].memory = None;
-    }
-
-    pub(crate) fn address_book(&self) -> &Arc<AddressBook> {
-        self.addresses.get_or_init(|| Arc::new(AddressBook::new(&self.as_view())))
+        hazards.add_write_dependencies(dependencies);
+        self.memory[leaf].block = None;
     }
 }
 

@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 
 use super::allocate::memory_kind;
 use super::hazards::{Definition, Hazards};
-use super::{Place, ShapedBuffer};
+use super::{Blocks, LeafMemory, ShapedBuffer};
 use crate::error::leaf_index;
-use crate::order::{Gate, Signal};
-use crate::{DefinitionEvent, Error, Result};
+use crate::order::{Completion, DefinitionEvent, Dependencies, unregister_on_drop};
+use crate::{Error, Result};
 
 /// Which part of a buffer a view covers.
 #[derive(Clone)]
@@ -34,7 +34,7 @@ struct Window {
 impl Part {
     #[inline]
     fn whole(buffer: &ShapedBuffer) -> Self {
-        Self { index: ShapeIndex::root(), leaves: 0..buffer.places.len(), window: None }
+        Self { index: ShapeIndex::root(), leaves: 0..buffer.memory.len(), window: None }
     }
 }
 
@@ -56,6 +56,20 @@ impl Part {
 pub struct BufferView<'a> {
     buffer: &'a ShapedBuffer,
     part: Cow<'a, Part>,
+}
+
+/// What the planner needs to know of a view.
+#[derive(Clone, Copy)]
+pub(crate) struct BufferSide<'a> {
+    pub shape: &'a Shape,
+    /// The whole buffer's shape, and the view's place in it. Errors name leaves by these.
+    pub tree: &'a Shape,
+    pub index: &'a ShapeIndex,
+    pub first_leaf: usize,
+    pub memory: &'a [LeafMemory],
+    /// Where the view starts within each leaf.
+    pub offset: usize,
+    pub alignment: usize,
 }
 
 impl<'a> BufferView<'a> {
@@ -108,7 +122,7 @@ impl<'a> BufferView<'a> {
     /// This orders nothing: it is for telling memory apart, not for using it.
     pub fn addresses(&self) -> impl ExactSizeIterator<Item = Address> + use<'a> {
         let offset = self.offset();
-        self.places().iter().map(move |place| place.address.offset(offset))
+        self.memory().iter().map(move |leaf| leaf.address.offset(offset))
     }
 
     /// The kind of memory of each leaf, in the same order. A range of bytes has that of its leaf.
@@ -118,14 +132,14 @@ impl<'a> BufferView<'a> {
 
     /// Says when every leaf of the view holds its data. It has already failed if one cannot be read.
     pub fn definition_event(&self) -> DefinitionEvent {
-        let mut signals = SmallVec::<[Signal; 1]>::new();
+        let mut completions = SmallVec::<[Completion; 1]>::new();
         let collected = self.for_each_producer(|producer| {
-            if !signals.last().is_some_and(|last| last.is(producer)) {
-                signals.push(producer.clone());
+            if !completions.last().is_some_and(|last| last.is(producer)) {
+                completions.push(producer.clone());
             }
         });
         match collected {
-            Ok(()) => DefinitionEvent::new(self.device(), signals),
+            Ok(()) => DefinitionEvent::new(self.device(), completions),
             Err(error) => DefinitionEvent::failed(self.device(), error),
         }
     }
@@ -152,7 +166,7 @@ impl<'a> BufferView<'a> {
         self.part.leaves.clone()
     }
 
-    /// Where the view starts within each of its [`places`](Self::places).
+    /// Where the view starts within each of its [`memory`](Self::memory).
     #[inline]
     pub(crate) fn offset(&self) -> usize {
         self.part.window.as_ref().map_or(0, |window| window.start)
@@ -163,24 +177,26 @@ impl<'a> BufferView<'a> {
     }
 
     #[inline]
-    pub(crate) fn places(&self) -> &'a [Place] {
-        &self.buffer.places[self.leaves()]
+    pub(crate) fn memory(&self) -> &'a [LeafMemory] {
+        &self.buffer.memory[self.leaves()]
     }
 
-    /// [`ShapedBuffer::alias`], of the leaf at `position` in this view.
-    ///
-    /// # Safety
-    /// As there.
-    pub(crate) unsafe fn alias_leaf(&self, position: usize) -> ShapedBuffer {
-        let (shape, place) = (self.shape().leaves()[position].clone(), &self.places()[position]);
-        let len = self.part.window.as_ref().map_or(place.len, |window| window.len);
-        let place = Place { address: place.address.offset(self.offset()), len, ..place.clone() };
-        ShapedBuffer::from_parts(
-            self.device(),
-            shape,
-            [place].into(),
-            [Hazards::new(Definition::Complete)].into(),
-        )
+    #[inline]
+    pub(crate) fn side(&self) -> BufferSide<'_> {
+        BufferSide {
+            shape: self.shape(),
+            tree: self.tree(),
+            index: self.index(),
+            first_leaf: self.part.leaves.start,
+            memory: self.memory(),
+            offset: self.offset(),
+            alignment: self.device().info().alignment,
+        }
+    }
+
+    /// Adds the view's memory to `blocks`.
+    pub(crate) fn retain(&self, blocks: &mut Blocks) {
+        LeafMemory::retain_all(self.memory(), blocks);
     }
 
     pub(crate) fn buffer(&self) -> &'a ShapedBuffer {
@@ -197,18 +213,18 @@ impl<'a> BufferView<'a> {
 
     /// What a read of the view must wait for.
     #[inline]
-    pub(crate) fn gate_read(&self, gate: &mut Gate) -> Result<()> {
-        self.for_each_producer(|producer| gate.consume(producer))
+    pub(crate) fn add_read_dependencies(&self, dependencies: &mut Dependencies) -> Result<()> {
+        self.for_each_producer(|producer| dependencies.reads(producer))
     }
 
-    /// Makes later writes follow `read`. The borrow keeps writers away between the gate and this.
-    pub(crate) fn note_read(&self, read: &Signal) {
+    /// Makes later writes follow `read`. The borrow keeps writers away between taking its dependencies and this.
+    pub(crate) fn note_read(&self, read: &Completion) {
         let hazards = &mut self.buffer.hazards.lock()[self.leaves()];
         hazards.iter_mut().for_each(|hazards| hazards.note_read(read));
     }
 
     #[inline]
-    fn for_each_producer(&self, mut visit: impl FnMut(&Signal)) -> Result<()> {
+    fn for_each_producer(&self, mut visit: impl FnMut(&Completion)) -> Result<()> {
         self.device().check_process()?;
         for (leaf, hazards) in self.leaves().zip(&self.buffer.hazards.lock()[self.leaves()]) {
             let index = || leaf_index(self.tree(), leaf);
@@ -271,17 +287,35 @@ impl BufferViewMut<'_> {
         BufferView { buffer: self.buffer, part: Cow::Borrowed(&self.part) }
     }
 
+    /// Resolves once all work so far on the view, reads included, has reached its stream. A
+    /// [donation](crate::Launch::donate) then gets no [`Error::NotRecorded`].
+    pub fn recorded(&mut self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let mut dependencies = Dependencies::default();
+        let collected = self.as_view().device().check_process().map_err(Error::from);
+        let collected = collected.and_then(|()| self.add_write_dependencies(&mut dependencies));
+        async move {
+            collected?;
+            unregister_on_drop(dependencies.recorded()).await;
+            Ok(())
+        }
+    }
+
+    #[inline]
+    pub(crate) fn tree(&self) -> &Shape {
+        &self.buffer.shape
+    }
+
     /// What a write of the view must wait for.
     #[inline]
-    pub(crate) fn gate_write(&mut self, gate: &mut Gate) -> Result<()> {
+    pub(crate) fn add_write_dependencies(&mut self, dependencies: &mut Dependencies) -> Result<()> {
         let leaves = self.part.leaves.clone();
         if self
             .part
             .window
             .as_ref()
-            .is_some_and(|window| window.len < self.buffer.places[leaves.start].len)
+            .is_some_and(|window| window.len < self.buffer.memory[leaves.start].len)
         {
-            self.as_view().gate_read(gate)?;
+            self.as_view().add_read_dependencies(dependencies)?;
         }
         for (leaf, hazards) in leaves.clone().zip(&self.buffer.hazards.get_mut()[leaves]) {
             if hazards.is_taken() {
@@ -290,18 +324,39 @@ impl BufferViewMut<'_> {
             if hazards.is_frozen {
                 return Err(Error::ReadOnly { index: leaf_index(&self.buffer.shape, leaf) });
             }
-            hazards.gate_write(gate);
+            hazards.add_write_dependencies(dependencies);
         }
         Ok(())
     }
 
-    /// Makes `producer` the definition of some leaves of the tree. It must follow their [gate](Self::gate_write).
-    pub(crate) fn define(&mut self, leaves: Range<usize>, producer: &Signal) {
+    /// Makes `producer` the definition of some leaves of the tree. It must follow all that a write had to.
+    pub(crate) fn define(&mut self, leaves: Range<usize>, producer: &Completion) {
         let defined = || Hazards::new(Definition::By(producer.clone()));
         self.buffer.hazards.get_mut()[leaves].fill_with(defined);
     }
 
-    /// Notes that the caller has just written the whole view, with its gate open.
+    /// Gives some leaves of the tree to a write that may yet be cancelled. `define` is told the old definition of
+    /// each run of leaves that share one, and gives the new. Later writes also follow `earlier`.
+    pub(crate) fn redefine(
+        &mut self,
+        leaves: Range<usize>,
+        earlier: &[Completion],
+        mut define: impl FnMut(Definition) -> Completion,
+    ) {
+        let mut run: Option<(Definition, Completion)> = None;
+        for hazards in &mut self.buffer.hazards.get_mut()[leaves] {
+            let old = match std::mem::replace(&mut hazards.definition, Definition::Undefined) {
+                _ if self.buffer.is_draft => Definition::Undefined,
+                Definition::By(producer) if producer.has_succeeded() => Definition::Complete,
+                old => old,
+            };
+            run.take_if(|(last, _)| !last.is(&old));
+            let (_, new) = run.get_or_insert_with(|| (old.clone(), define(old)));
+            *hazards = Hazards::after(Definition::By(new.clone()), earlier);
+        }
+    }
+
+    /// Notes that the caller has just written the whole view, after all earlier work on it had stopped.
     #[inline]
     pub(crate) fn define_complete(&mut self) {
         let hazards = &mut self.buffer.hazards.get_mut()[self.part.leaves.clone()];

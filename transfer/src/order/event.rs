@@ -3,20 +3,23 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll};
 use std::time::Instant;
 
-use bufferry_backend::runtime::{block_on, block_on_until};
-use bufferry_backend::{Device, Frontier, Stream};
+use bufferry_backend::runtime::{Waiter, block_on, block_on_until};
+use bufferry_backend::{Device, Stream};
 use smallvec::SmallVec;
 
-use super::{Gate, Pace, Signal};
+use super::cancel::CancelOnDrop;
+use super::{CancelToken, Completion, Dependencies, WaitMode, check_may_block, unregister_on_drop};
 use crate::{Error, Result};
 
 /// Says when some leaves of a buffer hold their data, or why they never will.
 ///
 /// It is *promised* while the producer has yet to reach a stream, then *recorded*, then complete or failed.
-/// Transfers wait for it by themselves. It only observes, so dropping or forgetting it changes nothing.
+/// Transfers wait for it by themselves. A buffer's event only observes, so dropping it changes nothing.
 ///
 /// ```
 /// use bufferry::{Device, Literal, TransferManager};
@@ -34,31 +37,63 @@ use crate::{Error, Result};
 #[doc(alias = "BufferSequencingEvent")]
 pub struct DefinitionEvent {
     device: Device,
-    signals: SmallVec<[Signal; 1]>,
-    /// The signals before this one have succeeded.
-    next: usize,
+    completions: SmallVec<[Completion; 1]>,
+    succeeded: Prefix,
+    recorded: Prefix,
+    waiter: Waiter,
+    /// Held for its `Drop`.
+    _interest: Option<Arc<CancelOnDrop>>,
+}
+
+/// How many of the first completions are known to be past some stage, so that polling does not ask them again.
+#[derive(Default)]
+struct Prefix(AtomicUsize);
+
+impl Prefix {
+    /// Passes over the completions for which `check` gives `None`, and gives its first other answer.
+    fn find<T>(
+        &self,
+        all: &[Completion],
+        mut check: impl FnMut(&Completion) -> Option<T>,
+    ) -> Option<T> {
+        let known = self.0.load(Ordering::Acquire);
+        all.iter().enumerate().skip(known).find_map(|(position, completion)| {
+            let found = check(completion);
+            if found.is_none() {
+                self.0.store(position + 1, Ordering::Release);
+            }
+            found
+        })
+    }
+}
+
+impl Clone for Prefix {
+    fn clone(&self) -> Self {
+        Self(self.0.load(Ordering::Acquire).into())
+    }
 }
 
 impl DefinitionEvent {
     #[inline]
-    pub(crate) fn new(device: &Device, signals: SmallVec<[Signal; 1]>) -> Self {
-        Self { device: device.clone(), signals, next: 0 }
+    pub(crate) fn new(device: &Device, completions: SmallVec<[Completion; 1]>) -> Self {
+        let (succeeded, recorded, waiter) = Default::default();
+        Self { device: device.clone(), completions, succeeded, recorded, waiter, _interest: None }
     }
 
     pub(crate) fn failed(device: &Device, error: Error) -> Self {
-        Self::new(device, [Signal::failed(error)].into())
+        Self::new(device, [Completion::failed(error)].into())
+    }
+
+    /// Cancels `job` when this event and all its clones have been dropped.
+    pub(super) fn cancel_on_drop(&mut self, job: CancelToken) {
+        self._interest = Some(Arc::new(CancelOnDrop(job)));
     }
 
     /// The outcome, if there is one yet. It never blocks.
     pub fn status(&self) -> Option<Result<()>> {
-        if let Err(error) = self.check_process() {
-            return Some(Err(error));
-        }
-        self.signals
-            .iter()
-            .map(Signal::status)
-            .find(|status| !matches!(status, Some(Ok(()))))
-            .unwrap_or(Some(Ok(())))
+        let polled =
+            self.first_failure(|completion| completion.status().map_or(Poll::Pending, Poll::Ready));
+        if let Poll::Ready(outcome) = polled { Some(outcome) } else { None }
     }
 
     /// Blocks until there is an outcome.
@@ -67,13 +102,20 @@ impl DefinitionEvent {
         if self.has_succeeded() {
             return Ok(());
         }
-        self.check_may_block()?;
-        self.wait_regardless()
+        if let Err(refusal) = self.check_may_block() {
+            return self.status().unwrap_or(Err(refusal));
+        }
+        block_on(poll_fn(|cx| self.poll_outcome(WaitMode::Blocking, cx)))
     }
 
     /// Blocks until there is an outcome, or gives [`Error::TimedOut`] at the deadline.
     pub fn wait_deadline(&self, deadline: Instant) -> Result<()> {
-        block_on_until(self.clone(), Some(deadline)).unwrap_or(Err(Error::TimedOut))
+        let outcome = unregister_on_drop(poll_fn(|cx| self.poll_outcome(WaitMode::Async, cx)));
+        block_on_until(outcome, Some(deadline)).unwrap_or(Err(Error::TimedOut))
+    }
+
+    pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> Result<()> {
+        deadline.map_or_else(|| self.wait(), |deadline| self.wait_deadline(deadline))
     }
 
     /// Calls `callback` once with the outcome, on the device's callback thread and outside every lock.
@@ -83,15 +125,15 @@ impl DefinitionEvent {
 
     /// Whether the producers have reached their streams, so that a device can be made to wait for them.
     pub fn is_recorded(&self) -> bool {
-        self.check_process().is_ok()
-            && self.signals.iter().all(|signal| signal.order_into(&mut Frontier::default()))
+        let promised = |completion: &Completion| (!completion.is_recorded()).then_some(());
+        self.check_process().is_ok() && self.recorded.find(&self.completions, promised).is_none()
     }
 
     /// Resolves once the event [is recorded](Self::is_recorded). That says nothing of its outcome.
     pub fn recorded(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let gate = self.gate();
+        let dependencies = self.dependencies();
         async move {
-            gate?.recorded().await;
+            unregister_on_drop(dependencies?.recorded()).await;
             Ok(())
         }
     }
@@ -109,14 +151,14 @@ impl DefinitionEvent {
     /// Use a launch or an [`Export`](crate::Export) for the first, and ask this event for the second.
     #[doc(alias = "WaitForEventOnStream")]
     pub fn hold_back(&self, stream: &Stream) -> Result<()> {
-        self.gate()?.hold_back(stream)
+        self.dependencies()?.hold_back(stream, None)
     }
 
-    pub(crate) fn gate(&self) -> Result<Gate> {
+    pub(crate) fn dependencies(&self) -> Result<Dependencies> {
         self.check_process()?;
-        let mut gate = Gate::default();
-        self.signals.iter().for_each(|signal| gate.consume(signal));
-        Ok(gate)
+        let mut dependencies = Dependencies::default();
+        self.completions.iter().for_each(|completion| dependencies.reads(completion));
+        Ok(dependencies)
     }
 
     pub(super) fn then<T>(
@@ -131,14 +173,9 @@ impl DefinitionEvent {
         }
     }
 
-    /// Waits even on the callback thread, for those who must not return while the work runs.
-    pub(crate) fn wait_regardless(&self) -> Result<()> {
-        self.check_process()?;
-        let mut outcome = Ok(());
-        for signal in &self.signals {
-            outcome = outcome.and(block_on(poll_fn(|cx| signal.poll_outcome(Pace::Caller, cx))));
-        }
-        outcome
+    #[inline]
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.completions.iter().all(Completion::has_succeeded)
     }
 
     pub(crate) fn check_may_block(&self) -> Result<()> {
@@ -146,13 +183,23 @@ impl DefinitionEvent {
         check_may_block(&self.device, || self.needs_user())
     }
 
-    #[inline]
-    pub(crate) fn has_succeeded(&self) -> bool {
-        self.signals.iter().all(Signal::has_succeeded)
+    pub(crate) fn needs_user(&self) -> bool {
+        self.completions.iter().any(Completion::needs_user)
     }
 
-    pub(crate) fn needs_user(&self) -> bool {
-        self.signals.iter().any(Signal::needs_user)
+    fn poll_outcome(&self, mode: WaitMode, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.first_failure(|completion| completion.poll_outcome(mode, cx))
+    }
+
+    fn first_failure(
+        &self,
+        mut ask: impl FnMut(&Completion) -> Poll<Result<()>>,
+    ) -> Poll<Result<()>> {
+        self.check_process()?;
+        let unless_succeeded = |completion: &Completion| {
+            Some(ask(completion)).filter(|polled| !matches!(polled, Poll::Ready(Ok(()))))
+        };
+        self.succeeded.find(&self.completions, unless_succeeded).unwrap_or(Poll::Ready(Ok(())))
     }
 
     /// A forked child must not touch a lock that one of its parent's threads may hold.
@@ -161,21 +208,17 @@ impl DefinitionEvent {
     }
 }
 
-/// Refuses to block the callback thread on work that a later callback may have to release.
-pub(crate) fn check_may_block(device: &Device, needs_user: impl FnOnce() -> bool) -> Result<()> {
-    if device.callbacks().is_current() && needs_user() { Err(Error::WouldDeadlock) } else { Ok(()) }
-}
-
 impl Future for DefinitionEvent {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.check_process()?;
-        while let Some(signal) = self.signals.get(self.next) {
-            ready!(signal.poll_outcome(Pace::Task, cx))?;
-            self.next += 1;
+        if self.completions.is_empty() {
+            return Poll::Ready(self.check_process());
         }
-        Poll::Ready(Ok(()))
+        let mut waiter = std::mem::take(&mut self.waiter);
+        let polled = waiter.poll(cx, |cx| self.poll_outcome(WaitMode::Async, cx));
+        self.waiter = waiter;
+        polled
     }
 }
 

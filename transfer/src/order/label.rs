@@ -12,6 +12,8 @@ pub(crate) enum Work {
     PromisedBuffer,
     Export,
     Import,
+    /// Whatever last used memory that has gone to a new buffer.
+    EarlierUse,
     Refusal,
 }
 
@@ -38,6 +40,7 @@ impl fmt::Display for Label {
             Work::PromisedBuffer => "promised buffer",
             Work::Export => "export",
             Work::Import => "import",
+            Work::EarlierUse => "earlier use",
             Work::Refusal => "refusal",
         };
         write!(f, "{name} {}", self.id)

@@ -1,14 +1,22 @@
-//! What waits for what: signals between pieces of work, and the handles through which users watch them.
+//! What waits for what: completions of pieces of work, and the handles through which users watch them.
+//!
+//! This is the lowest layer. It knows nothing of buffers.
 
+mod cancel;
+mod completion;
+mod dependencies;
 mod event;
-mod gate;
 mod label;
-mod signal;
+mod promise;
 mod transfer;
+mod wait;
 
+pub(crate) use cancel::CancelToken;
+pub(crate) use completion::{Blame, Completion, Issued};
+pub(crate) use dependencies::Dependencies;
 pub use event::DefinitionEvent;
-pub(crate) use event::check_may_block;
-pub(crate) use gate::Gate;
 pub(crate) use label::{Label, Work};
-pub(crate) use signal::{Blame, Issued, Pace, Promise, Signal};
+pub(crate) use promise::Promise;
 pub use transfer::Transfer;
+pub(crate) use transfer::{Delivery, Value};
+pub(crate) use wait::{WaitMode, block_until, check_may_block, unregister_on_drop};

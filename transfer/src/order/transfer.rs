@@ -10,13 +10,15 @@ use bufferry_backend::Device;
 use bufferry_backend::runtime::Mutex;
 use smallvec::SmallVec;
 
-use super::DefinitionEvent;
+use super::{CancelToken, DefinitionEvent};
 use crate::{Error, Result};
 
 /// A transfer in flight, which gives a `T` when it is done. Wait for it, poll it, await it or give it a callback.
 ///
 /// It completes once, after the last copy that touches the caller's memory. The transfer owns what it needs, so
-/// dropping or forgetting this handle neither stops it nor waits for it.
+/// dropping or forgetting this handle does not wait for it. It goes on, unless nobody could see its result: a
+/// download into memory that the library allocates is [cancelled](Self::cancel) once this handle and all clones
+/// of its [event](Self::event) have been dropped.
 ///
 /// ```
 /// use bufferry::{Device, Literal, TransferManager};
@@ -31,33 +33,77 @@ use crate::{Error, Result};
 /// ```
 pub struct Transfer<T = ()> {
     done: DefinitionEvent,
+    /// `None` if it was over when the call returned.
+    job: Option<CancelToken>,
     value: Value<T>,
 }
 
-enum Value<T> {
+/// What a transfer gives.
+pub(crate) enum Value<T> {
     Here(Option<T>),
-    /// The task puts it there before it signals success.
-    Delivered(Arc<Mutex<Option<T>>>),
+    Delivered(Delivery<T>),
 }
 
-impl<T> Transfer<T> {
+/// Where a job leaves its transfer's value, before it gives an outcome.
+pub(crate) type Delivery<T> = Arc<Mutex<Option<T>>>;
+
+impl Transfer {
     /// A transfer that ran on the caller's thread.
     #[inline]
-    pub(crate) fn finished(device: &Device, value: T) -> Self {
-        Self::new(DefinitionEvent::new(device, SmallVec::new()), value)
+    pub(crate) fn finished(device: &Device) -> Self {
+        Self::new(DefinitionEvent::new(device, SmallVec::new()), None)
     }
 
     #[inline]
-    pub(crate) fn new(done: DefinitionEvent, value: T) -> Self {
-        Self { done, value: Value::Here(Some(value)) }
+    pub(crate) fn new(done: DefinitionEvent, job: Option<CancelToken>) -> Self {
+        Self { done, job, value: Value::Here(Some(())) }
     }
 
-    pub(crate) fn delivered(done: DefinitionEvent, slot: Arc<Mutex<Option<T>>>) -> Self {
-        Self { done, value: Value::Delivered(slot) }
+    #[inline]
+    pub(crate) fn with<T>(self, value: Value<T>) -> Transfer<T> {
+        Transfer { done: self.done, job: self.job, value }
     }
 
     pub(crate) fn refused(device: &Device, error: Error) -> Self {
-        Self { done: DefinitionEvent::failed(device, error), value: Value::Here(None) }
+        Self::new(DefinitionEvent::failed(device, error), None)
+    }
+}
+
+impl<T> Transfer<T> {
+    pub(crate) fn job(&self) -> Option<&CancelToken> {
+        self.job.as_ref()
+    }
+
+    pub(crate) fn cancelled_on_drop(mut self) -> Self {
+        self.job.iter().for_each(|job| self.done.cancel_on_drop(job.clone()));
+        self
+    }
+
+    /// Asks the transfer to stop, and returns at once. It ends with [`Error::Cancelled`], unless all its copies
+    /// had been issued: those cannot be called back.
+    ///
+    /// One that is still waiting drops its work and its memory, and a large one stops between two chunks. A
+    /// destination buffer that it had not begun to write keeps its old value. Otherwise the leaves that it did not
+    /// finish fail with the same error.
+    ///
+    /// ```
+    /// use bufferry::{Device, Error, TransferManager};
+    ///
+    /// let manager = TransferManager::new(Device::open_default()?);
+    /// let (buffer, _producer) = manager.promise(&"u8[]".parse()?)?;
+    /// let download = manager.from_device_async(&buffer);
+    /// download.cancel();
+    /// assert!(matches!(download.wait(), Err(Error::Cancelled)));
+    /// # Ok::<(), bufferry::Error>(())
+    /// ```
+    pub fn cancel(&self) {
+        self.job.iter().for_each(CancelToken::cancel);
+    }
+
+    /// Gives back the destination that a download was handed, even if it failed, was refused or was cancelled.
+    /// It is `None` until the transfer has an outcome.
+    pub fn take_back(&mut self) -> Option<T> {
+        self.status().and_then(|_| self.take().ok())
     }
 
     /// An event that has this transfer's outcome, and can be cloned.
@@ -78,7 +124,7 @@ impl<T> Transfer<T> {
     }
 
     /// Blocks until the transfer is done, or gives [`Error::TimedOut`] at the deadline.
-    /// After success, [`wait`](Self::wait) gives the value at once.
+    /// The transfer goes on. After success, [`wait`](Self::wait) gives the value at once.
     pub fn wait_deadline(&self, deadline: Instant) -> Result<()> {
         self.done.wait_deadline(deadline)
     }

@@ -5,34 +5,34 @@ use bufferry_literal::relayout::PlanCache;
 use bufferry_shape::{ArrayShape, Shape};
 
 use super::leaf::{HostLeaf, LeafPlanner, Sizes, bounds};
-use super::{LeafCopy, Plan};
-use crate::buffer::Place;
+use super::{Plan, Segment};
+use crate::buffer::LeafMemory;
 use crate::{DynamicForm, Result};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct DynamicLeaves(Vec<DynamicLeaf>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct DynamicLeaf {
     leaf: usize,
     host: HostLeaf,
     host_array: ArrayShape,
     array: ArrayShape,
-    /// Without its memory, which the transfer holds.
-    place: Place,
+    /// Without its block, which the job holds.
+    memory: LeafMemory,
     /// The bounds, until the device's sizes arrive.
     sizes: Sizes,
 }
 
 impl DynamicLeaf {
     pub fn new(planner: &LeafPlanner<'_>, host: HostLeaf) -> Self {
-        let address = planner.place.address.offset(planner.offset);
+        let address = planner.memory.address.offset(planner.offset);
         Self {
             leaf: planner.leaf,
             host,
             host_array: planner.host_array.clone(),
             array: planner.array.clone(),
-            place: Place { memory: None, address, ..*planner.place },
+            memory: LeafMemory { address, ..planner.memory.unowned() },
             sizes: bounds(planner.array),
         }
     }
@@ -43,42 +43,41 @@ impl DynamicLeaves {
         self.0.push(leaf);
     }
 
+    pub(super) fn bind_host(&mut self, leaf: usize, host: HostLeaf) {
+        if let Ok(position) = self.0.binary_search_by_key(&leaf, |dynamic| dynamic.leaf) {
+            self.0[position].host = host;
+        }
+    }
+
     /// The most that the leaves may come to.
     pub fn bound_bytes(&self) -> usize {
         self.0.iter().map(|leaf| leaf.array.device_byte_size()).sum()
     }
 
-    /// Copies that bring the sizes here. They point into `self`, which must not be touched while they run.
+    /// Segments that bring the sizes here. They point into `self`, which must not be touched while they run.
     pub fn plan_sizes(&mut self) -> Plan {
-        let copies = self.0.iter_mut().map(|DynamicLeaf { leaf, array, place, sizes, .. }| {
-            let start = array.payload_byte_size();
-            let host = Address::of_host(sizes.as_mut_ptr().cast());
-            LeafCopy::plain(*leaf, host, place, start, array.device_byte_size() - start)
-        });
-        copies.collect()
+        let segments =
+            self.0.iter_mut().map(|DynamicLeaf { leaf, array, memory, sizes, .. }| {
+                let start = array.payload_byte_size();
+                let host = Address::of_host(sizes.as_mut_ptr().cast());
+                Segment::plain(*leaf, host, memory, start, array.device_byte_size() - start)
+            });
+        segments.collect()
     }
 
-    /// Checks the sizes that have come, and adds copies of just the bytes that hold valid elements.
+    /// Checks the sizes that have come, and adds segments of just the bytes that hold valid elements.
     pub fn plan_elements(&self, cache: &PlanCache, tree: &Shape, plan: &mut Plan) -> Result<()> {
-        for DynamicLeaf { leaf, host, host_array, array, place, sizes } in &self.0 {
-            let planner = LeafPlanner {
-                cache,
-                tree,
-                leaf: *leaf,
-                host_array,
-                array,
-                place,
-                offset: 0,
-                same_block: false,
-            };
+        for DynamicLeaf { leaf, host, host_array, array, memory, sizes } in &self.0 {
+            let planner =
+                LeafPlanner { cache, tree, leaf: *leaf, host_array, array, memory, offset: 0 };
             let dimensions = planner.check_sizes(sizes)?;
-            let mut copy = planner.dynamic_payload(host, &dimensions)?;
-            if place.form == DynamicForm::Bounded {
-                copy.len = planner
+            let mut segment = planner.dynamic_payload(host, &dimensions)?;
+            if memory.form == DynamicForm::Bounded {
+                segment.len = planner
                     .relayout(host_array, host.strides(), array)?
                     .device_len_within(&dimensions);
             }
-            plan.push(copy);
+            plan.push(segment);
         }
         Ok(())
     }

@@ -9,22 +9,22 @@ use bufferry_shape::{ArrayShape, Shape, ShapeIndex};
 use smallvec::SmallVec;
 
 use super::dynamic::DynamicLeaf;
-use super::{Conversion, Direction, LeafCopy, Plan};
-use crate::buffer::Place;
+use super::{Conversion, Direction, Padding, Plan, Segment};
+use crate::buffer::LeafMemory;
 use crate::error::leaf_index;
 use crate::{DynamicForm, Error, Result};
 
 pub(super) type Sizes = SmallVec<[i32; 4]>;
 
 /// A literal's leaf, without its borrow.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct HostLeaf {
     pub start: Address,
     pub len: usize,
     pub extras: Option<Box<Extras>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Extras {
     strides: Option<Strides>,
     /// A source's dynamic sizes.
@@ -56,6 +56,13 @@ impl HostLeaf {
         Self { start: Address::of_host(bytes.as_mut_ptr()), len: bytes.len(), extras }
     }
 
+    /// A leaf in its own layout, with no address yet.
+    #[inline]
+    pub fn dense(leaf: &Shape) -> Self {
+        let len = leaf.as_array().map_or(0, ArrayShape::host_byte_size);
+        Self { start: Address::default(), len, extras: None }
+    }
+
     pub fn strides(&self) -> Option<&Strides> {
         self.extras.as_ref()?.strides.as_ref()
     }
@@ -67,52 +74,57 @@ pub(super) struct LeafPlanner<'a> {
     pub leaf: usize,
     pub host_array: &'a ArrayShape,
     pub array: &'a ArrayShape,
-    pub place: &'a Place,
+    pub memory: &'a LeafMemory,
     pub offset: usize,
-    pub same_block: bool,
 }
 
 impl LeafPlanner<'_> {
-    pub fn plan(&self, direction: Direction, host: HostLeaf, plan: &mut Plan) -> Result<()> {
+    pub fn plan(
+        &self,
+        direction: Direction,
+        host: HostLeaf,
+        plan: &mut Plan,
+        padding: &mut Padding,
+    ) -> Result<()> {
+        let mut push = |segment| padding.push(plan, segment, self.memory);
         if self.host_array.is_static() && self.array.is_static() {
-            plan.push(self.payload(&host, self.host_array, host.strides(), self.array)?);
-        } else if direction == Direction::FromDevice {
-            plan.dynamic.get_or_insert_default().push(DynamicLeaf::new(self, host));
+            push(self.payload(&host, self.host_array, host.strides(), self.array)?);
+        } else if direction == Direction::ToDevice {
+            self.upload_dynamic(&host, push)?;
         } else {
-            self.upload_dynamic(&host, plan)?;
+            plan.dynamic.get_or_insert_default().push(DynamicLeaf::new(self, host));
         }
         Ok(())
     }
 
-    fn upload_dynamic(&self, host: &HostLeaf, plan: &mut Plan) -> Result<()> {
+    fn upload_dynamic(&self, host: &HostLeaf, mut push: impl FnMut(Segment)) -> Result<()> {
         let given = host.extras.as_ref().and_then(|extras| extras.sizes.clone());
         let sizes = given.unwrap_or_else(|| bounds(self.array));
         let dimensions = self.check_sizes(&sizes)?;
         let payload = self.dynamic_payload(host, &dimensions)?;
         let (written, payload_len) = (payload.len, self.array.payload_byte_size());
-        plan.push(payload);
+        push(payload);
         let sizes = sizes.iter().flat_map(|size| size.to_le_bytes()).collect();
         let rest = [
             (written..payload_len, Conversion::Zeros),
             (payload_len..self.array.device_byte_size(), Conversion::Constant(sizes)),
         ];
         for (range, conversion) in rest {
-            let copy = LeafCopy::plain(
+            let segment = Segment::plain(
                 self.leaf,
                 Address::default(),
-                self.place,
+                self.memory,
                 range.start,
                 range.len(),
             );
-            let same_block = self.same_block || range.start > 0;
-            plan.push(LeafCopy { conversion: Some(Box::new(conversion)), same_block, ..copy });
+            push(Segment { conversion: Some(Box::new(conversion)), ..segment });
         }
         Ok(())
     }
 
-    /// The copy of a dynamic leaf's elements: of the whole bound, unless the device keeps them compact.
-    pub fn dynamic_payload(&self, host: &HostLeaf, dimensions: &[usize]) -> Result<LeafCopy> {
-        if self.place.form == DynamicForm::Bounded || self.array.is_static() {
+    /// The segment of a dynamic leaf's elements: of the whole bound, unless the device keeps them compact.
+    pub fn dynamic_payload(&self, host: &HostLeaf, dimensions: &[usize]) -> Result<Segment> {
+        if self.memory.form == DynamicForm::Bounded || self.array.is_static() {
             return self.payload(host, self.host_array, host.strides(), self.array);
         }
         let strides = host.strides().cloned().unwrap_or_else(|| Strides::dense(self.host_array));
@@ -133,22 +145,21 @@ impl LeafPlanner<'_> {
         host_array: &ArrayShape,
         strides: Option<&Strides>,
         array: &ArrayShape,
-    ) -> Result<LeafCopy> {
-        let copy = LeafCopy::plain(
+    ) -> Result<Segment> {
+        let segment = Segment::plain(
             self.leaf,
             host.start,
-            self.place,
+            self.memory,
             self.offset,
             array.payload_byte_size(),
         );
-        let copy = LeafCopy { same_block: self.same_block, ..copy };
         if strides.is_none() && host_array.layout() == array.layout() {
-            return Ok(copy);
+            return Ok(segment);
         }
         let plan = self.relayout(host_array, strides, array)?;
         let conversion =
             (!plan.is_copy()).then(|| Box::new(Conversion::Relayout { plan, host_len: host.len }));
-        Ok(LeafCopy { conversion, ..copy })
+        Ok(Segment { conversion, ..segment })
     }
 
     pub fn relayout(

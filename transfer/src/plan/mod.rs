@@ -1,7 +1,9 @@
-//! Walks a literal and a buffer once, checks everything, and gives a flat list of copies.
+//! Walks the two sides of a transfer once, checks everything, and gives a flat list of segments, and then batches.
 //!
-//! Planning changes nothing, so whatever it refuses leaves both sides as they were.
+//! Planning changes nothing, so whatever it refuses leaves both sides as they were. It knows no streams or threads.
 
+mod batch;
+mod copy;
 mod dynamic;
 mod leaf;
 
@@ -13,11 +15,13 @@ use bufferry_literal::{Leaf, LeafMut};
 use bufferry_shape::{Shape, ShapeError};
 use smallvec::SmallVec;
 
-pub(crate) use self::dynamic::DynamicLeaves;
+pub(crate) use self::batch::{Batch, Batcher, Run, chunk_end};
+pub(crate) use self::copy::{CopyPlan, Reshaped, check_copyable};
+use self::dynamic::DynamicLeaves;
 pub(crate) use self::leaf::check_sizes;
 use self::leaf::{HostLeaf, LeafPlanner};
-use crate::buffer::Place;
-use crate::{BufferView, Error, Result};
+use crate::buffer::{BufferSide, LeafMemory, storage_for};
+use crate::{Error, Operation, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -25,9 +29,19 @@ pub(crate) enum Direction {
     FromDevice,
 }
 
+impl Direction {
+    #[inline]
+    pub fn operation(self) -> Operation {
+        match self {
+            Self::ToDevice => Operation::ToDevice,
+            Self::FromDevice => Operation::FromDevice,
+        }
+    }
+}
+
 /// One run of a buffer's bytes, and where they come from or go to on the host.
 #[derive(Clone, Debug)]
-pub(crate) struct LeafCopy {
+pub(crate) struct Segment {
     pub host: Address,
     pub device: Address,
     /// The length on the device.
@@ -37,9 +51,12 @@ pub(crate) struct LeafCopy {
     /// The position among the leaves of the whole buffer.
     pub leaf: u32,
     pub kind: MemoryKind,
-    /// The previous copy is in the same allocation.
-    pub same_block: bool,
+    /// Nothing but padding lies between the previous segment and this, so the two may travel as one.
+    pub follows_padding: bool,
 }
+
+// A tree may have a million, and the planner's speed is that of writing them.
+const _: () = assert!(size_of::<Segment>() <= 40);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Conversion {
@@ -53,20 +70,18 @@ pub(crate) enum Conversion {
     Constant(Box<[u8]>),
 }
 
-impl LeafCopy {
+impl Segment {
     #[inline]
-    pub fn plain(leaf: usize, host: Address, place: &Place, offset: usize, len: usize) -> Self {
-        let device = place.address.offset(offset);
+    pub fn plain(
+        leaf: usize,
+        host: Address,
+        memory: &LeafMemory,
+        offset: usize,
+        len: usize,
+    ) -> Self {
         // A shape has fewer nodes than a `u32` can count.
-        Self {
-            host,
-            device,
-            len,
-            conversion: None,
-            leaf: leaf as u32,
-            kind: place.kind,
-            same_block: false,
-        }
+        let (device, leaf, kind) = (memory.address.offset(offset), leaf as u32, memory.kind);
+        Self { host, device, len, conversion: None, leaf, kind, follows_padding: false }
     }
 
     /// Whether only the CPU can reach the leaf, because it lives in host memory.
@@ -76,16 +91,52 @@ impl LeafCopy {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Plan {
     /// In the order of their leaves. None is empty.
-    pub copies: SmallVec<[LeafCopy; 1]>,
+    pub segments: SmallVec<[Segment; 1]>,
     pub bytes: usize,
     pub has_host_leaves: bool,
     pub has_device_leaves: bool,
     pub converts: bool,
-    /// A download's leaves whose copies depend on sizes that are still on the device.
+    /// A download's leaves whose segments depend on sizes that are still on the device.
     pub dynamic: Option<Box<DynamicLeaves>>,
+}
+
+/// Finds the padding between the segments of one buffer, which are given to it in order.
+struct Padding {
+    alignment: usize,
+    /// The address of the last segment's block, and that segment's end.
+    last: Option<(Address, Address)>,
+}
+
+impl Padding {
+    #[inline]
+    fn new(side: &BufferSide<'_>) -> Self {
+        Self { alignment: side.alignment, last: None }
+    }
+
+    /// The padding between the last segment and this one, if nothing else lies there.
+    ///
+    /// Leaves start on multiples of the alignment, so a shorter gap within one block holds no other leaf.
+    #[inline]
+    fn before(&mut self, segment: &Segment, memory: &LeafMemory) -> Option<usize> {
+        let block = Address::of_host(Arc::as_ptr(memory.block.as_ref()?).cast());
+        let (last_block, end) = self.last.replace((block, segment.device.offset(segment.len)))?;
+        let gap = segment.device.0.wrapping_sub(end.0) as usize;
+        (last_block == block && gap < self.alignment).then_some(gap)
+    }
+
+    /// Adds a segment of `memory` to a plan.
+    #[inline]
+    fn push(&mut self, plan: &mut Plan, segment: Segment, memory: &LeafMemory) {
+        if segment.len > 0 {
+            plan.push(Segment {
+                follows_padding: self.before(&segment, memory).is_some(),
+                ..segment
+            });
+        }
+    }
 }
 
 impl Plan {
@@ -94,10 +145,9 @@ impl Plan {
         cache: &PlanCache,
         shape: &Shape,
         leaves: &[Leaf<'_>],
-        view: &BufferView<'_>,
+        to: &BufferSide<'_>,
     ) -> Result<Self> {
-        let leaves = leaves.iter().map(HostLeaf::source);
-        Self::new(Direction::ToDevice, cache, shape, leaves, view)
+        Self::new(Direction::ToDevice, cache, shape, leaves.iter().map(HostLeaf::source), to)
     }
 
     #[inline]
@@ -105,9 +155,21 @@ impl Plan {
         cache: &PlanCache,
         shape: &Shape,
         leaves: impl Iterator<Item = LeafMut<'a>>,
-        view: &BufferView<'_>,
+        from: &BufferSide<'_>,
     ) -> Result<Self> {
-        Self::new(Direction::FromDevice, cache, shape, leaves.map(HostLeaf::destination), view)
+        Self::new(Direction::FromDevice, cache, shape, leaves.map(HostLeaf::destination), from)
+    }
+
+    /// A plan for dense host memory of `shape` that is not there yet. [`bind_host`](Self::bind_host) or
+    /// [`bind`](Self::bind) completes it.
+    #[inline]
+    pub fn template(
+        direction: Direction,
+        cache: &PlanCache,
+        shape: &Shape,
+        side: &BufferSide<'_>,
+    ) -> Result<Self> {
+        Self::new(direction, cache, shape, shape.leaves().iter().map(HostLeaf::dense), side)
     }
 
     #[inline]
@@ -116,75 +178,119 @@ impl Plan {
         cache: &PlanCache,
         host_shape: &Shape,
         host_leaves: impl Iterator<Item = HostLeaf>,
-        view: &BufferView<'_>,
+        side: &BufferSide<'_>,
     ) -> Result<Self> {
-        let (shape, places, offset) = (view.shape(), view.places(), view.offset());
+        let BufferSide { shape, tree, first_leaf, offset, .. } = *side;
         let same_bytes = host_shape.ptr_eq(shape) && shape.is_plain();
         if !same_bytes {
-            check_transferable(view)?;
+            check_transferable(side)?;
             match direction {
-                Direction::ToDevice => check_compatible(host_shape, shape, view)?,
-                Direction::FromDevice => check_compatible(shape, host_shape, view)?,
+                Direction::ToDevice => check_compatible(host_shape, shape, side)?,
+                Direction::FromDevice => check_compatible(shape, host_shape, side)?,
             }
         }
 
-        let mut plan = Self { copies: SmallVec::with_capacity(places.len()), ..Self::default() };
-        let first = view.leaves().start;
-        let mut previous: Option<&Place> = None;
-        for (position, (host, place)) in host_leaves.zip(places).enumerate() {
-            let same_block = previous.is_some_and(|previous| previous.shares_memory_with(place));
-            let planned = plan.copies.len();
+        let mut plan =
+            Self { segments: SmallVec::with_capacity(side.memory.len()), ..Self::default() };
+        let mut padding = Padding::new(side);
+        for (position, (host, memory)) in host_leaves.zip(side.memory).enumerate() {
+            let leaf = first_leaf + position;
             if same_bytes && host.extras.is_none() {
-                let copy = LeafCopy::plain(first + position, host.start, place, offset, host.len);
-                plan.push(LeafCopy { same_block, ..copy });
+                padding.push(
+                    &mut plan,
+                    Segment::plain(leaf, host.start, memory, offset, host.len),
+                    memory,
+                );
             } else if let Some((host_array, array)) =
                 host_shape.leaves()[position].as_array().zip(shape.leaves()[position].as_array())
             {
-                let (tree, leaf) = (view.tree(), first + position);
-                LeafPlanner { cache, tree, leaf, host_array, array, place, offset, same_block }
-                    .plan(direction, host, &mut plan)?;
-            }
-            if plan.copies.len() > planned {
-                previous = Some(place);
+                LeafPlanner { cache, tree, leaf, host_array, array, memory, offset }.plan(
+                    direction,
+                    host,
+                    &mut plan,
+                    &mut padding,
+                )?;
             }
         }
         Ok(plan)
     }
 
+    /// Gives a download's template its destination, whose first leaf is for the buffer's `first_leaf`.
     #[inline]
-    pub fn push(&mut self, copy: LeafCopy) {
-        if copy.len == 0 {
+    pub fn bind_host<'a>(&mut self, first_leaf: usize, leaves: impl Iterator<Item = LeafMut<'a>>) {
+        let mut segments = self.segments.iter_mut().peekable();
+        for (leaf, host) in (first_leaf..).zip(leaves.map(HostLeaf::destination)) {
+            if let Some(segment) = segments.next_if(|segment| segment.leaf as usize == leaf) {
+                segment.host = host.start;
+            } else if let Some(dynamic) = &mut self.dynamic {
+                dynamic.bind_host(leaf, host);
+            }
+        }
+    }
+
+    /// Points the template of a static shape at a buffer of that shape, and at the `host` address of each leaf.
+    #[inline]
+    pub fn bind(
+        &mut self,
+        side: &BufferSide<'_>,
+        mut host: impl FnMut(usize) -> Result<Address>,
+    ) -> Result<()> {
+        let (mut segments, mut padding) = (self.segments.iter_mut(), Padding::new(side));
+        (self.has_host_leaves, self.has_device_leaves) = (false, false);
+        for (position, memory) in side.memory.iter().enumerate() {
+            let start = host(position)?;
+            let has_bytes = storage_for(&side.shape.leaves()[position]).is_some();
+            let Some(segment) = has_bytes.then(|| segments.next()).flatten() else { continue };
+            let bound =
+                Segment::plain(side.first_leaf + position, start, memory, side.offset, segment.len);
+            let follows_padding = padding.before(&bound, memory).is_some();
+            *segment = Segment { conversion: segment.conversion.take(), follows_padding, ..bound };
+            self.has_host_leaves |= segment.is_host_leaf();
+            self.has_device_leaves |= !segment.is_host_leaf();
+        }
+        Ok(())
+    }
+
+    /// The most that it may move, whatever the dynamic sizes turn out to be.
+    #[inline]
+    pub fn max_bytes(&self) -> usize {
+        self.bytes + self.dynamic.as_ref().map_or(0, |dynamic| dynamic.bound_bytes())
+    }
+
+    #[inline]
+    fn push(&mut self, segment: Segment) {
+        if segment.len == 0 {
             return;
         }
-        self.bytes += copy.len;
-        self.has_host_leaves |= copy.is_host_leaf();
-        self.has_device_leaves |= !copy.is_host_leaf();
-        self.converts |= copy.conversion.is_some();
-        self.copies.push(copy);
+        self.bytes += segment.len;
+        self.has_host_leaves |= segment.is_host_leaf();
+        self.has_device_leaves |= !segment.is_host_leaf();
+        self.converts |= segment.conversion.is_some();
+        self.segments.push(segment);
     }
 }
 
-impl FromIterator<LeafCopy> for Plan {
-    fn from_iter<I: IntoIterator<Item = LeafCopy>>(copies: I) -> Self {
+impl FromIterator<Segment> for Plan {
+    fn from_iter<I: IntoIterator<Item = Segment>>(segments: I) -> Self {
         let mut plan = Self::default();
-        copies.into_iter().for_each(|copy| plan.push(copy));
+        segments.into_iter().for_each(|segment| plan.push(segment));
         plan
     }
 }
 
-pub(crate) fn check_transferable(view: &BufferView<'_>) -> Result<()> {
-    view.shape().check_transferable().map_err(|error| match error {
+pub(crate) fn check_transferable(side: &BufferSide<'_>) -> Result<()> {
+    side.shape.check_transferable().map_err(|error| match error {
         ShapeError::Untransferable { index, shape, reason } => {
-            ShapeError::Untransferable { index: view.index().join(&index), shape, reason }.into()
+            ShapeError::Untransferable { index: side.index.join(&index), shape, reason }.into()
         }
         error => error.into(),
     })
 }
 
-/// Names a difference by its index in `view`'s buffer.
-pub(crate) fn check_compatible(from: &Shape, to: &Shape, view: &BufferView<'_>) -> Result<()> {
+/// Names a difference by its index in `side`'s buffer.
+fn check_compatible(from: &Shape, to: &Shape, side: &BufferSide<'_>) -> Result<()> {
     from.check_compatible(to).map_err(|mismatch| Error::Mismatch {
-        index: view.index().join(&mismatch.index),
+        index: side.index.join(&mismatch.index),
         from: mismatch.left,
         to: mismatch.right,
     })

@@ -1,0 +1,174 @@
+//! What a download writes, and for how long it may.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use bufferry_backend::Released;
+use bufferry_literal::{LiteralMut, OwnedLiteral};
+
+use super::TransferManager;
+use crate::Result;
+use crate::buffer::BufferView;
+use crate::engine::{Call, HostHold, Request};
+use crate::order::{Delivery, Transfer, Value};
+use crate::plan::Plan;
+
+/// The host memory of a [download](TransferManager::download), which gives a `T`. It mirrors
+/// [`Source`](crate::Source).
+///
+/// | From | The memory is the caller's again when | Pinned memory | `T` |
+/// |---|---|---|---|
+/// | `LiteralMut`, `&mut OwnedLiteral` | the call returns | is staged | `()` |
+/// | either, given to a [`Scope`](crate::Scope) | the scope ends | is staged | `()` |
+/// | `OwnedLiteral` | the transfer gives it back | goes by direct DMA | `OwnedLiteral` |
+/// | [`Destination::allocated`] | the transfer gives it | | `OwnedLiteral` |
+/// | [`Destination::raw`] | the release callback runs | goes by direct DMA | `()` |
+///
+/// The first form waits for the data. The others never block.
+///
+/// ```
+/// use bufferry::{Destination, Device, Literal, LiteralMut, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let buffer = manager.to_device(Literal::array(&[1u8, 2], [2])?)?;
+///
+/// let mut values = [0u8; 2];
+/// manager.download(&buffer, LiteralMut::array(&mut values, [2])?).wait()?;
+/// let literal = manager.download(&buffer, Destination::allocated()).wait()?;
+/// assert_eq!(literal.to_vec::<u8>(&[])?, values);
+/// # Ok::<(), bufferry::Error>(())
+/// ```
+pub struct Destination<'a, T = ()> {
+    memory: Memory<'a>,
+    value: Value<T>,
+}
+
+enum Memory<'a> {
+    /// With no hold, it is borrowed for the call.
+    Given(LiteralMut<'a>, Option<HostHold>),
+    Owned(OwnedLiteral, Delivery<OwnedLiteral>),
+    Allocated(Delivery<OwnedLiteral>),
+}
+
+impl<'a> Destination<'a> {
+    /// A literal whose memory the caller keeps until `release` says that it may stop.
+    ///
+    /// `release` runs exactly once, also on failure: on the callback thread, or on the caller's if the destination
+    /// is refused or dropped unused.
+    ///
+    /// # Safety
+    /// Nothing else uses the literal's memory until the transfer has succeeded or `release` is told
+    /// [`Released::Unused`].
+    pub unsafe fn raw(
+        literal: LiteralMut<'a>,
+        release: impl FnOnce(Released) + Send + 'static,
+    ) -> Self {
+        Self {
+            memory: Memory::Given(literal, Some(HostHold::calling(release))),
+            value: Value::Here(Some(())),
+        }
+    }
+}
+
+impl Destination<'_, OwnedLiteral> {
+    /// A new literal in the device's dimension order. It takes no memory while the download waits for a promise.
+    pub fn allocated() -> Self {
+        let delivery = Delivery::default();
+        Self { memory: Memory::Allocated(Arc::clone(&delivery)), value: Value::Delivered(delivery) }
+    }
+}
+
+impl<'a> From<LiteralMut<'a>> for Destination<'a> {
+    fn from(literal: LiteralMut<'a>) -> Self {
+        Self { memory: Memory::Given(literal, None), value: Value::Here(Some(())) }
+    }
+}
+
+impl<'a> From<&'a mut OwnedLiteral> for Destination<'a> {
+    fn from(literal: &'a mut OwnedLiteral) -> Self {
+        literal.as_literal_mut().into()
+    }
+}
+
+impl From<OwnedLiteral> for Destination<'_, OwnedLiteral> {
+    fn from(literal: OwnedLiteral) -> Self {
+        let delivery = Delivery::default();
+        Self {
+            memory: Memory::Owned(literal, Arc::clone(&delivery)),
+            value: Value::Delivered(delivery),
+        }
+    }
+}
+
+impl<T> Destination<'_, T> {
+    /// Lets borrowed memory be written after its download's call has returned.
+    ///
+    /// # Safety
+    /// The borrow lasts until `loan` has been dropped.
+    pub(super) unsafe fn lent_until(mut self, loan: impl Send + 'static) -> Self {
+        if let Memory::Given(_, hold @ None) = &mut self.memory {
+            *hold = Some(HostHold::lent(loan));
+        }
+        self
+    }
+
+    /// Starts the download, unless `allowed` says no. After a refusal, the value has what the caller handed over.
+    pub(super) fn start(
+        self,
+        manager: &TransferManager,
+        from: &BufferView<'_>,
+        call: Call<'_>,
+        allowed: Result<()>,
+    ) -> Result<Transfer<T>, (crate::Error, Value<T>)> {
+        let engine = &manager.engine;
+        let started = match self.memory {
+            Memory::Given(mut literal, hold) => allowed.and_then(|()| {
+                let plan = manager.plan_download(from, &mut literal)?;
+                // SAFETY: the literal is borrowed for this call, or else whoever gave the hold vouches for it.
+                engine.start(unsafe { Request::download(from, Cow::Owned(plan), hold) }, call)
+            }),
+            Memory::Owned(mut literal, delivery) => {
+                let plan = allowed
+                    .and_then(|()| manager.plan_download(from, &mut literal.as_literal_mut()));
+                let hold = Some(HostHold::delivering(literal, delivery, true));
+                // SAFETY: the hold has the literal, whose leaves did not move with it.
+                plan.and_then(|plan| {
+                    engine.start(unsafe { Request::download(from, Cow::Owned(plan), hold) }, call)
+                })
+            }
+            Memory::Allocated(delivery) => allowed
+                .and_then(|()| engine.check_for(from))
+                .and_then(|()| engine.start(Request::readback(engine, from, delivery)?, call))
+                .map(Transfer::cancelled_on_drop),
+        };
+        match started {
+            Ok(transfer) => Ok(transfer.with(self.value)),
+            Err(error) => Err((error, self.value)),
+        }
+    }
+}
+
+impl TransferManager {
+    #[inline]
+    pub(super) fn plan_download(
+        &self,
+        from: &BufferView<'_>,
+        to: &mut LiteralMut<'_>,
+    ) -> Result<Plan> {
+        self.engine.check_for(from)?;
+        let (shape, leaves) = to.shape_and_leaves_mut();
+        Plan::download(&self.engine.plans, shape, leaves, &from.side())
+    }
+}
+
+impl<T> fmt::Debug for Destination<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shape = match &self.memory {
+            Memory::Given(literal, _) => Some(literal.shape()),
+            Memory::Owned(literal, _) => Some(literal.shape()),
+            Memory::Allocated(_) => None,
+        };
+        f.debug_struct("Destination").field("shape", &shape).finish_non_exhaustive()
+    }
+}

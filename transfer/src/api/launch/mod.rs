@@ -1,0 +1,319 @@
+//! The bracket around a kernel: its stream waits for the inputs, and one event then defines the outputs.
+//!
+//! A launch holds no lock. Until it ends, its reads and outputs are promises, behind which other work parks.
+
+mod host;
+mod operand;
+
+use std::fmt;
+use std::sync::atomic::Ordering;
+
+use bufferry_backend::runtime::contain_panic;
+use bufferry_backend::{Address, Event, Frontier, Stream, SubmitError, nvtx};
+use bufferry_literal::Literal;
+use bufferry_shape::{PrimitiveType, Shape};
+use tracing::Span;
+
+pub use self::operand::Operand;
+use super::TransferManager;
+use crate::buffer::{Blocks, BufferView, BufferViewMut, ShapedBuffer, end_unrecorded};
+use crate::engine::check_stream;
+use crate::error::Cause;
+use crate::order::{Blame, DefinitionEvent, Dependencies, Issued, Label, Promise, Work};
+use crate::{Error, Result};
+
+/// Work that a runtime is about to put on its own stream.
+///
+/// Name the operands, enqueue the kernel on [`Stream::raw`], and [`commit`](Self::commit). Dropping the launch
+/// instead fails its outputs and donated inputs.
+///
+/// ```
+/// use bufferry::{Device, Literal, Priority, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open(bufferry::Platform::Host, 0)?);
+/// let stream = manager.device().create_stream(Priority::Default)?;
+/// let x = manager.to_device(Literal::array(&[1u8, 2, 3], [3])?)?;
+///
+/// let mut launch = manager.launch(&stream)?;
+/// launch.read(&x)?;
+/// launch.output(x.shape())?;
+/// let outputs = launch.run(|inputs, outputs| {
+///     outputs[0].iter_mut().zip(inputs[0]).for_each(|(y, x)| *y = 2 * x);
+/// })?;
+/// assert_eq!(manager.from_device(&outputs[0])?.to_vec::<u8>(&[])?, [2, 4, 6]);
+/// # Ok::<(), bufferry::Error>(())
+/// ```
+#[must_use = "dropping a launch fails its outputs"]
+pub struct Launch {
+    manager: TransferManager,
+    stream: Stream,
+    /// `None` once the launch has ended.
+    promise: Option<Promise>,
+    event: DefinitionEvent,
+    /// What the stream has been made to wait for.
+    dependencies: Dependencies,
+    memory: Blocks,
+    inputs: Vec<Operand>,
+    outputs: Vec<Output>,
+    watchers: Option<Watchers>,
+}
+
+/// The launch's span and NVTX range, which end when this is dropped.
+struct Watchers(Span, #[expect(dead_code, reason = "held for its drop")] nvtx::Range);
+
+impl Drop for Watchers {
+    fn drop(&mut self) {
+        // A subscriber must not cut short the end of a launch.
+        let span = std::mem::replace(&mut self.0, Span::none());
+        contain_panic(|| drop(span));
+    }
+}
+
+struct Output {
+    operand: Operand,
+    /// `None` once it has been taken. Until then a donated one keeps its old definition.
+    buffer: Option<ShapedBuffer>,
+    is_donated: bool,
+}
+
+impl TransferManager {
+    /// Begins a launch on one of this device's streams, which must not be capturing a graph.
+    pub fn launch(&self, stream: &Stream) -> Result<Launch> {
+        self.engine.check()?;
+        check_stream(self.device(), stream)?;
+        stream.wait_for(&Frontier::default())?;
+        self.engine.counters.launches.fetch_add(1, Ordering::Relaxed);
+        let span = tracing::debug_span!("launch", device = %self.device(), stream = %stream.id());
+        let range = nvtx::range(|| format!("launch on {stream:?}"));
+        let promise = Promise::by_user(Label::new(Work::Launch));
+        Ok(Launch {
+            manager: self.clone(),
+            stream: stream.clone(),
+            event: DefinitionEvent::new(self.device(), [promise.completion().clone()].into()),
+            promise: Some(promise),
+            dependencies: Dependencies::default(),
+            memory: Blocks::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            watchers: (!span.is_disabled() || nvtx::is_active()).then(|| Watchers(span, range)),
+        })
+    }
+}
+
+impl Launch {
+    /// Adds an input: the stream waits for its data, and nothing overwrites or reuses it before the kernel is done.
+    ///
+    /// It blocks while the library is still issuing the transfer that defines the input, until the manager's
+    /// [deadline](TransferManager::with_deadline).
+    ///
+    /// # Errors
+    /// [`Error::NotRecorded`] if the input depends on a promised buffer or on a launch that has not ended, and the
+    /// producer's error if that is known to have failed. Either way the launch is unchanged.
+    pub fn read<'b>(&mut self, input: impl Into<BufferView<'b>>) -> Result<Operand> {
+        let operand = self.wait_to_read(&input.into())?;
+        self.inputs.push(operand.clone());
+        Ok(operand)
+    }
+
+    /// Adds an output of exactly this shape, in new memory.
+    pub fn output(&mut self, shape: &Shape) -> Result<Operand> {
+        let buffer = self.manager.allocate(shape)?;
+        Ok(self.add_output(buffer, false))
+    }
+
+    /// Adds an output that takes over an input's memory, and starts with its contents, once its readers are done.
+    /// The input's leaves are then [taken](Error::Taken), unless [`cancel`](Self::cancel) gives them back.
+    ///
+    /// # Errors
+    /// As [`read`](Self::read), also for the readers (see [`BufferViewMut::recorded`]), and [`Error::Exported`] while
+    /// others hold a leaf. [`Error::InvalidUse`] if this launch also reads a leaf: a donated input can be read
+    /// through its output. Either way nothing has changed.
+    pub fn donate<'b>(&mut self, input: impl Into<BufferViewMut<'b>>) -> Result<Operand> {
+        let mut input = input.into();
+        self.manager.engine.check_for(&input.as_view())?;
+        if input.as_view().is_window() {
+            return Err(Error::InvalidUse(
+                "a range of bytes cannot be donated; donate its whole leaf".into(),
+            ));
+        }
+        input.check_unexported()?;
+        let mut dependencies = Dependencies::default();
+        input.as_view().add_read_dependencies(&mut dependencies)?;
+        input.add_write_dependencies(&mut dependencies)?;
+        self.follow(dependencies)?;
+        Ok(self.add_output(input.take()?, true))
+    }
+
+    /// The address from which compiled code walks an operand of this launch: an array's own, or a tuple's index
+    /// table. A table holds one pointer for each element, which is null if that has no bytes.
+    ///
+    /// A buffer's tables are written the first time that they are asked for. The stream waits for them.
+    #[doc(alias = "WriteTupleIndexTables", alias = "root_buffer")]
+    pub fn root_address(&mut self, operand: &Operand) -> Result<Address> {
+        if !operand.shape().is_tuple() {
+            return Ok(operand.address());
+        }
+        self.manager.engine.check()?;
+        let tables = operand.table().index_tables(
+            |len| self.manager.allocate(&Shape::array(PrimitiveType::U64, [len])?),
+            |entries, to| {
+                self.manager.to_device_into(Literal::array(entries, [entries.len()])?, to).map(drop)
+            },
+        )?;
+        self.wait_to_read(&tables.memory.as_view())?;
+        Ok(tables.address(operand.index()))
+    }
+
+    /// Hands out an output before the launch ends, so that consumers can be queued behind it.
+    /// It is then left out of what `commit` and `cancel` return.
+    pub fn take_output(&mut self, output: &Operand) -> Result<ShapedBuffer> {
+        let ours = output.output.and_then(|position| self.outputs.get_mut(position));
+        let ours = ours.filter(|ours| ours.operand.is(output));
+        let buffer = ours.and_then(|ours| ours.buffer.take());
+        let not_ours = || {
+            Error::InvalidUse("the operand is no output of this launch, or has been taken".into())
+        };
+        buffer.map(|buffer| self.defined(buffer)).ok_or_else(not_ours)
+    }
+
+    /// The stream.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// The event that will define the outputs. It fails if the kernel or one of the inputs does.
+    pub fn event(&self) -> &DefinitionEvent {
+        &self.event
+    }
+
+    /// Records the event behind the kernel, and returns the outputs in the order that they were added.
+    ///
+    /// # Errors
+    /// The outputs fail if the event cannot be recorded. If that is because the stream has begun to capture a graph,
+    /// the operands stay in use until the library next uses the stream after the capture.
+    ///
+    /// # Safety
+    /// The work enqueued on the stream since the operands were named writes every byte of each new output. It reads
+    /// only operands, and writes only outputs.
+    pub unsafe fn commit(mut self) -> Result<Vec<ShapedBuffer>> {
+        let recorded = self.stream.record_foreign_work();
+        self.end(recorded, Ok(()))
+    }
+
+    /// Ends a launch whose kernel could not be run, or only in part. Outputs and donated inputs fail with `cause`.
+    pub fn fail(mut self, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) {
+        let cause = Cause::new(cause.into(), None, self.manager.device());
+        let recorded = self.stream.record_foreign_work();
+        _ = self.end(recorded, Err(Error::Producer(cause)));
+    }
+
+    /// Ends a launch that has enqueued nothing, and gives back the donated inputs as they were, in order.
+    /// [`ShapedBuffer::swap`] puts one back in its tree.
+    pub fn cancel(mut self) -> Vec<ShapedBuffer> {
+        let donated = self.outputs.iter_mut().filter(|output| output.is_donated);
+        donated.filter_map(|output| output.buffer.take()).collect()
+    }
+
+    fn wait_to_read(&mut self, input: &BufferView<'_>) -> Result<Operand> {
+        self.manager.engine.check_for(input)?;
+        let mut dependencies = Dependencies::default();
+        input.add_read_dependencies(&mut dependencies)?;
+        self.follow(dependencies)?;
+        self.promise.iter().for_each(|promise| input.note_read(promise.completion()));
+        input.retain(&mut self.memory);
+        Ok(Operand::of(input))
+    }
+
+    fn follow(&mut self, mut dependencies: Dependencies) -> Result<()> {
+        let is_ours = |earlier| self.promise.iter().any(|promise| promise.completion().is(earlier));
+        if dependencies.promised().iter().any(is_ours) {
+            return Err(Error::InvalidUse(
+                "a launch cannot wait for itself, so it can neither read its own output nor donate a leaf that it \
+                 reads; name the leaf once, and read a donated one through its output".into(),
+            ));
+        }
+        dependencies.hold_back(&self.stream, self.manager.deadline)?;
+        self.dependencies.absorb(dependencies);
+        Ok(())
+    }
+
+    fn add_output(&mut self, buffer: ShapedBuffer, is_donated: bool) -> Operand {
+        let mut operand = Operand::of(&buffer.as_view());
+        operand.output = Some(self.outputs.len());
+        buffer.as_view().retain(&mut self.memory);
+        self.outputs.push(Output { operand: operand.clone(), buffer: Some(buffer), is_donated });
+        operand
+    }
+
+    fn defined(&self, mut buffer: ShapedBuffer) -> ShapedBuffer {
+        let leaves = buffer.as_view().leaves();
+        self.promise.iter().for_each(|promise| {
+            BufferViewMut::from(&mut buffer).define(leaves.clone(), promise.completion())
+        });
+        buffer
+    }
+
+    /// Ends the launch with the point that follows its kernel, or with the failure to make one.
+    fn end(
+        &mut self,
+        recorded: Result<Event, SubmitError>,
+        verdict: Result<()>,
+    ) -> Result<Vec<ShapedBuffer>> {
+        self.manager.device().check_process()?;
+        let outputs =
+            std::mem::take(&mut self.outputs).into_iter().filter_map(|output| output.buffer);
+        let outputs: Vec<_> = outputs.map(|buffer| self.defined(buffer)).collect();
+        let promise = self.promise.take().ok_or(Error::Abandoned)?;
+        let (engine, memory) = (&self.manager.engine, std::mem::take(&mut self.memory));
+        let point = match recorded {
+            Ok(point) => point,
+            Err(unrecorded) => {
+                let error = verdict
+                    .err()
+                    .unwrap_or_else(|| Error::Kernel { cause: unrecorded.cause.clone() });
+                promise.settle(Err(error.clone()));
+                end_unrecorded(
+                    promise,
+                    memory,
+                    &self.stream,
+                    &unrecorded,
+                    self.dependencies.points.clone(),
+                );
+                return Err(error);
+            }
+        };
+        memory.into_iter().for_each(|block| block.note_use(&point));
+        if let Some(watchers) = self.watchers.take() {
+            engine.keep_until(Some(&point), watchers);
+        }
+        if let Err(error) = verdict {
+            promise.settle(Err(error.clone()));
+            promise.record(point.into());
+            return Err(error);
+        }
+        let kernel = Issued { event: point.clone(), blame: Blame::Kernel };
+        promise.conclude(point.into(), self.dependencies.producers(), &[kernel], &engine.outcomes);
+        Ok(outputs)
+    }
+}
+
+impl Drop for Launch {
+    fn drop(&mut self) {
+        if self.promise.is_some() {
+            // A kernel may have been enqueued all the same.
+            let recorded = self.stream.record_foreign_work();
+            _ = self.end(recorded, Err(self.manager.engine.abandonment()));
+        }
+    }
+}
+
+impl fmt::Debug for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let outputs: Vec<_> = self.outputs.iter().map(|output| &output.operand).collect();
+        f.debug_struct("Launch")
+            .field("stream", &self.stream)
+            .field("inputs", &self.inputs)
+            .field("outputs", &outputs)
+            .finish()
+    }
+}

@@ -1,0 +1,351 @@
+//! The public face of uploads and downloads.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use bufferry_backend::{Block, Device, Event, MemoryKind, Released};
+use bufferry_literal::{LiteralMut, OwnedLiteral};
+use bufferry_shape::Shape;
+
+use super::feed::Feeds;
+use super::{Destination, Source};
+use crate::buffer::{BufferView, BufferViewMut, ShapedBuffer};
+use crate::engine::{Call, Engine, Request, Wait, WhenFull, check_stream};
+use crate::order::Transfer;
+use crate::plan::{Plan, check_transferable};
+use crate::{Result, TransferOptions, TransferStats};
+
+/// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
+///
+/// Clones share it, any thread may use it, and dropping it never waits: work in flight goes on.
+///
+/// ```
+/// use bufferry::{Device, Literal, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let weights = [1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0];
+/// let input = Literal::tuple([Literal::array(&weights, [2, 3])?, Literal::scalar(&7u32)])?;
+///
+/// let buffer = manager.to_device(&input)?; // `weights` is free again; the copy may still be running
+/// assert_eq!(manager.from_device(&buffer)?, input);
+/// # Ok::<(), bufferry::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct TransferManager {
+    pub(super) engine: Arc<Engine>,
+    /// Jobs do not share these, so what is queued goes with the last handle.
+    pub(super) feeds: Arc<Feeds>,
+    pub(super) deadline: Option<Instant>,
+}
+
+impl TransferManager {
+    /// A manager with the default options. It allocates nothing and starts no thread until it is used.
+    pub fn new(device: Device) -> Self {
+        Self::checked(device, TransferOptions::default())
+    }
+
+    /// A manager with these options, if they are valid and their streams are the device's.
+    pub fn with_options(device: Device, options: TransferOptions) -> Result<Self> {
+        options.check()?;
+        for stream in options.policy.fixed_streams().into_iter().flatten() {
+            check_stream(&device, stream)?;
+        }
+        Ok(Self::checked(device, options))
+    }
+
+    fn checked(device: Device, options: TransferOptions) -> Self {
+        let feeds = Arc::new(Feeds::new(options.feed_capacity));
+        Self { engine: Arc::new(Engine::new(device, options)), feeds, deadline: None }
+    }
+
+    /// A handle on the same manager whose blocking calls give [`Error::TimedOut`](crate::Error::TimedOut) at
+    /// `deadline`. So do those of the scopes, launches, producers, feeds and prepared transfers that it makes.
+    ///
+    /// A call that times out has [cancelled](Transfer::cancel) its transfer, and no longer uses the caller's
+    /// memory. Calls that never block take no notice of the deadline.
+    ///
+    /// ```
+    /// use std::time::{Duration, Instant};
+    /// use bufferry::{Device, Error, TransferManager};
+    ///
+    /// let manager = TransferManager::new(Device::open_default()?);
+    /// let (never_filled, _producer) = manager.promise(&"u8[]".parse()?)?;
+    /// let soon = manager.with_deadline(Instant::now() + Duration::from_millis(10));
+    /// assert!(matches!(soon.from_device(&never_filled), Err(Error::TimedOut)));
+    /// # Ok::<(), bufferry::Error>(())
+    /// ```
+    #[must_use = "only the handle that it returns has the deadline"]
+    pub fn with_deadline(&self, deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..self.clone() }
+    }
+
+    #[inline]
+    pub(super) fn call(&self) -> Call<'static> {
+        Call { step: None, deadline: self.deadline }
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Device {
+        &self.engine.device
+    }
+
+    /// The shape that [`to_device`](Self::to_device) gives a literal of this shape.
+    #[doc(alias = "HostShapeToDeviceShape")]
+    #[inline]
+    pub fn device_shape(&self, host_shape: &Shape) -> Result<Shape> {
+        let shape = host_shape.to_device_shape();
+        match &self.engine.options.device_layout {
+            Some(choose) => shape.try_map_arrays(|index, array| choose(index, array)),
+            None => Ok(shape),
+        }
+    }
+
+    /// A buffer of exactly this shape and these layouts. Its leaves cannot be read until something writes them.
+    ///
+    /// If the pool is full, it waits for dropped memory that is still in use.
+    ///
+    /// A layout's memory space picks the kind of memory: see [`PINNED_HOST_SPACE`](crate::PINNED_HOST_SPACE).
+    #[doc(alias = "AllocateScopedShapedBuffer")]
+    pub fn allocate(&self, shape: &Shape) -> Result<ShapedBuffer> {
+        self.engine.check()?;
+        self.engine.allocate(shape.clone(), WhenFull::Wait(self.deadline))
+    }
+
+    /// A buffer over memory that already holds, or by `ready` will hold, a value of exactly this shape.
+    ///
+    /// `blocks` has one block for each leaf that has bytes, in order; see [`Device::import_memory`]. Each is given
+    /// back after the buffer has been dropped and all work on it, `ready`'s included, has stopped. That is also so
+    /// if the call is refused. A block from a memory pool is refused, since it may hold another buffer's bytes.
+    #[doc(alias = "CreateViewOfDeviceBuffer")]
+    pub fn import(
+        &self,
+        shape: &Shape,
+        blocks: impl IntoIterator<Item = Block>,
+        ready: Option<&Event>,
+    ) -> Result<ShapedBuffer> {
+        let blocks: Vec<_> = blocks.into_iter().collect();
+        self.device().check_process()?;
+        ready.into_iter().for_each(|ready| blocks.iter().for_each(|block| block.note_use(ready)));
+        self.engine.check()?;
+        ShapedBuffer::import(self.device(), shape, self.engine.options.dynamic_form, blocks, ready)
+    }
+
+    /// A literal of zeros in pinned memory, which needs no staging when a transfer owns it.
+    /// It counts against [`DeviceOptions::pinned_limit`](crate::DeviceOptions::pinned_limit).
+    pub fn pinned_literal(&self, shape: &Shape) -> Result<OwnedLiteral> {
+        self.engine.allocate_literal(
+            MemoryKind::PinnedHost,
+            &shape.to_host_shape(),
+            true,
+            self.deadline,
+        )
+    }
+
+    /// Allocates a buffer and starts to fill it. [`Source`] says when the host memory is free again.
+    ///
+    /// The buffer can be used at once: whatever reads it waits for its definition event, and gets any failure.
+    ///
+    /// On a full pool, a borrowed source waits as [`allocate`](Self::allocate) does. The others never block: they
+    /// take a dropped block that is still in use and wait their turn for it, or are refused if none is large enough.
+    #[doc(alias = "BufferFromHostLiteral")]
+    pub fn to_device<'a>(&self, source: impl Into<Source<'a>>) -> Result<ShapedBuffer> {
+        let source = source.into();
+        let when_full =
+            if source.is_borrowed() { WhenFull::Wait(self.deadline) } else { WhenFull::TakeBusy };
+        self.upload_new(source, when_full, self.call()).map(|(buffer, _)| buffer)
+    }
+
+    #[inline]
+    pub(super) fn upload_new(
+        &self,
+        source: Source<'_>,
+        when_full: WhenFull,
+        call: Call<'_>,
+    ) -> Result<(ShapedBuffer, Transfer)> {
+        self.engine.check()?;
+        let mut buffer =
+            self.engine.allocate(self.device_shape(source.literal().shape())?, when_full)?;
+        let transfer = self.upload(source, (&mut buffer).into(), call)?;
+        Ok((buffer, transfer))
+    }
+
+    #[inline]
+    pub(super) fn upload(
+        &self,
+        mut source: Source<'_>,
+        mut to: BufferViewMut<'_>,
+        call: Call<'_>,
+    ) -> Result<Transfer> {
+        let (literal, view) = (source.literal(), to.as_view());
+        self.engine.check_for(&view)?;
+        let plan =
+            Plan::upload(&self.engine.plans, literal.shape(), literal.leaves(), &view.side())?;
+        // SAFETY: a source's memory is kept by its hold, or else borrowed for all of this call.
+        self.engine
+            .start(unsafe { Request::upload(Cow::Owned(plan), source.take_hold(), &mut to) }, call)
+    }
+
+    /// Starts to overwrite a buffer, or part of one, after all earlier work on it. The layouts may differ.
+    ///
+    /// An error means that the input was refused and nothing has changed, unless a [deadline](Self::with_deadline)
+    /// passed midway. A later failure goes to the transfer and to the leaves' definition events, so the transfer may
+    /// be dropped unread.
+    #[doc(alias = "TransferLiteralToDevice")]
+    #[inline]
+    pub fn to_device_into<'a, 'b>(
+        &self,
+        source: impl Into<Source<'a>>,
+        to: impl Into<BufferViewMut<'b>>,
+    ) -> Result<Transfer> {
+        self.upload(source.into(), to.into(), self.call())
+    }
+
+    /// Waits for the data, and returns it in the device's dimension order.
+    #[doc(alias = "TransferLiteralFromDevice", alias = "ToLiteralSync")]
+    pub fn from_device<'b>(&self, from: impl Into<BufferView<'b>>) -> Result<OwnedLiteral> {
+        let (from, engine) = (from.into(), &self.engine);
+        let side = from.side();
+        engine.check_for(&from)?;
+        check_transferable(&side)?;
+        let shape = side.shape.to_host_shape();
+        let mut literal =
+            engine.allocate_literal(MemoryKind::UnpinnedHost, &shape, false, self.deadline)?;
+        let plan = Plan::download(&engine.plans, &shape, literal.leaves_mut(), &side)?;
+        // SAFETY: the literal is ours until this returns.
+        engine.start(unsafe { Request::download(&from, Cow::Owned(plan), None) }, self.call())?;
+        Ok(literal)
+    }
+
+    /// Waits for the data, and writes it to `to` in that literal's own layout. Gaps between strides stay untouched.
+    ///
+    /// If a copy fails, some of `to` may have been written. To download into borrowed memory without blocking, use
+    /// a [`scope`](Self::scope).
+    #[inline]
+    pub fn from_device_into<'b>(
+        &self,
+        from: impl Into<BufferView<'b>>,
+        to: &mut LiteralMut<'_>,
+    ) -> Result<()> {
+        let from = from.into();
+        let plan = self.plan_download(&from, to)?;
+        // SAFETY: we borrow `to` exclusively until this returns.
+        self.engine
+            .start(unsafe { Request::download(&from, Cow::Owned(plan), None) }, self.call())
+            .map(drop)
+    }
+
+    /// Downloads to any [`Destination`], which says whether the call blocks. A refusal too comes through the transfer.
+    #[must_use = "the data, or the error, comes through the transfer"]
+    pub fn download<'a, 'b, T>(
+        &self,
+        from: impl Into<BufferView<'b>>,
+        to: impl Into<Destination<'a, T>>,
+    ) -> Transfer<T> {
+        to.into()
+            .start(self, &from.into(), self.call(), Ok(()))
+            .unwrap_or_else(|(error, value)| Transfer::refused(self.device(), error).with(value))
+    }
+
+    /// Like [`from_device`](Self::from_device), but never blocks. A refusal too comes through the transfer, and
+    /// dropping the transfer cancels it.
+    #[doc(alias = "ToLiteral")]
+    #[must_use = "the data, or the error, comes through the transfer"]
+    pub fn from_device_async<'b>(&self, from: impl Into<BufferView<'b>>) -> Transfer<OwnedLiteral> {
+        self.download(from, Destination::allocated())
+    }
+
+    /// Fills a literal that the transfer owns meanwhile, and gives it back. A pinned one goes by direct DMA.
+    /// It never blocks. A refusal comes through the transfer. After any error, [`Transfer::take_back`] has the literal.
+    #[must_use = "the data, or the error, comes through the transfer"]
+    pub fn from_device_into_owned<'b>(
+        &self,
+        from: impl Into<BufferView<'b>>,
+        to: OwnedLiteral,
+    ) -> Transfer<OwnedLiteral> {
+        self.download(from, to)
+    }
+
+    /// Fills memory that the caller keeps until `release` says that it may stop. It never blocks.
+    ///
+    /// `release` runs exactly once, also on failure: on the callback thread, or on the caller's if the input is
+    /// refused.
+    ///
+    /// # Safety
+    /// Nothing else uses `to`'s memory until the transfer has succeeded or `release` is told [`Released::Unused`].
+    pub unsafe fn from_device_into_raw<'b>(
+        &self,
+        from: impl Into<BufferView<'b>>,
+        to: LiteralMut<'_>,
+        release: impl FnOnce(Released) + Send + 'static,
+    ) -> Result<Transfer> {
+        // SAFETY: the caller's promise.
+        let to = unsafe { Destination::raw(to, release) };
+        to.start(self, &from.into(), self.call(), Ok(())).map_err(|(error, _)| error)
+    }
+
+    /// What it has moved, and what it and its device hold. In a forked child they hold nothing.
+    pub fn stats(&self) -> TransferStats {
+        let engine = &*self.engine;
+        let ((running, parked), (infeed, outfeed)) = match engine.device.check_process() {
+            Ok(()) => (engine.running.counts(), self.feeds.lengths()),
+            Err(_) => Default::default(),
+        };
+        TransferStats {
+            traffic: engine.counters.traffic(),
+            launches: engine.counters.launches.load(Ordering::Relaxed),
+            handed_off: engine.counters.handed_off.load(Ordering::Relaxed),
+            running,
+            parked,
+            spilled: engine.spill.used(),
+            infeed,
+            outfeed,
+            upload_staging: engine.up.ring.stats(),
+            download_staging: engine.down.ring.stats(),
+            upload_streams: engine.up.streams.stats(),
+            download_streams: engine.down.streams.stats(),
+            copy_streams: engine.across.stats(),
+            device: engine.device.stats(),
+        }
+    }
+
+    /// The transfers that still need the host, and what each waits for. Print it when a program seems stuck.
+    pub fn waits(&self) -> Vec<Wait> {
+        self.engine
+            .device
+            .check_process()
+            .map_or_else(|_| Vec::new(), |()| self.engine.running.waits())
+    }
+
+    /// Frees the idle staging memory and the device's idle pools, and returns the bytes freed.
+    /// On CUDA this may wait for the device.
+    pub fn trim(&self) -> usize {
+        let engine = &*self.engine;
+        engine
+            .device
+            .check_process()
+            .map_or(0, |()| engine.up.ring.trim() + engine.down.ring.trim() + engine.device.trim())
+    }
+
+    /// Refuses new work, closes the feeds, fails parked work, and waits for the rest and for the manager's threads.
+    /// That includes copies to and from its device, whichever manager began them.
+    ///
+    /// # Errors
+    /// [`Error::TimedOut`](crate::Error::TimedOut) if work is left at the deadline. It goes on, and this may be called again.
+    pub fn shutdown(&self, deadline: Instant) -> Result<()> {
+        self.device().check_process()?;
+        self.feeds.close();
+        self.engine.shut_down(deadline)
+    }
+}
+
+impl fmt::Debug for TransferManager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TransferManager")
+            .field("device", &self.engine.device)
+            .field("options", &self.engine.options)
+            .finish()
+    }
+}

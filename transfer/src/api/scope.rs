@@ -1,0 +1,202 @@
+//! Transfers that borrow host memory beyond their own call.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::mpsc;
+
+use bufferry_backend::runtime::Mutex;
+use bufferry_literal::{LiteralMut, OwnedLiteral};
+
+use super::{Destination, Source, TransferManager};
+use crate::buffer::{BufferView, BufferViewMut, ShapedBuffer};
+use crate::engine::{Call, WhenFull};
+use crate::order::{CancelToken, DefinitionEvent, Dependencies, Transfer, Value, check_may_block};
+use crate::{Error, Result};
+
+/// A labelled step whose transfers never block, may borrow from outside it, and are all over when it ends.
+///
+/// ```
+/// use bufferry::{Device, Literal, LiteralMut, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let (input, mut output) = ([1u32, 2, 3], [0u32; 3]);
+/// manager.scope("step 1", |step| {
+///     let buffer = step.to_device(Literal::array(&input, [3])?)?;
+///     step.from_device_into(&buffer, LiteralMut::array(&mut output, [3])?)?;
+///     Ok(())
+/// })?;
+/// assert_eq!(output, input);
+/// # Ok::<(), bufferry::Error>(())
+/// ```
+pub struct Scope<'scope, 'env: 'scope> {
+    manager: &'env TransferManager,
+    label: &'env str,
+    /// With the job of each transfer that it began.
+    unfinished: Mutex<Vec<(DefinitionEvent, Option<CancelToken>)>>,
+    /// Each transfer that borrows memory has a clone, until it is done with that memory.
+    loan: Mutex<Option<mpsc::Sender<Infallible>>>,
+    /// Both lifetimes are invariant, as in [`std::thread::Scope`], so that no borrow can be shortened.
+    _invariant: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
+}
+
+impl TransferManager {
+    /// Runs `body`, then waits for every transfer that it began through the [`Scope`], even if it panics.
+    /// The error is `body`'s, or else that of the first of them that failed. `label` names the step in spans.
+    ///
+    /// At the handle's [deadline](Self::with_deadline) it cancels those transfers, and waits only until they have let
+    /// go of what they borrowed.
+    pub fn scope<'env, R>(
+        &'env self,
+        label: &'env str,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
+    ) -> Result<R> {
+        let _span = tracing::debug_span!("step", step = label, device = %self.device()).entered();
+        let (loan, loans) = mpsc::channel();
+        let (unfinished, loan) = (Mutex::default(), Mutex::new(Some(loan)));
+        let scope = Scope { manager: self, label, unfinished, loan, _invariant: PhantomData };
+        let ending = Ending { scope: &scope, loans };
+        let result = panic::catch_unwind(AssertUnwindSafe(|| body(&scope)));
+        let outcome = ending.wait();
+        let value = result.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        outcome.map(|()| value)
+    }
+}
+
+/// Dropping it waits until no transfer of the scope borrows anything.
+struct Ending<'a, 'scope, 'env> {
+    scope: &'a Scope<'scope, 'env>,
+    loans: mpsc::Receiver<Infallible>,
+}
+
+impl Ending<'_, '_, '_> {
+    fn wait(self) -> Result<()> {
+        let unfinished = std::mem::take(&mut *self.scope.unfinished.lock());
+        let mut outcome = Ok(());
+        for (event, job) in &unfinished {
+            let waited = event.wait_until(self.scope.manager.deadline);
+            job.iter().filter(|_| waited.is_err()).for_each(CancelToken::cancel);
+            outcome = outcome.and(waited);
+        }
+        outcome
+    }
+}
+
+impl Drop for Ending<'_, '_, '_> {
+    fn drop(&mut self) {
+        // A forked child has none of the threads that hold the loans.
+        if self.scope.manager.device().check_process().is_ok() {
+            self.scope.loan.lock().take();
+            _ = self.loans.recv();
+        }
+    }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// [`TransferManager::to_device`], with a borrow that lasts to the end of the scope.
+    pub fn to_device(&'scope self, source: impl Into<Source<'scope>>) -> Result<ShapedBuffer> {
+        let (buffer, transfer) =
+            self.manager.upload_new(self.lend(source.into()), WhenFull::TakeBusy, self.call())?;
+        self.include(transfer);
+        Ok(buffer)
+    }
+
+    /// [`TransferManager::to_device_into`], with a borrow that lasts to the end of the scope.
+    pub fn to_device_into<'b>(
+        &'scope self,
+        source: impl Into<Source<'scope>>,
+        to: impl Into<BufferViewMut<'b>>,
+    ) -> Result<Transfer> {
+        let (source, mut to) = (self.lend(source.into()), to.into());
+        self.check_may_wait(|| {
+            let mut dependencies = Dependencies::default();
+            to.add_write_dependencies(&mut dependencies).is_ok() && dependencies.needs_user()
+        })?;
+        self.manager.upload(source, to, self.call()).map(|transfer| self.include(transfer))
+    }
+
+    /// [`TransferManager::download`] without blocking. Borrowed memory can be read once the scope has ended.
+    /// A refusal comes through the transfer, and is the scope's error too.
+    pub fn download<'b, T>(
+        &'scope self,
+        from: impl Into<BufferView<'b>>,
+        to: impl Into<Destination<'scope, T>>,
+    ) -> Transfer<T> {
+        // SAFETY: the scope ends only when its loans have been dropped, and the borrow outlasts the scope.
+        let to = unsafe { to.into().lent_until(self.loan.lock().clone()) };
+        self.start_download(&from.into(), to).unwrap_or_else(|(error, value)| {
+            self.include(Transfer::refused(self.manager.device(), error).with(value))
+        })
+    }
+
+    /// [`TransferManager::from_device_into`] without blocking. The memory can be read once the scope has ended.
+    pub fn from_device_into<'b>(
+        &'scope self,
+        from: impl Into<BufferView<'b>>,
+        to: LiteralMut<'scope>,
+    ) -> Result<Transfer> {
+        // SAFETY: as in `download`.
+        let to = unsafe { Destination::from(to).lent_until(self.loan.lock().clone()) };
+        self.start_download(&from.into(), to).map_err(|(error, _)| error)
+    }
+
+    /// [`TransferManager::from_device_async`], as part of this step.
+    pub fn from_device<'b>(
+        &self,
+        from: impl Into<BufferView<'b>>,
+    ) -> Result<Transfer<OwnedLiteral>> {
+        self.start_download(&from.into(), Destination::allocated()).map_err(|(error, _)| error)
+    }
+
+    /// Makes the scope also wait for other work, such as a launch or a copy, and report its failure.
+    pub fn watch(&self, event: &DefinitionEvent) -> Result<()> {
+        event.check_may_block()?;
+        self.include(Transfer::new(event.clone(), None));
+        Ok(())
+    }
+
+    fn call(&self) -> Call<'_> {
+        Call { step: Some(self.label), deadline: None }
+    }
+
+    fn lend(&'scope self, source: Source<'scope>) -> Source<'scope> {
+        // SAFETY: the scope ends only when its loans have been dropped, and the borrow outlasts the scope.
+        unsafe { source.lent_until(self.loan.lock().clone()) }
+    }
+
+    fn start_download<T>(
+        &self,
+        from: &BufferView<'_>,
+        to: Destination<'_, T>,
+    ) -> Result<Transfer<T>, (Error, Value<T>)> {
+        let allowed = self.check_may_wait(|| from.definition_event().needs_user());
+        to.start(self.manager, from, self.call(), allowed).map(|transfer| self.include(transfer))
+    }
+
+    /// The end of a scope cannot refuse to wait, so work that could deadlock it there is refused here.
+    fn check_may_wait(&self, needs_user: impl FnOnce() -> bool) -> Result<()> {
+        self.manager.engine.check()?;
+        check_may_block(self.manager.device(), || self.manager.deadline.is_none() && needs_user())
+    }
+
+    fn include<T>(&self, transfer: Transfer<T>) -> Transfer<T> {
+        let mut unfinished = self.unfinished.lock();
+        // Pruning only when full, and leaving room behind, keeps a long step linear and small.
+        if unfinished.len() == unfinished.capacity() {
+            unfinished.retain(|(event, _)| !event.has_succeeded());
+            let kept = unfinished.len();
+            unfinished.reserve(kept);
+        }
+        if !transfer.event().has_succeeded() {
+            unfinished.push((transfer.event().clone(), transfer.job().cloned()));
+        }
+        transfer
+    }
+}
+
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").field("label", &self.label).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,140 @@
+//! Memory that is lent to code that knows nothing of definition events.
+
+use std::fmt;
+
+use bufferry_backend::{Address, Device, DeviceError, Frontier, Stream, SubmitError};
+use bufferry_shape::Shape;
+
+use super::{Blocks, BufferView};
+use crate::Result;
+use crate::order::{DefinitionEvent, Dependencies, Label, Promise, Work};
+
+/// A hold on a buffer's memory, for code that reads it by address.
+///
+/// While it lasts the memory stays alive even if the buffer is dropped, writes to it park, and donating it is
+/// refused. Dropping it says that the outside reads are over.
+///
+/// ```
+/// use bufferry::{Device, Literal, TransferManager};
+///
+/// let manager = TransferManager::new(Device::open_default()?);
+/// let mut buffer = manager.to_device(Literal::scalar(&1u8))?;
+/// let export = buffer.as_view().export()?;
+/// export.ready().wait()?; // other code may now read at `export.addresses()`
+///
+/// let overwrite = manager.to_device_into(Literal::scalar(&2u8), &mut buffer)?;
+/// assert!(overwrite.status().is_none());
+/// drop(export);
+/// overwrite.wait()?;
+/// # Ok::<(), bufferry::Error>(())
+/// ```
+#[doc(alias = "ExternalReference")]
+pub struct Export {
+    shape: Shape,
+    addresses: Vec<Address>,
+    ready: DefinitionEvent,
+    memory: Blocks,
+    /// `None` once it is being dropped.
+    hold: Option<Promise>,
+    /// The outside reads that it has been told of.
+    reads: Dependencies,
+    device: Device,
+}
+
+impl BufferView<'_> {
+    /// Lends the view's addresses under a hold. It does not wait: see [`Export::ready`].
+    pub fn export(&self) -> Result<Export> {
+        self.add_read_dependencies(&mut Default::default())?;
+        let promise = Promise::by_user(Label::new(Work::Export));
+        self.note_read(promise.completion());
+        let mut memory = Blocks::new();
+        self.retain(&mut memory);
+        Ok(Export {
+            shape: self.shape().clone(),
+            addresses: self.addresses().collect(),
+            ready: self.definition_event(),
+            memory,
+            hold: Some(promise),
+            reads: Dependencies::default(),
+            device: self.device().clone(),
+        })
+    }
+}
+
+impl Export {
+    /// Its shape, with the layouts that the device holds it in.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// Where each leaf starts, in the order of [`Shape::leaves`]. A leaf that has no bytes is at 0.
+    pub fn addresses(&self) -> &[Address] {
+        &self.addresses
+    }
+
+    /// Says when the data is there. Wait for it, or [hold a stream back](DefinitionEvent::hold_back) with it.
+    pub fn ready(&self) -> &DefinitionEvent {
+        &self.ready
+    }
+
+    /// Makes the hold outlast the work that is now on `stream`, so that it can be dropped without waiting for that.
+    ///
+    /// # Errors
+    /// The stream is capturing a graph. The hold then lasts until the library next uses the stream after that.
+    pub fn note_use(&mut self, stream: &Stream) -> Result<()> {
+        self.device.check_process()?;
+        match stream.record_foreign_work() {
+            Ok(point) => {
+                self.memory.iter().for_each(|block| block.note_use(&point));
+                self.reads.points.insert(&point);
+                Ok(())
+            }
+            Err(error) => {
+                let reads = Promise::by_user(Label::new(Work::Launch));
+                self.reads.after(reads.completion());
+                end_unrecorded(reads, self.memory.clone(), stream, &error, Frontier::default());
+                Err(error.cause.into())
+            }
+        }
+    }
+}
+
+/// Gives the order of other code's work on `stream`, behind which no point could be recorded. That work follows
+/// `earlier`, and `memory` is not reused before it has stopped.
+pub(crate) fn end_unrecorded(
+    work: Promise,
+    memory: Blocks,
+    stream: &Stream,
+    error: &SubmitError,
+    earlier: Frontier,
+) {
+    let end = move |points: Frontier| {
+        for block in memory {
+            points.iter().for_each(|point| block.note_use(point));
+        }
+        work.record(points);
+    };
+    match (&error.enqueued, &error.cause) {
+        (Some(point), _) => end(point.clone().into()),
+        // What was enqueued before the capture began may still be running.
+        (None, DeviceError::Capturing { .. }) => stream.on_next_point(|point| end(point.into())),
+        (None, _) => end(earlier),
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        // First, so that whoever the hold releases finds the memory free.
+        self.memory.clear();
+        if let Some(hold) = self.hold.take().filter(|_| self.device.check_process().is_ok()) {
+            hold.hand_over(self.reads.promised());
+            hold.record_after(std::mem::take(&mut self.reads), self.device.callbacks());
+        }
+    }
+}
+
+impl fmt::Debug for Export {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "export of {} on {}", self.shape.brief(), self.device)
+    }
+}

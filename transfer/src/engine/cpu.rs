@@ -1,0 +1,199 @@
+//! The CPU's part of a transfer: one pass between host memory and either a staging slot or the buffer itself.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::{ptr, slice};
+
+use bufferry_backend::Address;
+use bufferry_literal::relayout::{self, RelayoutError, Workers};
+use bufferry_shape::Shape;
+
+use crate::error::leaf_index;
+use crate::plan::{Batch, Conversion, Direction, Segment};
+use crate::{Error, Result};
+
+/// A part this long is shared among the workers by itself. Shorter ones are shared out whole.
+const SHARE_FROM: usize = 2 << 20;
+/// What one worker takes of the shorter parts at a time.
+const SHARE_STEP: usize = 256 << 10;
+/// A transfer this large would only push everything else out of the cache.
+const COLD_FROM: usize = 16 << 20;
+
+/// A range of a segment, and where the CPU finds those bytes in the device's form.
+struct Part<'a> {
+    segment: &'a Segment,
+    range: Range<usize>,
+    bytes: Address,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Cpu<'a> {
+    direction: Direction,
+    workers: &'a Workers,
+    tree: &'a Shape,
+    /// The CPU will not read the destination soon.
+    cold: bool,
+}
+
+impl<'a> Cpu<'a> {
+    #[inline]
+    pub fn new(
+        direction: Direction,
+        workers: &'a Workers,
+        tree: &'a Shape,
+        total_bytes: usize,
+    ) -> Self {
+        Self { direction, workers, tree, cold: total_bytes >= COLD_FROM }
+    }
+
+    /// Runs whole segments straight between the two sides.
+    ///
+    /// # Safety
+    /// Both sides of each segment are alive, free of conflicting use, and within the CPU's reach.
+    #[inline]
+    pub unsafe fn in_place(self, segments: &[Segment], bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.run_all(segments, bytes, |segment| Part {
+                segment,
+                range: 0..segment.len,
+                bytes: segment.device,
+            })
+        }
+    }
+
+    /// Runs part of one segment straight between the two sides.
+    ///
+    /// # Safety
+    /// As [`in_place`](Self::in_place).
+    pub unsafe fn part_in_place(self, segment: &Segment, range: Range<usize>) -> Result<()> {
+        let bytes = segment.device.offset(range.start);
+        // SAFETY: the caller's promise.
+        unsafe { self.run(Part { segment, range, bytes }, self.workers) }
+    }
+
+    /// Fills or drains the slot of a batch that was cut from `segments`.
+    ///
+    /// # Safety
+    /// The slot is the caller's, and the host side of each segment is alive and free of conflicting use.
+    pub unsafe fn through_slot(
+        mut self,
+        batch: &Batch,
+        segments: &[Segment],
+        slot: Address,
+    ) -> Result<()> {
+        if self.direction == Direction::ToDevice {
+            self.cold = true;
+            for piece in batch.pieces.iter().filter(|piece| piece.gap > 0) {
+                // SAFETY: the gap lies in the slot.
+                unsafe { slot.offset(piece.offset - piece.gap).as_ptr().write_bytes(0, piece.gap) };
+            }
+        }
+        // SAFETY: the pieces are disjoint parts of the slot, and the caller vouches for the rest.
+        unsafe {
+            self.run_all(&batch.pieces, batch.staged, |piece| Part {
+                segment: &segments[piece.segment],
+                range: piece.range.clone(),
+                bytes: slot.offset(piece.offset),
+            })
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run), for every item. No two parts write the same byte, or belong to one segment.
+    #[inline]
+    unsafe fn run_all<'c, T: Sync>(
+        self,
+        items: &'c [T],
+        bytes: usize,
+        part: impl Fn(&'c T) -> Part<'c> + Sync,
+    ) -> Result<()> {
+        if bytes < SHARE_FROM || items.len() == 1 || self.workers.threads() == 1 {
+            // SAFETY: the caller's promise.
+            return items.iter().try_for_each(|item| unsafe { self.run(part(item), self.workers) });
+        }
+        let (mut shares, mut start, mut weight) = (Vec::new(), 0, 0);
+        for (position, item) in items.iter().enumerate() {
+            let len = part(item).range.len();
+            if len >= SHARE_FROM {
+                // SAFETY: the caller's promise.
+                unsafe { self.run(part(item), self.workers) }?;
+            } else {
+                weight += len;
+            }
+            if weight >= SHARE_STEP || position + 1 == items.len() {
+                shares.push(&items[start..=position]);
+                (start, weight) = (position + 1, 0);
+            }
+        }
+        let failure = OnceLock::new();
+        self.workers.for_each(shares.len(), &|share| {
+            let serial = Workers::serial();
+            let mut short =
+                shares[share].iter().map(&part).filter(|part| part.range.len() < SHARE_FROM);
+            // SAFETY: the caller's promise, by which parts on different threads do not conflict.
+            if let Err(error) = short.try_for_each(|part| unsafe { self.run(part, &serial) }) {
+                _ = failure.set(error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// # Safety
+    /// The part's bytes and its segment's host side are initialised, disjoint, and free of conflicting use.
+    #[inline]
+    unsafe fn run(self, part: Part<'_>, workers: &Workers) -> Result<()> {
+        if let Some(conversion) = &part.segment.conversion {
+            // SAFETY: the caller's promise.
+            return unsafe { self.convert(conversion, &part, workers) }.map_err(|cause| {
+                Error::Relayout { index: leaf_index(self.tree, part.segment.leaf as usize), cause }
+            });
+        }
+        let (host, len) = (part.segment.host.offset(part.range.start), part.range.len());
+        let (from, to) = match self.direction {
+            Direction::ToDevice => (host, part.bytes),
+            Direction::FromDevice => (part.bytes, host),
+        };
+        // SAFETY: the plan made both sides this long, and the caller vouches for them.
+        let (from, to) = unsafe {
+            (slice::from_raw_parts(from.as_ptr(), len), slice::from_raw_parts_mut(to.as_ptr(), len))
+        };
+        if self.cold {
+            relayout::copy_streaming(to, from, workers)
+        } else {
+            relayout::copy(to, from, workers)
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn convert(
+        self,
+        conversion: &Conversion,
+        part: &Part<'_>,
+        workers: &Workers,
+    ) -> Result<(), RelayoutError> {
+        let (host, bytes, range) =
+            (part.segment.host.as_ptr(), part.bytes.as_ptr(), part.range.clone());
+        let len = range.len();
+        // SAFETY: the plan took these lengths from the two sides, and the caller vouches for them.
+        unsafe {
+            match (conversion, self.direction) {
+                (Conversion::Relayout { plan, host_len }, Direction::ToDevice) => {
+                    let host = slice::from_raw_parts(host, *host_len);
+                    plan.encode(host, range, slice::from_raw_parts_mut(bytes, len), workers)?;
+                }
+                (Conversion::Relayout { plan, host_len }, Direction::FromDevice) => {
+                    let host = slice::from_raw_parts_mut(host, *host_len);
+                    plan.decode(range, slice::from_raw_parts(bytes, len), host, workers)?;
+                }
+                (Conversion::Zeros, _) => bytes.write_bytes(0, len),
+                (Conversion::Constant(constant), _) => {
+                    ptr::copy_nonoverlapping(constant[range].as_ptr(), bytes, len)
+                }
+            }
+        }
+        Ok(())
+    }
+}

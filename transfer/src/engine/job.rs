@@ -1,0 +1,400 @@
+//! A transfer that does not finish inline: what it waits for, what it holds, and what it has issued.
+//!
+//! A job owns its promises, and ends them in one place, also when it is dropped by a panic. Its work is a future
+//! that borrows it, so cancelling is dropping that future.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use bufferry_backend::{Block, Frontier, Op, Stream, SubmitError};
+use bufferry_shape::Shape;
+use smallvec::SmallVec;
+
+use super::running::Registration;
+use super::start::Body;
+use super::streams::{Borrowed, Streams};
+use super::trace::Trace;
+use super::{Engine, HostHold};
+use crate::buffer::{Blocks, BufferView, BufferViewMut, Definition};
+use crate::order::{
+    Blame, CancelToken, Completion, DefinitionEvent, Dependencies, Issued, Label, Promise,
+    Transfer, WaitMode, Work, block_until, unregister_on_drop,
+};
+use crate::{Error, Result};
+
+pub(super) struct Job {
+    pub engine: Arc<Engine>,
+    /// What it must follow.
+    pub dependencies: Dependencies,
+    /// What it has set going.
+    pub own: Dependencies,
+    pub mode: WaitMode,
+    pub trace: Trace,
+    /// Keeps the host side alive, unless that is borrowed by a caller who waits.
+    pub hold: Option<HostHold>,
+    /// The shape against which errors name leaves: the destination's, if it writes a buffer.
+    tree: Shape,
+    cancel: CancelToken,
+    /// The whole job, and so also its read of a source. `None` once it has ended.
+    done: Option<Promise>,
+    /// The definitions of the leaves that it has yet to issue, in order.
+    writes: VecDeque<Write>,
+    /// It has taken over the hazards of a destination, so `done` must also stand for its dependencies.
+    defines: bool,
+    /// It has begun to write.
+    touched: bool,
+    issued: SmallVec<[Issued; 1]>,
+    /// The submissions before this one belong to writes that have been concluded.
+    concluded: usize,
+    /// Its entry with each manager whose buffers it uses. Those hold the buffers' memory.
+    registrations: SmallVec<[Registration; 2]>,
+}
+
+/// Neighbouring leaves that are issued together, and had one definition before.
+struct Write {
+    promise: Promise,
+    group: usize,
+    previous: Definition,
+}
+
+impl Job {
+    /// Takes on the memory of the buffers, and notes the read of `from`. Until it [defines](Self::define) `to`,
+    /// dropping it leaves that unchanged.
+    pub fn new(
+        engine: &Arc<Engine>,
+        from: Option<&BufferView<'_>>,
+        to: Option<(&Arc<Engine>, &BufferView<'_>)>,
+        dependencies: Dependencies,
+        trace: Trace,
+    ) -> Result<Self> {
+        let (work, named) = match (from, to) {
+            (Some(_), Some((_, to))) => (Work::DeviceCopy, to),
+            (None, Some((_, to))) => (Work::Upload, to),
+            (from, None) => (Work::Download, from.ok_or(Error::Abandoned)?),
+        };
+        let (tree, done) =
+            (named.tree().clone(), Promise::after(Label::new(work), dependencies.promised()));
+        let enter = |engine, views: &[Option<&BufferView<'_>>]| {
+            let mut blocks = Blocks::new();
+            views.iter().flatten().for_each(|view| view.retain(&mut blocks));
+            Registration::new(engine, done.completion(), &tree, &dependencies, blocks)
+        };
+        let registrations = match to {
+            Some((target, to)) if !Arc::ptr_eq(engine, target) => {
+                [enter(engine, &[from])?, enter(target, &[Some(to)])?].into()
+            }
+            _ => std::iter::once(enter(engine, &[from, to.map(|(_, to)| to)])?).collect(),
+        };
+        from.into_iter().for_each(|from| from.note_read(done.completion()));
+        Ok(Self {
+            engine: Arc::clone(engine),
+            dependencies,
+            own: Dependencies::default(),
+            mode: WaitMode::Async,
+            trace,
+            hold: None,
+            tree,
+            cancel: CancelToken::new(),
+            done: Some(done),
+            writes: VecDeque::new(),
+            defines: false,
+            touched: false,
+            issued: SmallVec::new(),
+            concluded: 0,
+            registrations,
+        })
+    }
+
+    /// Makes the job the definition of `to`, in groups of leaves that end at these positions in the tree.
+    pub fn define(
+        &mut self,
+        to: &mut BufferViewMut<'_>,
+        group_ends: impl IntoIterator<Item = usize>,
+    ) {
+        let Some(done) = self.done.as_ref().map(Promise::completion) else { return };
+        let (label, done) = (done.label(), std::slice::from_ref(done));
+        // The reads that the leaves now forget are still followed through `done`, however the job ends.
+        let earlier = if self.dependencies.is_empty() { &[] } else { done };
+        let mut leaves = to.as_view().leaves();
+        self.defines = true;
+        for (group, end) in group_ends.into_iter().enumerate() {
+            let end = end.min(leaves.end);
+            to.redefine(std::mem::replace(&mut leaves.start, end)..end, earlier, |previous| {
+                let promise = Promise::after(label, done);
+                let completion = promise.completion().clone();
+                self.writes.push_back(Write { promise, group, previous });
+                completion
+            });
+        }
+    }
+
+    /// The user's handle. It is ready only when the leaves' own events are too.
+    pub fn transfer(&self) -> Transfer {
+        let promises = self.done.iter().chain(self.writes.iter().map(|write| &write.promise));
+        let completions = promises.map(Promise::completion).cloned().collect();
+        let device = self.registrations.last().map_or(&self.engine.device, Registration::device);
+        Transfer::new(DefinitionEvent::new(device, completions), Some(self.cancel.clone()))
+    }
+
+    /// Runs `body` as a task, until it ends or the job is cancelled.
+    pub async fn run(mut self, body: Body) {
+        let (cancel, trace) = (self.cancel.clone(), self.trace.clone());
+        self.hold.iter_mut().for_each(|hold| hold.accept(&self.engine.device));
+        let result = {
+            let mut work = pin!(body.run(&mut self));
+            unregister_on_drop(poll_fn(move |cx| {
+                let _entered = trace.enter();
+                if !cancel.is_cancelled() {
+                    if let Poll::Ready(result) = work.as_mut().poll(cx) {
+                        return Poll::Ready(result);
+                    }
+                    cancel.register(cx.waker());
+                }
+                if cancel.is_cancelled() {
+                    Poll::Ready(Err(Error::Cancelled))
+                } else {
+                    Poll::Pending
+                }
+            }))
+            .await
+        };
+        self.finish(result);
+    }
+
+    /// Runs `body` on the caller's thread, and cancels the job at the deadline.
+    pub fn run_blocking(
+        mut self,
+        deadline: Option<Instant>,
+        body: impl AsyncFnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let result = self.block_on(deadline, body);
+        self.finish(result.clone().map_err(|error| match error {
+            Error::TimedOut => Error::Cancelled,
+            error => error,
+        }));
+        result
+    }
+
+    /// Runs a step on the caller's thread.
+    pub fn block_on(
+        &mut self,
+        deadline: Option<Instant>,
+        step: impl AsyncFnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let trace = self.trace.clone();
+        let _entered = trace.enter();
+        let result = block_until(deadline, async |mode| {
+            self.mode = mode;
+            step(self).await
+        });
+        self.mode = WaitMode::Async;
+        result
+    }
+
+    pub fn tree(&self) -> &Shape {
+        &self.tree
+    }
+
+    /// Its entry with the manager that started it.
+    pub fn registration(&self) -> &Registration {
+        &self.registrations[0]
+    }
+
+    /// The memory of the buffers that it uses.
+    pub fn blocks(&self) -> Blocks {
+        self.registrations.iter().flat_map(Registration::blocks).collect()
+    }
+
+    /// Where to keep the pinned blocks that it uses directly, if the host side allows that.
+    pub fn pinned(&mut self) -> Option<&mut Vec<Block>> {
+        self.hold.as_mut()?.pinned()
+    }
+
+    /// Parks until all that it must follow is on a stream.
+    pub async fn wait_for_records(&mut self) -> Result<()> {
+        Registration::park(&self.registrations, self.dependencies.recorded()).await
+    }
+
+    /// Parks until all that it must follow has stopped. That must have been recorded.
+    pub async fn wait_for_dependencies(&mut self) -> Result<()> {
+        Registration::park(&self.registrations, self.dependencies.reached(self.mode)).await?
+    }
+
+    /// A stream that can follow the dependencies, if there is one now. They must have been recorded.
+    pub fn try_acquire_stream(&self, streams: &Streams) -> Result<Option<Borrowed>> {
+        let points = &self.dependencies.points;
+        let can_follow = |stream: &Borrowed| {
+            points.iter().all(|event| event.is_reached() || stream.can_wait_for(event))
+        };
+        Ok(streams.try_borrow(points)?.filter(can_follow))
+    }
+
+    /// Call this before each write of the destination. After it, a cancellation cannot leave the old value.
+    pub fn touch(&mut self) -> Result<()> {
+        if self.cancel.is_cancelled() {
+            return Err(Error::Cancelled);
+        }
+        self.touched = true;
+        Ok(())
+    }
+
+    /// Submits operations behind the dependencies, unless an earlier submission is known to have failed.
+    /// `blame` names the leaf of each.
+    ///
+    /// # Safety
+    /// The dependencies are recorded, and `stream` can follow them. Each range is in the job's buffers or its host
+    /// side, or else stays valid and free of conflicting use until [`last`](Self::last) is reached.
+    pub unsafe fn submit(
+        &mut self,
+        stream: &Stream,
+        ops: &[Op],
+        tree: &Shape,
+        blame: impl Fn(usize) -> usize,
+    ) -> Result<()> {
+        if stream.has_failed() {
+            for issued in &self.issued {
+                issued
+                    .event
+                    .known_status()
+                    .unwrap_or(Ok(()))
+                    .map_err(|fault| issued.error(fault))?;
+            }
+        }
+        self.touch()?;
+        let is_behind = self.last().is_some_and(|last| last.event.stream_id() == stream.id());
+        let after = if is_behind { &Frontier::default() } else { &self.dependencies.points };
+        // SAFETY: the caller's promise. `finish` notes the use of the buffers' memory.
+        let (event, outcome) = match unsafe { stream.submit(after, ops) } {
+            Ok(event) => (Some(event), Ok(())),
+            Err(SubmitError { cause, position, enqueued, .. }) => {
+                (enqueued, Err(Error::copy(tree, blame(position.min(ops.len() - 1)), cause)))
+            }
+        };
+        if let Some(event) = event {
+            self.own.points.insert(&event);
+            self.issued
+                .push(Issued { event, blame: Blame::Copy { tree: tree.clone(), leaf: blame(0) } });
+        }
+        outcome
+    }
+
+    /// Its newest submission.
+    pub fn last(&self) -> Option<&Issued> {
+        self.issued.last()
+    }
+
+    /// Tells later writers that it has issued its last read of the source.
+    pub fn end_reads(&self) {
+        self.done.iter().for_each(|done| done.record(self.own.points.clone()));
+    }
+
+    /// Defines the leaves of the groups up to `last`, whose copies have all been issued.
+    pub fn conclude_writes(&mut self, last: usize) {
+        let own = &self.issued[std::mem::replace(&mut self.concluded, self.issued.len())..];
+        let (points, producers) = (self.points(), self.dependencies.producers());
+        while self.writes.front().is_some_and(|write| write.group <= last)
+            && let Some(write) = self.writes.pop_front()
+        {
+            write.promise.conclude(points.clone(), producers, own, &self.engine.outcomes);
+        }
+    }
+
+    /// Follows all that it has issued, and so all that it had to follow.
+    fn points(&self) -> Frontier {
+        if self.issued.is_empty() {
+            self.dependencies.points.clone()
+        } else {
+            self.own.points.clone()
+        }
+    }
+
+    /// Ends the job. Its memory goes first, since whoever is told may want that at once.
+    fn finish(&mut self, result: Result<()>) {
+        let Some(done) = self.done.take() else { return };
+        self.own.refresh();
+        self.registrations.iter().for_each(|entry| entry.release_blocks(&self.own.points));
+        std::mem::take(&mut self.trace).finish(&self.engine, self.last().map(|last| &last.event));
+        match &result {
+            Ok(()) => self.conclude_writes(usize::MAX),
+            Err(error) => self.fail_writes(error),
+        }
+
+        let mut trailing = std::mem::take(&mut self.own);
+        if self.defines && (result.is_err() || self.issued.is_empty()) {
+            trailing.follow(&self.dependencies);
+        }
+        let ending = Ending {
+            engine: Arc::clone(&self.engine),
+            producers: if self.defines { self.dependencies.producers().into() } else { Vec::new() },
+            registrations: std::mem::take(&mut self.registrations),
+            issued: std::mem::take(&mut self.issued),
+            awaits_copies: self.defines,
+            trailing,
+            done,
+        };
+        match (self.hold.take(), ending.issued.last().map(|last| last.event.clone())) {
+            (Some(hold), Some(last)) if hold.uses_dma() => {
+                ending.done.record(ending.trailing.points.clone());
+                self.engine.outcomes.spawn_started(async move {
+                    ending.tell(hold.release_after(last, result).await);
+                });
+            }
+            (Some(hold), _) => ending.tell(hold.release(result)),
+            (None, _) => ending.tell(result),
+        }
+    }
+
+    /// Leaves that a cancelled job never touched keep their old definition. The others fail.
+    fn fail_writes(&mut self, error: &Error) {
+        let (restores, queue) =
+            (matches!(error, Error::Cancelled) && !self.touched, &self.engine.outcomes);
+        for Write { promise, previous, .. } in self.writes.drain(..) {
+            match previous {
+                Definition::Complete if restores => promise.settle(Ok(())),
+                Definition::By(producer) if restores => {
+                    let mut previous = Dependencies::default();
+                    previous.reads(&producer);
+                    promise.end_with(previous, queue);
+                }
+                _ => promise.fail_after(error.clone(), self.own.clone(), queue),
+            }
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.finish(Err(Error::Abandoned));
+    }
+}
+
+/// What is left of a job until its host side has been released.
+struct Ending {
+    engine: Arc<Engine>,
+    done: Promise,
+    /// What later work must follow in the job's place.
+    trailing: Dependencies,
+    producers: Vec<Completion>,
+    issued: SmallVec<[Issued; 1]>,
+    /// A download has seen the outcome of its copies. Other jobs end when theirs are issued.
+    awaits_copies: bool,
+    registrations: SmallVec<[Registration; 2]>,
+}
+
+impl Ending {
+    fn tell(self, result: Result<()>) {
+        drop(self.registrations);
+        let queue = &self.engine.outcomes;
+        match result {
+            Ok(()) if self.awaits_copies => {
+                self.done.conclude(self.trailing.points, &self.producers, &self.issued, queue)
+            }
+            Ok(()) => self.done.settle(Ok(())),
+            Err(error) => self.done.fail_after(error, self.trailing, queue),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Finds memory in a device's pools, for callers that may wait and for those that may not.
+//!
+//! A pool knows only of the memory that it has got back. What a running job holds of a dropped buffer still counts
+//! as in use there, so a full pool is not the last word.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bufferry_backend::runtime::block_on_until;
+use bufferry_backend::{Block, DeviceError, MemoryKind};
+use bufferry_literal::{HostMemory, OwnedLiteral};
+use bufferry_shape::{Shape, ShapeIndex};
+
+use super::Engine;
+use super::job::Job;
+use super::running::Registration;
+use crate::buffer::{Allocation, Packing, ShapedBuffer};
+use crate::order::{Completion, Label, Work, unregister_on_drop};
+use crate::{Error, Result};
+
+/// How often a call that may not wait looks again, while memory is on its way from a job back to the pool.
+const MOST_LOOKS: usize = 1000;
+
+/// What a call does when the pool is full.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum WhenFull {
+    /// It waits for dropped memory to become idle, for the pool's patience or until the deadline.
+    Wait(Option<Instant>),
+    /// It takes dropped memory that is still busy. The buffer's first write follows that memory's last work.
+    TakeBusy,
+}
+
+impl Engine {
+    /// A buffer of exactly this shape, whose leaves nothing has written.
+    #[inline]
+    pub fn allocate(&self, shape: Shape, when_full: WhenFull) -> Result<ShapedBuffer> {
+        let idle = |block| Allocation { block: Arc::new(block), busy_with: Vec::new() };
+        let packing = Packing::new(&self.options);
+        let buffer = ShapedBuffer::allocate(&self.device, shape, packing, |kind, len| {
+            match (self.device.memory(kind).try_allocate(len), when_full) {
+                (Err(DeviceError::OutOfMemory(_)), WhenFull::TakeBusy) => self.take_busy(kind, len),
+                (Err(DeviceError::OutOfMemory(_)), WhenFull::Wait(deadline)) => {
+                    self.block_for_memory(kind, len, deadline).map(idle)
+                }
+                (result, _) => result.map(idle),
+            }
+        });
+        match when_full {
+            WhenFull::Wait(deadline) => buffer.map_err(|error| or_timed_out(error, deadline)),
+            WhenFull::TakeBusy => buffer,
+        }
+    }
+
+    /// A literal in memory of a host `kind`. Unless `zeroed`, it may hold an earlier block's bytes.
+    pub fn allocate_literal(
+        &self,
+        kind: MemoryKind,
+        shape: &Shape,
+        zeroed: bool,
+        deadline: Option<Instant>,
+    ) -> Result<OwnedLiteral> {
+        let len = OwnedLiteral::byte_size_for(shape)?;
+        let block = self.device.memory(kind).try_allocate(len).or_else(|error| match error {
+            DeviceError::OutOfMemory(_) => self.block_for_memory(kind, len, deadline),
+            error => Err(error),
+        });
+        literal_in(
+            block.map_err(|cause| or_timed_out(refusal(shape, cause), deadline))?,
+            shape,
+            zeroed,
+        )
+    }
+
+    #[cold]
+    fn block_for_memory(
+        &self,
+        kind: MemoryKind,
+        len: usize,
+        deadline: Option<Instant>,
+    ) -> Result<Block, DeviceError> {
+        let pool = self.device.memory(kind);
+        let patience = Instant::now().checked_add(pool.limits().patience);
+        let waiting = unregister_on_drop(self.wait_for_memory(kind, len, self.running.arrivals()));
+        block_on_until(waiting, patience.into_iter().chain(deadline).min())
+            .unwrap_or_else(|| pool.try_allocate(len))
+    }
+
+    /// Asks the pool again each time that one of the first `jobs` lets go of memory, while any still may.
+    async fn wait_for_memory(
+        &self,
+        kind: MemoryKind,
+        len: usize,
+        jobs: u64,
+    ) -> Result<Block, DeviceError> {
+        let pool = self.device.memory(kind);
+        loop {
+            let seen = self.running.releases();
+            let result = pool.allocate_async(len).await;
+            let may_fit =
+                matches!(result, Err(DeviceError::OutOfMemory(_))) && len <= pool.limits().bytes;
+            if !may_fit || !self.running.wait_for_release(seen, jobs).await {
+                return result;
+            }
+        }
+    }
+
+    #[cold]
+    fn take_busy(&self, kind: MemoryKind, len: usize) -> Result<Allocation, DeviceError> {
+        let pool = self.device.memory(kind);
+        let mut looks = 0;
+        loop {
+            let seen = self.running.releases();
+            let (block, mut busy_with) = match pool.allocate_busy(len) {
+                Ok(block) => (Arc::new(block), Vec::new()),
+                Err(error) => match self.running.find_dropped_block(kind, len) {
+                    Some(found) => found,
+                    None if looks == MOST_LOOKS || self.running.is_settled_at(seen) => {
+                        return Err(error);
+                    }
+                    None => {
+                        looks += 1;
+                        std::thread::yield_now();
+                        continue;
+                    }
+                },
+            };
+            busy_with.push(Completion::at(Label::new(Work::EarlierUse), block.uses()));
+            return Ok(Allocation { block, busy_with });
+        }
+    }
+}
+
+impl Job {
+    /// A literal for a download. It waits only for jobs that came earlier, so no two wait for each other.
+    pub async fn allocate_literal(&mut self, shape: &Shape) -> Result<OwnedLiteral> {
+        let (len, entry) = (OwnedLiteral::byte_size_for(shape)?, self.registration());
+        let waiting =
+            self.engine.wait_for_memory(MemoryKind::UnpinnedHost, len, entry.earlier_jobs());
+        let block = Registration::park(std::slice::from_ref(entry), waiting).await?;
+        literal_in(block.map_err(|cause| refusal(shape, cause))?, shape, false)
+    }
+}
+
+fn refusal(shape: &Shape, cause: DeviceError) -> Error {
+    Error::Allocation { index: ShapeIndex::root(), shape: shape.clone(), cause }
+}
+
+#[cold]
+fn or_timed_out(error: Error, deadline: Option<Instant>) -> Error {
+    let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+    if is_late && error.out_of_memory().is_some() { Error::TimedOut } else { error }
+}
+
+struct Pooled(Block);
+
+// SAFETY: a pool's host memory is initialised, lies elsewhere, and is this block's alone until it is dropped.
+unsafe impl HostMemory for Pooled {
+    fn bytes(&self) -> NonNull<[u8]> {
+        let start = NonNull::new(self.0.address().as_ptr()).unwrap_or(NonNull::dangling());
+        NonNull::slice_from_raw_parts(start, self.0.size())
+    }
+}
+
+/// A literal in an idle block from a host pool. A download writes every byte but the unused tails of dynamic
+/// leaves, so those are always zeroed.
+pub(super) fn literal_in(block: Block, shape: &Shape, zeroed: bool) -> Result<OwnedLiteral> {
+    if zeroed || !shape.is_static() {
+        // SAFETY: the block is host memory of this length, and is ours.
+        unsafe { block.address().as_ptr().write_bytes(0, block.size()) };
+    }
+    Ok(OwnedLiteral::in_memory(shape, Box::new(Pooled(block)))?)
+}
+
+/// Whether dropping the literal runs code that is not ours.
+pub(crate) fn has_users_memory(literal: &OwnedLiteral) -> bool {
+    !literal.is_on_heap() && !(literal.memory() as &dyn Any).is::<Pooled>()
+}

@@ -1,0 +1,276 @@
+//! A bounded set of pinned chunks that copies pass through.
+//!
+//! A chunk is cut into slots from front to back. It is reused from the front once nobody holds one of its slots
+//! and the host has seen all its copies stop, since the CPU does not obey stream order. Chunks are reused in any
+//! order, so a slow copy keeps only its own. Copies that wait for a producer are kept apart, in at most half of
+//! the chunks. The lock is never held across a backend call.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bufferry_backend::runtime::{Mutex, Wakers};
+use bufferry_backend::{
+    Address, Block, Device, DeviceError, Event, Frontier, MemoryKind, MemoryLimits, MemoryPool,
+};
+
+use super::wait_queue::WaitQueue;
+use crate::StagingStats;
+
+/// Slots start on a boundary that suits both vector stores and copy engines.
+pub(super) const SLOT_ALIGNMENT: usize = 256;
+
+#[derive(Debug)]
+pub(crate) struct Ring {
+    device: Device,
+    pinned: MemoryPool,
+    /// Serves when the driver refuses to pin: slower, but still right.
+    unpinned: MemoryPool,
+    chunk_bytes: usize,
+    max_chunks: usize,
+    state: Mutex<State>,
+    waiting: WaitQueue,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    chunks: Vec<Chunk>,
+    /// For each chunk that is being allocated, whether it is for stalled copies.
+    growing: Vec<bool>,
+    unpinned_chunks: u64,
+    wakers: Wakers,
+}
+
+#[derive(Debug)]
+struct Chunk {
+    block: Block,
+    used: usize,
+    holders: usize,
+    copies: Frontier,
+    stalled: bool,
+}
+
+impl Chunk {
+    fn is_free(&self) -> bool {
+        self.holders == 0 && self.copies.is_reached()
+    }
+}
+
+impl Ring {
+    pub fn new(device: &Device, chunk_bytes: usize, max_chunks: usize) -> Arc<Self> {
+        let limits = MemoryLimits {
+            // The ring counts its own chunks, whose size is a pool's size class.
+            bytes: usize::MAX,
+            cached_bytes: usize::MAX,
+            patience: Duration::ZERO,
+            setting: "TransferOptions::staging_bytes",
+        };
+        let pool = |kind| MemoryPool::new(device, kind, limits);
+        let (pinned, unpinned) = (pool(MemoryKind::PinnedHost), pool(MemoryKind::UnpinnedHost));
+        Arc::new(Self {
+            device: device.clone(),
+            pinned,
+            unpinned,
+            chunk_bytes,
+            max_chunks,
+            state: Mutex::default(),
+            waiting: WaitQueue::default(),
+        })
+    }
+
+    pub fn chunk_bytes(&self) -> usize {
+        self.chunk_bytes
+    }
+
+    pub fn max_chunks(&self) -> usize {
+        self.max_chunks
+    }
+
+    /// The chunks that stalled copies, or one download, may hold.
+    pub fn half(&self) -> usize {
+        self.max_chunks / 2
+    }
+
+    /// A slot of at most a chunk's size, if one can be had without waiting.
+    pub fn try_take(
+        self: &Arc<Self>,
+        len: usize,
+        stalled: bool,
+    ) -> Result<Option<Slot>, DeviceError> {
+        if let Some(slot) = self.cut(&mut self.state.lock(), len, stalled) {
+            return Ok(Some(slot));
+        }
+        self.copies().refresh();
+        let mut state = self.state.lock();
+        if let Some(slot) = self.cut(&mut state, len, stalled) {
+            return Ok(Some(slot));
+        }
+        if state.chunks.len() + state.growing.len() >= self.max_chunks
+            || (stalled && !self.may_stall(&state))
+        {
+            return Ok(None);
+        }
+        state.growing.push(stalled);
+        drop(state);
+        self.grow(len, stalled).map(Some)
+    }
+
+    /// A slot for a copy that waits for no producer. The caller must hold no other slot.
+    pub async fn take(self: &Arc<Self>, len: usize) -> Result<Slot, DeviceError> {
+        let mut turn = None;
+        loop {
+            self.device.check()?;
+            if let Some(slot) = self.try_take(len, false)? {
+                return Ok(slot);
+            }
+            match turn {
+                None => turn = Some(self.waiting.wait().await),
+                Some(_) => poll_fn(|cx| self.poll_free(cx)).await,
+            }
+        }
+    }
+
+    /// Frees the chunks that nothing uses, and returns their bytes.
+    pub fn trim(&self) -> usize {
+        self.copies().refresh();
+        let free: Vec<_> =
+            self.update(|state| state.chunks.extract_if(.., |chunk| chunk.is_free()).collect());
+        drop(free);
+        self.pinned.trim() + self.unpinned.trim()
+    }
+
+    pub fn stats(&self) -> StagingStats {
+        if self.device.check_process().is_err() {
+            return StagingStats::default();
+        }
+        let pinned = self.pinned.stats();
+        StagingStats {
+            limit: self.chunk_bytes * self.max_chunks,
+            reserved: pinned.reserved + self.unpinned.stats().reserved,
+            peak_pinned: pinned.peak_reserved,
+            unpinned_chunks: self.state.lock().unpinned_chunks,
+        }
+    }
+
+    /// Follows every copy through the ring.
+    fn copies(&self) -> Frontier {
+        let mut all = Frontier::default();
+        self.state.lock().chunks.iter().for_each(|chunk| all.merge(&chunk.copies));
+        all
+    }
+
+    fn may_stall(&self, state: &State) -> bool {
+        let held = state.chunks.iter().filter(|chunk| chunk.stalled && !chunk.is_free()).count();
+        held + state.growing.iter().filter(|stalled| **stalled).count() < self.half()
+    }
+
+    fn cut(self: &Arc<Self>, state: &mut State, len: usize, stalled: bool) -> Option<Slot> {
+        let may_start = !stalled || self.may_stall(state);
+        let chunk = state.chunks.iter_mut().find_map(|chunk| {
+            if !chunk.is_free() {
+                return (chunk.stalled == stalled && chunk.used + len <= self.chunk_bytes)
+                    .then_some(chunk);
+            }
+            (chunk.used, chunk.stalled) = (0, stalled);
+            may_start.then_some(chunk)
+        })?;
+        Some(self.cut_from(chunk, len))
+    }
+
+    fn cut_from(self: &Arc<Self>, chunk: &mut Chunk, len: usize) -> Slot {
+        let slot = Slot {
+            ring: Arc::clone(self),
+            chunk: chunk.block.address(),
+            offset: chunk.used,
+            copy: None,
+        };
+        chunk.used = (chunk.used + len).next_multiple_of(SLOT_ALIGNMENT);
+        chunk.holders += 1;
+        slot
+    }
+
+    fn grow(self: &Arc<Self>, len: usize, stalled: bool) -> Result<Slot, DeviceError> {
+        let block = self.pinned.allocate(self.chunk_bytes).or_else(|refusal| {
+            tracing::warn!(%refusal, "staging through ordinary memory");
+            self.unpinned.allocate(self.chunk_bytes)
+        });
+        self.update(|state| {
+            if let Some(ours) = state.growing.iter().position(|other| *other == stalled) {
+                state.growing.swap_remove(ours);
+            }
+            let mut chunk =
+                Chunk { block: block?, used: 0, holders: 0, copies: Frontier::default(), stalled };
+            state.unpinned_chunks += u64::from(chunk.block.kind() != MemoryKind::PinnedHost);
+            let slot = self.cut_from(&mut chunk, len);
+            state.chunks.push(chunk);
+            Ok(slot)
+        })
+    }
+
+    /// Ready when another try may find a whole chunk.
+    fn poll_free(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let mut state = self.state.lock();
+        if state.chunks.len() + state.growing.len() < self.max_chunks {
+            return Poll::Ready(());
+        }
+        state.wakers.register(cx.waker());
+        let unheld = state.chunks.iter().filter(|chunk| chunk.holders == 0);
+        let copies: Vec<_> = unheld.map(|chunk| chunk.copies.clone()).collect();
+        drop(state);
+        if copies.iter().any(|copies| copies.poll_reached(cx).is_ready()) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    }
+
+    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let wakers = state.wakers.take();
+        drop(state);
+        wakers.wake();
+        result
+    }
+}
+
+/// Part of a chunk, which is its holder's alone.
+#[derive(Debug)]
+pub(crate) struct Slot {
+    ring: Arc<Ring>,
+    chunk: Address,
+    offset: usize,
+    copy: Option<Event>,
+}
+
+impl Slot {
+    pub fn address(&self) -> Address {
+        self.chunk.offset(self.offset)
+    }
+
+    /// Keeps the slot from being refilled until `copy` has been reached.
+    pub fn note_use(&mut self, copy: &Event) {
+        self.copy = Some(copy.clone());
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if self.ring.device.check_process().is_err() {
+            return;
+        }
+        self.ring.update(|state| {
+            let Some(chunk) =
+                state.chunks.iter_mut().find(|chunk| chunk.block.address() == self.chunk)
+            else {
+                return;
+            };
+            chunk.holders -= 1;
+            if let Some(copy) = &self.copy {
+                chunk.copies.insert(copy);
+                chunk.block.note_use(copy);
+            }
+        });
+    }
+}

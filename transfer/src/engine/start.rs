@@ -1,0 +1,233 @@
+//! How every transfer begins: it takes its dependencies, and then either runs at once or becomes a [`Job`].
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use super::copy::BufferCopy;
+use super::download::Readback;
+use super::job::Job;
+use super::leg::Leg;
+use super::trace::{Subject, Trace};
+use super::{Engine, HostHold};
+use crate::buffer::{BufferView, BufferViewMut};
+use crate::order::{Dependencies, Transfer, check_may_block};
+use crate::plan::{Direction, Plan};
+use crate::{Error, Operation, Result, Route};
+
+/// What a call adds to its transfer.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Call<'a> {
+    /// The name of its scope.
+    pub step: Option<&'a str>,
+    /// When a call that blocks gives up.
+    pub deadline: Option<Instant>,
+}
+
+/// A transfer that has been checked and planned.
+///
+/// Making one is the unsafe step. From then on, all the memory that it names is valid: the views keep the buffers'
+/// until the job holds it, and the host side is either held or borrowed for as long as [`Engine::start`] runs.
+pub(crate) struct Request<'r, 'b> {
+    pub(super) reads: Option<&'r BufferView<'r>>,
+    pub(super) writes: Option<&'r mut BufferViewMut<'b>>,
+    /// `None` if the host side is borrowed for the call, which then blocks until it is done with it.
+    pub(super) hold: Option<HostHold>,
+    pub(super) task: Task<'r>,
+}
+
+pub(super) enum Task<'r> {
+    Host(Direction, Cow<'r, Plan>),
+    Readback(Box<Readback>),
+    Copy(Box<BufferCopy>),
+}
+
+/// What a job does on a queue's thread.
+pub(super) enum Body {
+    Upload(Leg),
+    Download(Leg),
+    Readback(Box<Readback>),
+    Copy(Box<BufferCopy>),
+}
+
+impl<'r, 'b> Request<'r, 'b> {
+    /// # Safety
+    /// `plan` was made for `to`. Its host side stays valid and unchanged until `hold` is released or, with no hold,
+    /// until [`Engine::start`] returns.
+    #[inline]
+    pub unsafe fn upload(
+        plan: Cow<'r, Plan>,
+        hold: Option<HostHold>,
+        to: &'r mut BufferViewMut<'b>,
+    ) -> Self {
+        Self { reads: None, writes: Some(to), hold, task: Task::Host(Direction::ToDevice, plan) }
+    }
+
+    /// # Safety
+    /// `plan` was made for `from`. Its host side stays valid, and nothing else uses it, until `hold` is released
+    /// or, with no hold, until [`Engine::start`] returns.
+    #[inline]
+    pub unsafe fn download(
+        from: &'r BufferView<'r>,
+        plan: Cow<'r, Plan>,
+        hold: Option<HostHold>,
+    ) -> Self {
+        Self {
+            reads: Some(from),
+            writes: None,
+            hold,
+            task: Task::Host(Direction::FromDevice, plan),
+        }
+    }
+
+    #[inline]
+    fn subject<'a>(&self, step: Option<&'a str>) -> Subject<'a> {
+        let (operation, bytes) = match &self.task {
+            Task::Host(direction, plan) => (direction.operation(), plan.max_bytes()),
+            Task::Readback(readback) => (Operation::FromDevice, readback.max_bytes()),
+            Task::Copy(copy) => (Operation::DeviceToDevice, copy.bytes()),
+        };
+        let leaves = match (self.reads, &self.writes) {
+            (Some(from), _) => from.leaves().len(),
+            (None, to) => to.as_ref().map_or(0, |to| to.as_view().leaves().len()),
+        };
+        Subject { operation, step, bytes, leaves }
+    }
+}
+
+impl Engine {
+    /// Starts a transfer. An error means that it was refused, or is that of a call that blocked.
+    #[inline(always)]
+    pub fn start(
+        self: &Arc<Self>,
+        mut request: Request<'_, '_>,
+        call: Call<'_>,
+    ) -> Result<Transfer> {
+        let mut dependencies = Dependencies::default();
+        if let Some(from) = request.reads {
+            from.add_read_dependencies(&mut dependencies)?;
+        }
+        if let Some(to) = &mut request.writes {
+            to.add_write_dependencies(&mut dependencies)?;
+        }
+        // A download that has to wait for the user takes no memory meanwhile.
+        if matches!(request.task, Task::Readback(_)) && dependencies.is_recorded() {
+            request.try_allocate_destination(self);
+        }
+        let trace = Trace::new(self, request.subject(call.step));
+
+        if let Task::Host(direction, plan) = &request.task
+            && let channel = self.channel(*direction)
+            && plan.dynamic.is_none()
+            && channel.works_in_place(plan)
+            && (request.hold.is_none() || channel.cost.is_cheap(plan))
+            && dependencies.is_open()
+        {
+            let tree = request.reads.map(BufferView::tree);
+            let tree = tree.or(request.writes.as_ref().map(|to| to.tree()));
+            let _entered = trace.enter();
+            let sample = channel.cost.sample(&plan.segments, plan.bytes, plan.converts);
+            let cpu = self.cpu(*direction, tree.ok_or(Error::Abandoned)?, plan.bytes);
+            // SAFETY: a request's memory is valid, the CPU reaches it, and no earlier work on it is left.
+            unsafe { cpu.in_place(&plan.segments, plan.bytes) }?;
+            drop(sample);
+            trace.count(
+                self,
+                direction.operation(),
+                Route::InPlace,
+                plan.bytes,
+                plan.segments.len(),
+            );
+            if let Some(to) = request.writes {
+                to.define_complete();
+            }
+            if let Some(hold) = request.hold {
+                hold.release_unused(&self.device, Ok(()))?;
+            }
+            return Ok(Transfer::finished(&self.device));
+        }
+        self.start_job(request, dependencies, trace, call.deadline)
+    }
+
+    #[inline(never)]
+    fn start_job(
+        self: &Arc<Self>,
+        request: Request<'_, '_>,
+        dependencies: Dependencies,
+        trace: Trace,
+        deadline: Option<Instant>,
+    ) -> Result<Transfer> {
+        let Request { reads, mut writes, hold, task } = request;
+        let target = if let Task::Copy(copy) = &task { copy.target() } else { self };
+        let written = writes.as_ref().map(|to| to.as_view());
+        let mut job =
+            Job::new(self, reads, written.as_ref().map(|to| (target, to)), dependencies, trace)?;
+        let tree = job.tree().clone();
+        job.hold = hold;
+
+        let (body, queue, starts_here) = match task {
+            Task::Host(Direction::ToDevice, plan) => {
+                // SAFETY: the request vouches for the host side, and the job has taken on the buffer's.
+                let mut leg = unsafe { Leg::upload(self, &tree, plan.into_owned(), job.pinned()) };
+                if job.hold.is_none() && !leg.acquire_or_spill(&mut job, deadline)? {
+                    writes.into_iter().for_each(|to| job.define(to, leg.groups()));
+                    let transfer = job.transfer();
+                    // Any other failure goes to the leaves' definition events.
+                    return match job.run_blocking(deadline, async |job| leg.into_sent(job).await) {
+                        Err(Error::TimedOut) => Err(Error::TimedOut),
+                        _ => Ok(transfer),
+                    };
+                }
+                writes.take().into_iter().for_each(|to| job.define(to, leg.groups()));
+                let starts_here = leg.is_all_direct() || self.up.cost.is_cheap(leg.plan());
+                (Body::Upload(leg), &self.up.queue, starts_here)
+            }
+            Task::Host(Direction::FromDevice, plan) => {
+                // A task drains its staging on the queue's thread, but works in place wherever it starts.
+                let starts_in_place = plan.has_host_leaves
+                    || self.down.host_addressable && job.dependencies.is_open();
+                let starts_here =
+                    !starts_in_place || plan.dynamic.is_none() && self.down.cost.is_cheap(&plan);
+                // SAFETY: as for an upload.
+                let leg = unsafe { Leg::download(self, &tree, plan.into_owned()) };
+                if job.hold.is_none() {
+                    check_may_block(&self.device, || {
+                        deadline.is_none() && job.dependencies.needs_user()
+                    })?;
+                    job.run_blocking(deadline, async |job| leg.download_last(job).await)?;
+                    return Ok(Transfer::finished(&self.device));
+                }
+                (Body::Download(leg), &self.down.queue, starts_here)
+            }
+            Task::Readback(readback) => (Body::Readback(readback), &self.down.queue, true),
+            Task::Copy(copy) => {
+                writes.into_iter().for_each(|to| job.define(to, [usize::MAX]));
+                (Body::Copy(copy), &self.copies, true)
+            }
+        };
+        let transfer = job.transfer();
+        if starts_here {
+            queue.spawn_started(job.run(body));
+        } else {
+            self.counters.handed_off.fetch_add(1, Ordering::Relaxed);
+            queue.spawn(job.run(body));
+        }
+        Ok(transfer)
+    }
+}
+
+impl Body {
+    pub async fn run(self, job: &mut Job) -> Result<()> {
+        match self {
+            Self::Upload(mut leg) => {
+                leg.acquire(job).await?;
+                leg.into_sent(job).await
+            }
+            Self::Download(leg) => leg.download_last(job).await,
+            // Boxed, since their states would otherwise make up most of every job's.
+            Self::Readback(readback) => Box::pin(readback.run(job)).await,
+            Self::Copy(copy) => copy.run(job).await,
+        }
+    }
+}

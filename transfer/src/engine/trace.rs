@@ -1,0 +1,131 @@
+//! One transfer's span, NVTX range and share of the statistics. With nobody listening, only the counts remain.
+//!
+//! A subscriber is the user's code. A panic when it opens or enters a span fails the transfer before that step has
+//! written anything. Its other panics are contained, since they come while a job is ending.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use bufferry_backend::runtime::contain_panic;
+use bufferry_backend::{Event, nvtx};
+use tracing::{Span, field};
+
+use super::Engine;
+use crate::stats::{Counters, ROUTES};
+use crate::{Operation, Route};
+
+/// What a transfer is, for its span.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Subject<'a> {
+    pub operation: Operation,
+    pub step: Option<&'a str>,
+    pub bytes: usize,
+    pub leaves: usize,
+}
+
+/// Clones share the span.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Trace(Option<Arc<Watched>>);
+
+/// It ends when it is dropped.
+#[derive(Debug)]
+struct Watched {
+    operation: Operation,
+    span: Span,
+    _range: nvtx::Range,
+    timer: Option<(Instant, Arc<Counters>)>,
+    bytes: [AtomicUsize; ROUTES],
+}
+
+pub(super) struct Entered<'a>(Option<tracing::span::Entered<'a>>);
+
+impl Drop for Entered<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(entered) = self.0.take() {
+            contain_panic(|| drop(entered));
+        }
+    }
+}
+
+impl Trace {
+    #[inline]
+    pub fn new(engine: &Engine, subject: Subject<'_>) -> Self {
+        let Subject { operation, step, bytes, leaves } = subject;
+        let device = &engine.device;
+        let span = tracing::debug_span!(
+            "transfer",
+            direction = %operation,
+            device = %device,
+            step,
+            bytes,
+            leaves,
+            route = field::Empty,
+        );
+        let watched =
+            (!span.is_disabled() || engine.options.timing || nvtx::is_active()).then(|| {
+                let step = || step.map_or_else(String::new, |step| format!(" in {step}"));
+                Arc::new(Watched {
+                    operation,
+                    span,
+                    _range: nvtx::range(|| {
+                        format!("{operation} {device}: {bytes} bytes, {leaves} leaves{}", step())
+                    }),
+                    timer: engine
+                        .options
+                        .timing
+                        .then(|| (Instant::now(), Arc::clone(&engine.counters))),
+                    bytes: Default::default(),
+                })
+            });
+        Self(watched)
+    }
+
+    /// Enters the span, for as long as the host works on the transfer.
+    #[inline]
+    pub fn enter(&self) -> Entered<'_> {
+        Entered(self.0.as_ref().map(|watched| watched.span.enter()))
+    }
+
+    #[inline]
+    pub fn count(
+        &self,
+        engine: &Engine,
+        operation: Operation,
+        route: Route,
+        bytes: usize,
+        copies: usize,
+    ) {
+        engine.counters.add(operation, route, bytes, copies);
+        if let Some(watched) = &self.0 {
+            watched.bytes[route as usize].fetch_add(bytes, Ordering::Relaxed);
+        }
+    }
+
+    /// Closes the span once the device has reached `last`, so that it covers the time on the bus.
+    pub fn finish(self, engine: &Engine, last: Option<&Event>) {
+        if let Some(watched) = self.0 {
+            engine.keep_until(last, watched);
+        }
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        let bytes = self.bytes.each_mut().map(|bytes| *bytes.get_mut());
+        let used = Route::ALL.iter().zip(bytes).filter(|(_, bytes)| *bytes > 0);
+        if let Some((started, counters)) = &self.timer {
+            let (took, total) = (started.elapsed(), bytes.iter().sum::<usize>() as f64);
+            for (route, bytes) in used.clone() {
+                counters.add_time(self.operation, *route, took.mul_f64(bytes as f64 / total));
+            }
+        }
+        let span = std::mem::replace(&mut self.span, Span::none());
+        if !span.is_disabled() {
+            let names: Vec<_> = used.map(|(route, _)| route.to_string()).collect();
+            contain_panic(|| _ = span.record("route", names.join("+")));
+        }
+        contain_panic(|| drop(span));
+    }
+}

@@ -1,0 +1,137 @@
+//! Sends batches to the device: each slot is filled while the ones before it are on the bus.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bufferry_backend::{Block, Event};
+use bufferry_shape::Shape;
+
+use super::Engine;
+use super::job::Job;
+use super::leg::{Group, Leg};
+use crate::Result;
+use crate::order::WaitMode;
+use crate::plan::{Direction, Plan};
+
+/// A tree gets a definition event for about every this many chunks, so that its first leaves can be used early.
+const CHUNKS_PER_GROUP: usize = 2;
+
+/// An upload's batches that may still be in their slots, oldest first.
+#[derive(Default)]
+pub(super) struct InFlight {
+    batches: VecDeque<(Event, usize)>,
+    bytes: usize,
+}
+
+impl Leg {
+    /// An upload, cut into groups and batches. With `pinned`, it uses pinned host memory directly.
+    ///
+    /// # Safety
+    /// As [`Leg::new`].
+    pub unsafe fn upload(
+        engine: &Arc<Engine>,
+        tree: &Shape,
+        plan: Plan,
+        pinned: Option<&mut Vec<Block>>,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        let mut leg = unsafe { Self::new(engine, Direction::ToDevice, tree, plan) };
+        let (Self { plan, batches, groups, .. }, mut batcher) = (&mut leg, engine.batcher(pinned));
+        let group_bytes = CHUNKS_PER_GROUP * batcher.chunk_bytes;
+        let mut close = |end_leaf, segments: Range<usize>| {
+            let first = batches.len();
+            batches.append(&mut batcher.cut(&plan.segments[segments.clone()]));
+            groups.push(Group { end_leaf, segments, batches: first..batches.len() });
+        };
+        let (mut first, mut bytes) = (0, 0);
+        for (position, pair) in plan.segments.windows(2).enumerate() {
+            bytes += pair[0].len;
+            if bytes >= group_bytes && pair[0].leaf != pair[1].leaf {
+                close(pair[1].leaf as usize, first..position + 1);
+                (first, bytes) = (position + 1, 0);
+            }
+        }
+        close(usize::MAX, first..plan.segments.len());
+        leg
+    }
+
+    /// Where each group of leaves ends.
+    pub fn groups(&self) -> impl Iterator<Item = usize> {
+        self.groups.iter().map(|group| group.end_leaf)
+    }
+
+    /// Whether it leaves the CPU nothing to copy.
+    pub fn is_all_direct(&self) -> bool {
+        !self.channel().host_addressable
+            && !self.plan.has_host_leaves
+            && self.batches.iter().all(|batch| batch.staged == 0)
+    }
+
+    /// Issues all of an upload that has been acquired, and defines each group of leaves as it goes.
+    pub async fn into_sent(mut self, job: &mut Job) -> Result<()> {
+        let mut in_flight = InFlight::default();
+        for group in 0..self.groups.len() {
+            if group > 0 {
+                // The job's end concludes the last group, after the stream has gone back.
+                job.conclude_writes(group - 1);
+                job.mode.yield_if_async().await;
+            }
+            self.send(job, group, &mut in_flight).await?;
+        }
+        Ok(())
+    }
+
+    /// Issues every group of a part of a copy, which has been acquired.
+    pub async fn send_all(&mut self, job: &mut Job, in_flight: &mut InFlight) -> Result<()> {
+        for group in 0..self.groups.len() {
+            self.send(job, group, in_flight).await?;
+            job.mode.yield_if_async().await;
+        }
+        Ok(())
+    }
+
+    /// On return, only host memory that went by direct DMA is still in use.
+    async fn send(&mut self, job: &mut Job, group: usize, in_flight: &mut InFlight) -> Result<()> {
+        let (segments, batches) =
+            (self.groups[group].segments.clone(), self.groups[group].batches.clone());
+        self.run_in_place(job, &self.plan.segments[segments.clone()]).await?;
+        if self.stream.is_none() {
+            return Ok(());
+        }
+        for position in batches.clone() {
+            if position > batches.start {
+                job.mode.yield_if_async().await;
+            }
+            let (staged, mut slot) = (self.batches[position].staged, None);
+            if staged > 0 {
+                self.leave_room(job.mode, in_flight, staged).await;
+                let slot = slot.insert(self.take_slot(staged).await?).address();
+                let (batch, segments) =
+                    (&self.batches[position], &self.plan.segments[segments.clone()]);
+                let _sample = self.channel().cost.sample_batch(segments, batch);
+                // SAFETY: the slot is ours, and a leg's host side is valid.
+                unsafe { self.cpu().through_slot(batch, segments, slot) }?;
+            }
+            self.submit(job, position, slot.as_mut())?;
+            if self.plan.bytes > self.channel().most_in_flight() {
+                in_flight.batches.extend(job.last().map(|last| (last.event.clone(), staged)));
+                in_flight.bytes += staged;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for its own oldest batches rather than take the whole ring, so that a stream that is held up stops no
+    /// other upload.
+    async fn leave_room(&self, mode: WaitMode, in_flight: &mut InFlight, wanted: usize) {
+        while self.reserved.is_empty()
+            && in_flight.bytes + wanted > self.channel().most_in_flight()
+            && let Some((oldest, bytes)) = in_flight.batches.pop_front()
+        {
+            // A failure is reported with the job's other submissions.
+            _ = mode.wait(&oldest).await;
+            in_flight.bytes -= bytes;
+        }
+    }
+}
