@@ -102,14 +102,12 @@ impl MemoryPool {
     ///
     /// At the limit it waits, for at most the [allocation patience](crate::DeviceOptions::allocation_patience), for dropped blocks that are still busy.
     pub fn allocate(&self, len: usize) -> Result<Block, DeviceError> {
-        self.try_allocate(len).or_else(|error| {
-            if !matches!(error, DeviceError::OutOfMemory(_)) {
-                return Err(error);
-            }
-            let deadline = Instant::now().checked_add(self.0.limits.patience);
-            block_on_until(self.allocate_async(len), deadline)
-                .unwrap_or_else(|| self.try_allocate(len))
-        })
+        let first = self.try_allocate(len);
+        if !matches!(first, Err(DeviceError::OutOfMemory(_))) {
+            return first;
+        }
+        let deadline = Instant::now().checked_add(self.0.limits.patience);
+        block_on_until(self.retry(len, first), deadline).unwrap_or_else(|| self.try_allocate(len))
     }
 
     /// Like [`allocate`](Self::allocate), but it does not wait for busy memory.
@@ -125,15 +123,25 @@ impl MemoryPool {
     /// Like [`allocate`](Self::allocate), but it waits as a future, for as long as busy memory may make room.
     #[doc(hidden)]
     pub async fn allocate_async(&self, len: usize) -> Result<Block, DeviceError> {
-        let (pool, class) = (&self.0, self.0.class(len)?);
-        loop {
-            let result = self.try_allocate(len);
-            let Err(DeviceError::OutOfMemory(request)) = &result else { return result };
+        self.retry(len, self.try_allocate(len)).await
+    }
+
+    /// Tries again after a refusal, each time that busy memory has become idle.
+    async fn retry(
+        &self,
+        len: usize,
+        mut result: Result<Block, DeviceError>,
+    ) -> Result<Block, DeviceError> {
+        let pool = &self.0;
+        while let Err(DeviceError::OutOfMemory(request)) = &result {
+            let class = pool.class(len)?;
             let wanted = request.refusal.is_none().then_some(class);
             if !pool.can_fit(class) || !poll_fn(|cx| pool.poll_relief(cx, wanted)).await {
                 return pool.driver.check().and(result);
             }
+            result = self.try_allocate(len);
         }
+        result
     }
 
     /// Like [`try_allocate`](Self::try_allocate), but a full pool gives dropped memory that is still busy. The
@@ -217,14 +225,15 @@ impl Pool {
     }
 
     fn obtain(&self, class: usize, requested: usize) -> Result<Extent, DeviceError> {
-        let mut look_at_busy = self.state.lock().cache.note_miss();
+        let reclaimed = || {
+            self.reclaim();
+            self.reuse(class)
+        };
+        let looks_at_busy = self.state.lock().cache.note_miss();
+        if let Some(extent) = looks_at_busy.then(reclaimed).flatten() {
+            return Ok(extent);
+        }
         loop {
-            if look_at_busy {
-                self.reclaim();
-                if let Some(extent) = self.reuse(class) {
-                    return Ok(extent);
-                }
-            }
             let refusal = match self.grow(class) {
                 Ok(extent) => return Ok(extent),
                 Err(Some(fault)) if fault.kind() != FaultKind::OutOfMemory => {
@@ -233,13 +242,16 @@ impl Pool {
                 Err(refusal) => refusal,
             };
             // Emptying the cache for a request that cannot fit would only slow the next ones.
-            let has_freed =
-                self.free_one(if self.can_fit(class) { 0 } else { usize::MAX }).is_some();
-            if !has_freed && look_at_busy {
-                self.driver.check()?;
-                return Err(self.out_of_memory(requested, refusal));
+            let free_one = || self.can_fit(class) && self.free_one(0).is_some();
+            if !free_one() {
+                if let Some(extent) = reclaimed() {
+                    return Ok(extent);
+                }
+                if !free_one() {
+                    self.driver.check()?;
+                    return Err(self.out_of_memory(requested, refusal));
+                }
             }
-            look_at_busy = !has_freed;
         }
     }
 

@@ -106,7 +106,11 @@ fn work_behind_a_slow_producer_takes_at_most_half_of_the_pool() {
         Some(lease.run_on_host(&after, || {}).unwrap().stream_id())
     };
     let stalled = [stall().unwrap(), stall().unwrap()];
-    assert!(stall().is_none() && stalled.iter().all(|id| pool.is_stalled(*id)));
+    assert!(stalled.iter().all(|id| pool.is_stalled(*id)));
+    assert!(stalled.contains(&stall().unwrap()), "more work behind it waits on the same streams");
+    let other = stream(&device);
+    let _hold = other.hold().unwrap();
+    assert!(pool.share(Priority::Default, &other.tail().into()).unwrap().is_none());
     let others = [(); 6].map(|()| pool.share(Priority::Default, &nothing()).unwrap().unwrap());
     for lease in others {
         assert_eq!(awaited(lease.record().unwrap()), Ok(()));

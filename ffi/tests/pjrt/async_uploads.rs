@@ -71,7 +71,7 @@ fn a_literal_is_brought_into_the_buffers_layout() {
                 shape_layout: Ref::to(&columns)
             })
         };
-        assert_refused(send(0), Code::INVALID_ARGUMENT, "shapes differ");
+        assert_refused(send(0), Code::INVALID_ARGUMENT, "the dimensions differ");
         Event(send(1).unwrap().done_with_h2d_transfer).wait().unwrap();
         assert_eq!(uploads.retrieve(1).unwrap().raw(0, 8).unwrap(), [1, 2, 3, 0, 4, 5, 6, 0]);
     });

@@ -220,6 +220,10 @@ fn import_and_export(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Resul
         error.enqueued.inspect(|event| block.note_use(event));
         error.cause
     })?;
+    block.note_use(&filled);
+    let start = block.address();
+    // SAFETY: the release owns the memory, which is filled by the time that the buffer is defined.
+    let block = unsafe { device.import_memory(MemoryKind::Device, start, 64, |_| drop(block)) }?;
     let mut buffer = near.import(&shape("u8[64]"), [block], Some(&filled))?;
     outcomes.expect_in(near, &buffer, &[byte; 64]);
 

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::allocate::{check_holdable, storage_for};
 use super::hazards::{Definition, Hazards};
 use super::{LeafMemory, ShapedBuffer};
-use crate::error::leaf_index;
+use crate::error::{leaf_index, named};
 use crate::order::{Completion, Label, Work};
 use crate::{DynamicForm, Error, Result};
 
@@ -45,21 +45,22 @@ impl ShapedBuffer {
             }
             if block.is_second_handle() {
                 return Err(Error::InvalidUse(format!(
-                    "the block for leaf {} came from Device::pinned_block, and its memory is another's to use",
-                    leaf_index(shape, position)
+                    "the block for {} came from Device::pinned_block, and its memory is another's to use",
+                    named(&leaf_index(shape, position))
                 )));
             }
             if block.is_pooled() {
                 return Err(Error::InvalidUse(format!(
-                    "the block for leaf {} came from a memory pool, so it may hold another buffer's bytes; \
+                    "the block for {} came from a memory pool, so it may hold another buffer's bytes; \
                      use TransferManager::allocate, or fill the block and pass it through Device::import_memory",
-                    leaf_index(shape, position)
+                    named(&leaf_index(shape, position))
                 )));
             }
             if block.size() < len || block.kind() != kind {
-                let (index, size, has) = (leaf_index(shape, position), block.size(), block.kind());
+                let (index, size, has) =
+                    (named(&leaf_index(shape, position)), block.size(), block.kind());
                 return Err(Error::InvalidUse(format!(
-                    "leaf {index}, {leaf}, needs {len} bytes of {kind} memory, but its block is {size} bytes of {has} memory"
+                    "{index}, {leaf}, needs {len} bytes of {kind} memory, but its block is {size} bytes of {has} memory"
                 )));
             }
             let address = block.address();

@@ -17,7 +17,7 @@ fn shapes_that_differ(rig: &Rig) {
         ("(u8[4], (f32[3,2], s32[]))", ["{1,0}", "f32[3,2]", "f32[2,3]"]),
         ("(u8[4], (f32[2,3], u32[]))", ["{1,1}", "u32[]", "s32[]"]),
         ("(u8[4], (f32[2,3]))", ["{1}", "1-tuple", "2-tuple"]),
-        ("u8[4]", ["{}", "u8[4]", "2-tuple"]),
+        ("u8[4]", ["the structures differ", "u8[4]", "2-tuple"]),
     ] {
         let mut wrong = filled(other, 9);
         let up = refused!(rig.to_device_into(&wrong, &mut buffer), Error::Mismatch { .. });

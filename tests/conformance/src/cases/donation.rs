@@ -42,7 +42,8 @@ fn a_launch_cannot_donate_what_it_reads_or_donate_twice(rig: &Rig) {
     let mut state = rig.produce(PAIR, 1);
     let mut launch = rig.launch(&rig.stream).unwrap();
     launch.read(state.view([0]).unwrap()).unwrap();
-    refused!(launch.donate(state.view_mut([0]).unwrap()), Error::NotRecorded { .. });
+    let message = refused!(launch.donate(state.view_mut([0]).unwrap()), Error::InvalidUse(_));
+    assert!(message.contains("cannot wait for itself"), "{message}");
     launch.donate(state.view_mut([1]).unwrap()).unwrap();
     refused!(launch.donate(state.view_mut([1]).unwrap()), Error::Taken { .. });
     refused!(launch.read(state.view([1]).unwrap()), Error::Taken { .. });

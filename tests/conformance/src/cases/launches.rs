@@ -46,7 +46,7 @@ fn an_open_launch_guards_its_inputs_and_promises_its_outputs(rig: &Rig) {
     let download = rig.from_device_async(&output);
     assert_waiting(rig.to_device_into(&filled("u8[9]", 2), &mut input).unwrap().event());
     assert_waiting(download.event());
-    refused!(launch.read(&output), Error::NotRecorded { .. });
+    refused!(launch.read(&output), Error::InvalidUse(_));
 
     rig.enqueue(&rig.stream, &crate::rig::copies(&from, &to));
     // SAFETY: the copy reads the input and writes all of the output.

@@ -6,8 +6,8 @@ use super::Mutation;
 pub const MUTATIONS: &[Mutation] = &[
     Mutation {
         name: "wait-for-definition",
-        file: "transfer/src/order/gate.rs",
-        text: "self.follow(producer);",
+        file: "transfer/src/order/dependencies.rs",
+        text: "self.after(producer);",
         replacement: "",
     },
     Mutation {
@@ -19,18 +19,18 @@ pub const MUTATIONS: &[Mutation] = &[
     Mutation {
         name: "wait-before-overwrite",
         file: "transfer/src/buffer/hazards.rs",
-        text: "self.reads.iter().for_each(|read| gate.follow(read));",
+        text: "self.reads.iter().for_each(|read| dependencies.after(read));",
         replacement: "",
     },
     Mutation {
         name: "wait-before-refill",
-        file: "transfer/src/route/ring.rs",
+        file: "transfer/src/engine/ring.rs",
         text: "self.holders == 0 && self.copies.is_reached()",
         replacement: "self.holders == 0",
     },
     Mutation {
         name: "failure-propagation",
-        file: "transfer/src/order/gate.rs",
+        file: "transfer/src/order/dependencies.rs",
         text: "self.producers.push(producer.clone());",
         replacement: "",
     },
