@@ -7,8 +7,6 @@
 #[path = "../../backend/tests/loom/model.rs"]
 #[expect(dead_code, reason = "the backend's models use more of it")]
 mod model;
-#[path = "../src/engine/wait_queue.rs"]
-mod wait_queue;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,7 +15,7 @@ use bufferry::{
     DefinitionEvent, DeviceOptions, Error, Launch, Priority, Result, Shape, ShapedBuffer,
     TransferManager, TransferOptions,
 };
-use bufferry_backend::runtime::{Mutex, block_on};
+use bufferry_backend::runtime::{Mutex, WaitQueue, block_on};
 use loom::sync::mpsc;
 use model::{Model, spawn};
 
@@ -149,7 +147,7 @@ fn a_full_pool_gets_the_memory_of_a_transfer_that_ends_meanwhile() {
 #[test]
 fn a_line_lets_everyone_through_one_at_a_time() {
     explore(|| {
-        let shared = Arc::new((wait_queue::WaitQueue::default(), Mutex::new(false)));
+        let shared = Arc::new((WaitQueue::default(), Mutex::new(false)));
         let pass = move || {
             let (line, is_taken) = &*shared;
             let _turn = block_on(line.wait());

@@ -4,6 +4,7 @@ mod fork;
 mod queue;
 mod sync;
 mod task;
+mod wait_queue;
 mod wakers;
 
 pub use fork::Process;
@@ -12,6 +13,7 @@ pub use queue::WorkQueue;
 pub use sync::without_new_threads;
 pub use sync::{Condvar, Mutex, MutexGuard, atomic};
 pub use task::{block_on, block_on_until, yield_now};
+pub use wait_queue::{Ticket, WaitQueue};
 pub use wakers::{Waiter, Wakers};
 
 /// Runs code that is not ours. The panic hook has already reported a panic, and our threads must outlive it.

@@ -113,39 +113,56 @@ impl<T> Destination<'_, T> {
         self
     }
 
-    /// Starts the download, unless `allowed` says no. After a refusal, the value has what the caller handed over.
+    /// Starts the download, unless `allowed` says no. A refusal comes through the transfer, which then has what
+    /// the caller handed over.
     pub(super) fn start(
         self,
         manager: &TransferManager,
         from: &BufferView<'_>,
         call: Call<'_>,
         allowed: Result<()>,
-    ) -> Result<Transfer<T>, (crate::Error, Value<T>)> {
+    ) -> Transfer<T> {
+        let started = self.memory.start(manager, from, call, allowed);
+        started.unwrap_or_else(|error| Transfer::refused(manager.device(), error)).with(self.value)
+    }
+
+    /// Like [`start`](Self::start), for the calls that return a refusal.
+    pub(super) fn try_start(
+        self,
+        manager: &TransferManager,
+        from: &BufferView<'_>,
+        call: Call<'_>,
+    ) -> Result<Transfer<T>> {
+        Ok(self.memory.start(manager, from, call, Ok(()))?.with(self.value))
+    }
+}
+
+impl Memory<'_> {
+    fn start(
+        self,
+        manager: &TransferManager,
+        from: &BufferView<'_>,
+        call: Call<'_>,
+        allowed: Result<()>,
+    ) -> Result<Transfer> {
         let engine = &manager.engine;
-        let started = match self.memory {
-            Memory::Given(mut literal, hold) => allowed.and_then(|()| {
-                let plan = manager.plan_download(from, &mut literal)?;
-                // SAFETY: the literal is borrowed for this call, or else whoever gave the hold vouches for it.
-                engine.start(unsafe { Request::download(from, Cow::Owned(plan), hold) }, call)
-            }),
-            Memory::Owned(mut literal, delivery) => {
-                let plan = allowed
-                    .and_then(|()| manager.plan_download(from, &mut literal.as_literal_mut()));
-                let hold = Some(HostHold::delivering(literal, delivery, true));
-                // SAFETY: the hold has the literal, whose leaves did not move with it.
-                plan.and_then(|plan| {
-                    engine.start(unsafe { Request::download(from, Cow::Owned(plan), hold) }, call)
-                })
+        let (plan, hold) = match self {
+            Self::Given(mut literal, hold) => (manager.plan_download(from, &mut literal), hold),
+            Self::Owned(mut literal, delivery) => {
+                let plan = manager.plan_download(from, &mut literal.as_literal_mut());
+                (plan, Some(HostHold::delivering(literal, delivery, true)))
             }
-            Memory::Allocated(delivery) => allowed
-                .and_then(|()| engine.check_for(from))
-                .and_then(|()| engine.start(Request::readback(engine, from, delivery)?, call))
-                .map(Transfer::cancelled_on_drop),
+            Self::Allocated(delivery) => {
+                allowed.and(engine.check_for(from))?;
+                return Ok(engine
+                    .start(Request::readback(engine, from, delivery)?, call)?
+                    .cancelled_on_drop());
+            }
         };
-        match started {
-            Ok(transfer) => Ok(transfer.with(self.value)),
-            Err(error) => Err((error, self.value)),
-        }
+        // SAFETY: the memory is borrowed for this call, or else kept until its hold is released. An owned literal's
+        // leaves do not move with it.
+        let request = unsafe { Request::download(from, Cow::Owned(allowed.and(plan)?), hold) };
+        engine.start(request, call)
     }
 }
 

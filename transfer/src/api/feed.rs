@@ -187,8 +187,10 @@ impl Outfeed {
         deadline: Option<Instant>,
     ) -> Result<()> {
         let (from, manager) = (from.into(), self.0.until(deadline));
-        let download = || Destination::allocated().start(&manager, &from, manager.call(), Ok(()));
-        manager.feeds.outfeed.push(&manager, || download().map_err(|(error, _)| error))
+        manager
+            .feeds
+            .outfeed
+            .push(&manager, || Destination::allocated().try_start(&manager, &from, manager.call()))
     }
 
     /// Waits for the oldest value, and gives it or its producer's failure.

@@ -244,9 +244,7 @@ impl TransferManager {
         from: impl Into<BufferView<'b>>,
         to: impl Into<Destination<'a, T>>,
     ) -> Transfer<T> {
-        to.into()
-            .start(self, &from.into(), self.call(), Ok(()))
-            .unwrap_or_else(|(error, value)| Transfer::refused(self.device(), error).with(value))
+        to.into().start(self, &from.into(), self.call(), Ok(()))
     }
 
     /// Like [`from_device`](Self::from_device), but never blocks. A refusal too comes through the transfer, and
@@ -283,7 +281,7 @@ impl TransferManager {
     ) -> Result<Transfer> {
         // SAFETY: the caller's promise.
         let to = unsafe { Destination::raw(to, release) };
-        to.start(self, &from.into(), self.call(), Ok(())).map_err(|(error, _)| error)
+        to.try_start(self, &from.into(), self.call())
     }
 
     /// What it has moved, and what it and its device hold. In a forked child they hold nothing.

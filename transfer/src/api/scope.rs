@@ -10,10 +10,10 @@ use bufferry_backend::runtime::Mutex;
 use bufferry_literal::{LiteralMut, OwnedLiteral};
 
 use super::{Destination, Source, TransferManager};
+use crate::Result;
 use crate::buffer::{BufferView, BufferViewMut, ShapedBuffer};
 use crate::engine::{Call, WhenFull};
-use crate::order::{CancelToken, DefinitionEvent, Dependencies, Transfer, Value, check_may_block};
-use crate::{Error, Result};
+use crate::order::{CancelToken, DefinitionEvent, Dependencies, Transfer, check_may_block};
 
 /// A labelled step whose transfers never block, may borrow from outside it, and are all over when it ends.
 ///
@@ -123,11 +123,8 @@ impl<'scope> Scope<'scope, '_> {
         from: impl Into<BufferView<'b>>,
         to: impl Into<Destination<'scope, T>>,
     ) -> Transfer<T> {
-        // SAFETY: the scope ends only when its loans have been dropped, and the borrow outlasts the scope.
-        let to = unsafe { to.into().lent_until(self.loan.lock().clone()) };
-        self.start_download(&from.into(), to).unwrap_or_else(|(error, value)| {
-            self.include(Transfer::refused(self.manager.device(), error).with(value))
-        })
+        let (from, to) = (from.into(), self.lend_destination(to.into()));
+        self.include(to.start(self.manager, &from, self.call(), self.check_may_read(&from)))
     }
 
     /// [`TransferManager::from_device_into`] without blocking. The memory can be read once the scope has ended.
@@ -136,9 +133,7 @@ impl<'scope> Scope<'scope, '_> {
         from: impl Into<BufferView<'b>>,
         to: LiteralMut<'scope>,
     ) -> Result<Transfer> {
-        // SAFETY: as in `download`.
-        let to = unsafe { Destination::from(to).lent_until(self.loan.lock().clone()) };
-        self.start_download(&from.into(), to).map_err(|(error, _)| error)
+        self.try_download(&from.into(), self.lend_destination(to.into()))
     }
 
     /// [`TransferManager::from_device_async`], as part of this step.
@@ -146,7 +141,7 @@ impl<'scope> Scope<'scope, '_> {
         &self,
         from: impl Into<BufferView<'b>>,
     ) -> Result<Transfer<OwnedLiteral>> {
-        self.start_download(&from.into(), Destination::allocated()).map_err(|(error, _)| error)
+        self.try_download(&from.into(), Destination::allocated())
     }
 
     /// Makes the scope also wait for other work, such as a launch or a copy, and report its failure.
@@ -165,13 +160,22 @@ impl<'scope> Scope<'scope, '_> {
         unsafe { source.lent_until(self.loan.lock().clone()) }
     }
 
-    fn start_download<T>(
+    fn lend_destination<T>(&'scope self, to: Destination<'scope, T>) -> Destination<'scope, T> {
+        // SAFETY: as for a source.
+        unsafe { to.lent_until(self.loan.lock().clone()) }
+    }
+
+    fn try_download<T>(
         &self,
         from: &BufferView<'_>,
         to: Destination<'_, T>,
-    ) -> Result<Transfer<T>, (Error, Value<T>)> {
-        let allowed = self.check_may_wait(|| from.definition_event().needs_user());
-        to.start(self.manager, from, self.call(), allowed).map(|transfer| self.include(transfer))
+    ) -> Result<Transfer<T>> {
+        self.check_may_read(from)?;
+        Ok(self.include(to.try_start(self.manager, from, self.call())?))
+    }
+
+    fn check_may_read(&self, from: &BufferView<'_>) -> Result<()> {
+        self.check_may_wait(|| from.definition_event().needs_user())
     }
 
     /// The end of a scope cannot refuse to wait, so work that could deadlock it there is refused here.

@@ -117,7 +117,7 @@ pub(crate) fn end_unrecorded(
     match (&error.enqueued, &error.cause) {
         (Some(point), _) => end(point.clone().into()),
         // What was enqueued before the capture began may still be running.
-        (None, DeviceError::Capturing { .. }) => stream.on_next_point(|point| end(point.into())),
+        (None, DeviceError::Capturing) => stream.on_next_point(|point| end(point.into())),
         (None, _) => end(earlier),
     }
 }

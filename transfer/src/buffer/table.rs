@@ -49,7 +49,11 @@ impl BufferView<'_> {
                 return (Arc::clone(table), self.index().clone(), leaves.start);
             }
             if self.index().is_empty() {
-                return (Arc::clone(shared.insert(whole())), ShapeIndex::root(), 0);
+                let table = whole();
+                // The old one may own memory, so it is dropped after the lock.
+                let old = shared.replace(Arc::clone(&table));
+                drop((shared, old));
+                return (table, ShapeIndex::root(), 0);
             }
         }
         (OperandTable::new(self), ShapeIndex::root(), 0)

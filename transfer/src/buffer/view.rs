@@ -182,6 +182,11 @@ impl<'a> BufferView<'a> {
     }
 
     #[inline]
+    pub(crate) fn reborrow(&self) -> BufferView<'_> {
+        BufferView { buffer: self.buffer, part: Cow::Borrowed(&self.part) }
+    }
+
+    #[inline]
     pub(crate) fn side(&self) -> BufferSide<'_> {
         BufferSide {
             shape: self.shape(),
@@ -298,11 +303,6 @@ impl BufferViewMut<'_> {
             unregister_on_drop(dependencies.recorded()).await;
             Ok(())
         }
-    }
-
-    #[inline]
-    pub(crate) fn tree(&self) -> &Shape {
-        &self.buffer.shape
     }
 
     /// What a write of the view must wait for.

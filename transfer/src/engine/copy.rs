@@ -14,12 +14,12 @@ use super::download::{Part, Window};
 use super::job::Job;
 use super::leg::Leg;
 use super::registry::{CopyFunction, CopyRange};
-use super::start::{Request, Task};
-use super::streams::Streams;
+use super::start::{Buffers, Request, Task};
+use super::streams::{Borrowed, Streams};
 use super::upload::InFlight;
 use crate::buffer::{BufferView, BufferViewMut};
 use crate::order::{Blame, Issued, Label, Promise, WaitMode, Work};
-use crate::plan::{CopyPlan, Plan, Reshaped, Run, Segment};
+use crate::plan::{CopyPlan, Direction, Plan, Reshaped, Run, Segment};
 use crate::{Error, Operation, Result, Route};
 
 /// A copy whose job is started by the source's engine.
@@ -69,12 +69,7 @@ impl<'r, 'b> Request<'r, 'b> {
             source_tree: from.tree().clone(),
             stream: stream.cloned().map(Streams::Fixed),
         };
-        Ok(Self {
-            reads: Some(from),
-            writes: Some(to),
-            hold: None,
-            task: Task::Copy(Box::new(copy)),
-        })
+        Ok(Self { buffers: Buffers::Both(from, to), hold: None, task: Task::Copy(Box::new(copy)) })
     }
 }
 
@@ -107,7 +102,7 @@ impl BufferCopy {
             Box::pin(self.through_host(job)).await?;
         }
         if !self.ops.is_empty() {
-            let (stream, tree) = (self.acquire_stream(job).await?, job.tree().clone());
+            let (stream, tree) = (self.acquire_stream(job).await?, job.tree.clone());
             // SAFETY: the stream was acquired for this job, and both sides of each operation are in its buffers.
             unsafe { job.submit(&stream, &self.ops, &tree, |op| self.plan.direct[op].leaf) }?;
         }
@@ -124,7 +119,7 @@ impl BufferCopy {
         Ok(())
     }
 
-    async fn acquire_stream(&self, job: &mut Job) -> Result<super::streams::Borrowed> {
+    async fn acquire_stream(&self, job: &mut Job) -> Result<Borrowed> {
         let streams = self.stream.as_ref().unwrap_or(&self.target.across);
         job.dependencies.check_producers()?;
         job.dependencies.points.refresh();
@@ -141,16 +136,21 @@ impl BufferCopy {
         if let Some(function) = self.function.take() {
             self.call(job, function).await?;
         }
-        let (source, tree) = (Arc::clone(&job.engine), job.tree().clone());
+        let (source, tree) = (Arc::clone(&job.engine), job.tree.clone());
         let (bytes, copies) = self.plan.relayed();
         // The job's buffers cover the pinned leaves that go by direct DMA, so these blocks need no keeping.
         let mut pinned = Vec::new();
         if self.plan.downloads.bytes > 0 {
             // SAFETY: the host side is the destination's memory, which the job has to itself.
             let leg = unsafe {
-                Leg::download(&source, &self.source_tree, std::mem::take(&mut self.plan.downloads))
+                Leg::new(
+                    &source,
+                    Direction::FromDevice,
+                    &self.source_tree,
+                    std::mem::take(&mut self.plan.downloads),
+                )
             };
-            uncounted(leg).run_download(job, Part::OfCopy { pinned: Some(&mut pinned) }).await?;
+            uncounted(leg).download(job, Part::OfCopy { pinned: Some(&mut pinned) }).await?;
         }
         if self.plan.uploads.bytes > 0 {
             let plan = std::mem::take(&mut self.plan.uploads);
@@ -158,7 +158,7 @@ impl BufferCopy {
             let mut leg =
                 uncounted(unsafe { Leg::upload(&self.target, &tree, plan, Some(&mut pinned)) });
             leg.acquire(job).await?;
-            leg.send_all(job, &mut InFlight::default()).await?;
+            leg.send_part(job, &mut InFlight::default()).await?;
         }
         if self.plan.relay[0].bytes > 0 {
             self.relay(job).await?;
@@ -175,7 +175,7 @@ impl BufferCopy {
     async fn call(&self, job: &mut Job, function: Arc<CopyFunction>) -> Result<()> {
         job.touch()?;
         let ranges: Vec<_> = self.plan.direct.iter().map(range).collect();
-        let (tree, leaf) = (job.tree().clone(), self.plan.direct.first().map_or(0, |run| run.leaf));
+        let (tree, leaf) = (job.tree.clone(), self.plan.direct.first().map_or(0, |run| run.leaf));
         let (source, target, blocks) =
             (Arc::clone(&job.engine), self.target.device.clone(), job.blocks());
         let promise = Promise::after(Label::new(Work::DeviceCopy), &[]);
@@ -206,12 +206,12 @@ impl BufferCopy {
         let ([sources, targets], target) = (std::mem::take(&mut self.plan.relay), &self.target);
         // A relay that is held up at its destination keeps some of the source's staging. Taking turns bounds that.
         let _turn = target.relays.wait().await;
-        let tree = job.tree().clone();
+        let tree = job.tree.clone();
         // SAFETY: neither host side is used. Batches arrive in slots, and each goes on as a leg of its own.
         let (mut down, mut up) = unsafe {
             (
-                uncounted(Leg::download(&job.engine, &self.source_tree, sources)),
-                Leg::upload(target, &tree, targets, None),
+                uncounted(Leg::new(&job.engine, Direction::FromDevice, &self.source_tree, sources)),
+                Leg::new(target, Direction::ToDevice, &tree, targets),
             )
         };
         down.batches = down.engine.batcher(None).cut(&down.plan.segments);
@@ -235,7 +235,7 @@ impl BufferCopy {
             let mut onward =
                 uncounted(unsafe { Leg::upload(target, &tree, onward.collect(), None) });
             onward.stream = up.stream.take();
-            onward.send_all(job, &mut in_flight).await?;
+            onward.send_part(job, &mut in_flight).await?;
             up.stream = onward.stream;
         }
     }
@@ -248,14 +248,14 @@ impl BufferCopy {
         let mut literal = job.allocate_literal(&shape).await?;
         let plan = Plan::download(&source.plans, &shape, literal.leaves_mut(), &from)?;
         // SAFETY: the literal outlasts both legs, and is only staged.
-        unsafe { Leg::download(&source, from.tree, plan) }
-            .run_download(job, Part::OfCopy { pinned: None })
+        unsafe { Leg::new(&source, Direction::FromDevice, from.tree, plan) }
+            .download(job, Part::OfCopy { pinned: None })
             .await?;
         let plan = Plan::upload(&target.plans, &shape, literal.as_literal().leaves(), &to)?;
         // SAFETY: as above.
         let mut leg = unsafe { Leg::upload(target, to.tree, plan, None) };
         leg.acquire(job).await?;
-        leg.send_all(job, &mut InFlight::default()).await
+        leg.send_part(job, &mut InFlight::default()).await
     }
 }
 

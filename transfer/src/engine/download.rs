@@ -12,7 +12,7 @@ use super::job::Job;
 use super::leg::Leg;
 use super::memory::literal_in;
 use super::ring::Slot;
-use super::start::{Request, Task};
+use super::start::{Buffers, Request, Task};
 use super::{Engine, HostHold};
 use crate::Result;
 use crate::buffer::BufferView;
@@ -97,20 +97,8 @@ pub(super) enum Part<'a> {
 }
 
 impl Leg {
-    /// # Safety
-    /// As [`Leg::new`].
-    pub unsafe fn download(engine: &Arc<Engine>, tree: &Shape, plan: Plan) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe { Self::new(engine, DOWN, tree, plan) }
-    }
-
-    /// Runs the one leg of a download.
-    pub async fn download_last(self, job: &mut Job) -> Result<()> {
-        self.run_download(job, Part::Whole).await
-    }
-
     /// Waits for the dependencies, and returns once the host side has been written.
-    pub async fn run_download(mut self, job: &mut Job, part: Part<'_>) -> Result<()> {
+    pub async fn download(mut self, job: &mut Job, part: Part<'_>) -> Result<()> {
         job.wait_for_records().await?;
         // A caller who is blocked anyway does better to wait and copy once than to stage.
         if job.hold.is_none() && self.channel().host_addressable {
@@ -120,7 +108,7 @@ impl Leg {
         if let Some(dynamic) = &mut dynamic {
             // SAFETY: the host side is in `dynamic`, which is left alone meanwhile and is not used directly.
             let mut sizes =
-                unsafe { Self::download(&self.engine, &self.tree, dynamic.plan_sizes()) };
+                unsafe { Self::new(&self.engine, DOWN, &self.tree, dynamic.plan_sizes()) };
             sizes.fetch(job, Part::OfCopy { pinned: None }).await?;
             drop(sizes);
             job.mode.yield_if_async().await;
@@ -184,8 +172,7 @@ impl<'r> Request<'r, '_> {
         let template = Plan::template(DOWN, &engine.plans, &shape, &side)?;
         let readback = Readback { template, shape, first_leaf: side.first_leaf, delivery };
         Ok(Self {
-            reads: Some(from),
-            writes: None,
+            buffers: Buffers::From(from),
             hold: None,
             task: Task::Readback(Box::new(readback)),
         })
@@ -227,6 +214,6 @@ impl Readback {
         let (plan, hold) = self.bind(literal);
         job.hold = Some(hold);
         // SAFETY: the job holds the literal, and the buffer that the template was made for.
-        unsafe { Leg::download(&job.engine, job.tree(), plan) }.download_last(job).await
+        unsafe { Leg::new(&job.engine, DOWN, &job.tree, plan) }.download(job, Part::Whole).await
     }
 }

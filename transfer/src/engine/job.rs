@@ -12,14 +12,14 @@ use std::time::Instant;
 
 use bufferry_backend::{Block, Frontier, Op, Stream, SubmitError};
 use bufferry_shape::Shape;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::running::Registration;
-use super::start::Body;
+use super::start::{Body, Buffers};
 use super::streams::{Borrowed, Streams};
 use super::trace::Trace;
 use super::{Engine, HostHold};
-use crate::buffer::{Blocks, BufferView, BufferViewMut, Definition};
+use crate::buffer::{Blocks, BufferView, Definition};
 use crate::order::{
     Blame, CancelToken, Completion, DefinitionEvent, Dependencies, Issued, Label, Promise,
     Transfer, WaitMode, Work, block_until, unregister_on_drop,
@@ -37,7 +37,7 @@ pub(super) struct Job {
     /// Keeps the host side alive, unless that is borrowed by a caller who waits.
     pub hold: Option<HostHold>,
     /// The shape against which errors name leaves: the destination's, if it writes a buffer.
-    tree: Shape,
+    pub tree: Shape,
     cancel: CancelToken,
     /// The whole job, and so also its read of a source. `None` once it has ended.
     done: Option<Promise>,
@@ -62,34 +62,36 @@ struct Write {
 }
 
 impl Job {
-    /// Takes on the memory of the buffers, and notes the read of `from`. Until it [defines](Self::define) `to`,
-    /// dropping it leaves that unchanged.
+    /// Takes on the memory of the buffers, and notes the read of the source. Until it [defines](Self::define) the
+    /// destination, dropping it leaves that unchanged. `target` is the destination's engine.
     pub fn new(
         engine: &Arc<Engine>,
-        from: Option<&BufferView<'_>>,
-        to: Option<(&Arc<Engine>, &BufferView<'_>)>,
+        target: &Arc<Engine>,
+        buffers: &Buffers<'_, '_>,
         dependencies: Dependencies,
         trace: Trace,
     ) -> Result<Self> {
-        let (work, named) = match (from, to) {
-            (Some(_), Some((_, to))) => (Work::DeviceCopy, to),
-            (None, Some((_, to))) => (Work::Upload, to),
-            (from, None) => (Work::Download, from.ok_or(Error::Abandoned)?),
+        let work = match buffers {
+            Buffers::From(_) => Work::Download,
+            Buffers::To(_) => Work::Upload,
+            Buffers::Both(..) => Work::DeviceCopy,
         };
+        let named = buffers.named();
         let (tree, done) =
             (named.tree().clone(), Promise::after(Label::new(work), dependencies.promised()));
-        let enter = |engine, views: &[Option<&BufferView<'_>>]| {
+        let enter = |engine, views: &[&BufferView<'_>]| {
             let mut blocks = Blocks::new();
-            views.iter().flatten().for_each(|view| view.retain(&mut blocks));
+            views.iter().for_each(|view| view.retain(&mut blocks));
             Registration::new(engine, done.completion(), &tree, &dependencies, blocks)
         };
-        let registrations = match to {
-            Some((target, to)) if !Arc::ptr_eq(engine, target) => {
-                [enter(engine, &[from])?, enter(target, &[Some(to)])?].into()
+        let registrations = match buffers {
+            Buffers::Both(from, _) if Arc::ptr_eq(engine, target) => {
+                smallvec![enter(engine, &[from, &named])?]
             }
-            _ => std::iter::once(enter(engine, &[from, to.map(|(_, to)| to)])?).collect(),
+            Buffers::Both(from, _) => smallvec![enter(engine, &[from])?, enter(target, &[&named])?],
+            _ => smallvec![enter(engine, &[&named])?],
         };
-        from.into_iter().for_each(|from| from.note_read(done.completion()));
+        buffers.source().inspect(|from| from.note_read(done.completion()));
         Ok(Self {
             engine: Arc::clone(engine),
             dependencies,
@@ -109,14 +111,14 @@ impl Job {
         })
     }
 
-    /// Makes the job the definition of `to`, in groups of leaves that end at these positions in the tree.
+    /// Makes the job the definition of the destination, in groups of leaves that end at these positions in the tree.
     pub fn define(
         &mut self,
-        to: &mut BufferViewMut<'_>,
+        buffers: &mut Buffers<'_, '_>,
         group_ends: impl IntoIterator<Item = usize>,
     ) {
-        let Some(done) = self.done.as_ref().map(Promise::completion) else { return };
-        let (label, done) = (done.label(), std::slice::from_ref(done));
+        let Some((done, to)) = self.done.as_ref().zip(buffers.destination()) else { return };
+        let (label, done) = (done.completion().label(), std::slice::from_ref(done.completion()));
         // The reads that the leaves now forget are still followed through `done`, however the job ends.
         let earlier = if self.dependencies.is_empty() { &[] } else { done };
         let mut leaves = to.as_view().leaves();
@@ -193,10 +195,6 @@ impl Job {
         });
         self.mode = WaitMode::Async;
         result
-    }
-
-    pub fn tree(&self) -> &Shape {
-        &self.tree
     }
 
     /// Its entry with the manager that started it.

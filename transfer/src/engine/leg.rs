@@ -76,10 +76,6 @@ impl Leg {
         }
     }
 
-    pub fn plan(&self) -> &Plan {
-        &self.plan
-    }
-
     pub fn channel(&self) -> &Channel {
         self.engine.channel(self.direction)
     }

@@ -16,12 +16,11 @@ mod start;
 mod streams;
 mod trace;
 mod upload;
-mod wait_queue;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use bufferry_backend::runtime::WorkQueue;
+use bufferry_backend::runtime::{WaitQueue, WorkQueue};
 use bufferry_backend::{Block, Device, Event, Stream, StreamPool};
 use bufferry_literal::relayout::{PlanCache, Workers};
 use bufferry_shape::Shape;
@@ -38,7 +37,6 @@ pub use self::running::Wait;
 use self::spill::SpillBudget;
 pub(crate) use self::start::{Call, Request};
 use self::streams::Streams;
-use self::wait_queue::WaitQueue;
 use crate::buffer::{BufferView, Packing};
 use crate::order::block_until;
 use crate::plan::{Batcher, Direction, Plan};

@@ -10,12 +10,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bufferry_backend::runtime::{Mutex, Wakers};
+use bufferry_backend::runtime::{Mutex, WaitQueue, Wakers};
 use bufferry_backend::{
     Address, Block, Device, DeviceError, Event, Frontier, MemoryKind, MemoryLimits, MemoryPool,
 };
 
-use super::wait_queue::WaitQueue;
 use crate::StagingStats;
 
 /// Slots start on a boundary that suits both vector stores and copy engines.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::copy::BufferCopy;
-use super::download::Readback;
+use super::download::{Part, Readback};
 use super::job::Job;
 use super::leg::Leg;
 use super::trace::{Subject, Trace};
@@ -30,11 +30,38 @@ pub(crate) struct Call<'a> {
 /// Making one is the unsafe step. From then on, all the memory that it names is valid: the views keep the buffers'
 /// until the job holds it, and the host side is either held or borrowed for as long as [`Engine::start`] runs.
 pub(crate) struct Request<'r, 'b> {
-    pub(super) reads: Option<&'r BufferView<'r>>,
-    pub(super) writes: Option<&'r mut BufferViewMut<'b>>,
+    pub(super) buffers: Buffers<'r, 'b>,
     /// `None` if the host side is borrowed for the call, which then blocks until it is done with it.
     pub(super) hold: Option<HostHold>,
     pub(super) task: Task<'r>,
+}
+
+/// What a transfer reads and writes on devices.
+pub(super) enum Buffers<'r, 'b> {
+    From(&'r BufferView<'r>),
+    To(&'r mut BufferViewMut<'b>),
+    Both(&'r BufferView<'r>, &'r mut BufferViewMut<'b>),
+}
+
+impl<'r, 'b> Buffers<'r, 'b> {
+    #[inline]
+    pub fn source(&self) -> Option<&'r BufferView<'r>> {
+        if let Self::From(from) | Self::Both(from, _) = self { Some(from) } else { None }
+    }
+
+    #[inline]
+    pub fn destination(&mut self) -> Option<&mut BufferViewMut<'b>> {
+        if let Self::To(to) | Self::Both(_, to) = self { Some(to) } else { None }
+    }
+
+    /// The view whose leaves errors name: the destination, if there is one.
+    #[inline]
+    pub fn named(&self) -> BufferView<'_> {
+        match self {
+            Self::From(from) => from.reborrow(),
+            Self::To(to) | Self::Both(_, to) => to.as_view(),
+        }
+    }
 }
 
 pub(super) enum Task<'r> {
@@ -61,7 +88,7 @@ impl<'r, 'b> Request<'r, 'b> {
         hold: Option<HostHold>,
         to: &'r mut BufferViewMut<'b>,
     ) -> Self {
-        Self { reads: None, writes: Some(to), hold, task: Task::Host(Direction::ToDevice, plan) }
+        Self { buffers: Buffers::To(to), hold, task: Task::Host(Direction::ToDevice, plan) }
     }
 
     /// # Safety
@@ -73,12 +100,7 @@ impl<'r, 'b> Request<'r, 'b> {
         plan: Cow<'r, Plan>,
         hold: Option<HostHold>,
     ) -> Self {
-        Self {
-            reads: Some(from),
-            writes: None,
-            hold,
-            task: Task::Host(Direction::FromDevice, plan),
-        }
+        Self { buffers: Buffers::From(from), hold, task: Task::Host(Direction::FromDevice, plan) }
     }
 
     #[inline]
@@ -88,11 +110,7 @@ impl<'r, 'b> Request<'r, 'b> {
             Task::Readback(readback) => (Operation::FromDevice, readback.max_bytes()),
             Task::Copy(copy) => (Operation::DeviceToDevice, copy.bytes()),
         };
-        let leaves = match (self.reads, &self.writes) {
-            (Some(from), _) => from.leaves().len(),
-            (None, to) => to.as_ref().map_or(0, |to| to.as_view().leaves().len()),
-        };
-        Subject { operation, step, bytes, leaves }
+        Subject { operation, step, bytes, leaves: self.buffers.named().leaves().len() }
     }
 }
 
@@ -105,10 +123,10 @@ impl Engine {
         call: Call<'_>,
     ) -> Result<Transfer> {
         let mut dependencies = Dependencies::default();
-        if let Some(from) = request.reads {
+        if let Some(from) = request.buffers.source() {
             from.add_read_dependencies(&mut dependencies)?;
         }
-        if let Some(to) = &mut request.writes {
+        if let Some(to) = request.buffers.destination() {
             to.add_write_dependencies(&mut dependencies)?;
         }
         // A download that has to wait for the user takes no memory meanwhile.
@@ -124,11 +142,9 @@ impl Engine {
             && (request.hold.is_none() || channel.cost.is_cheap(plan))
             && dependencies.is_open()
         {
-            let tree = request.reads.map(BufferView::tree);
-            let tree = tree.or(request.writes.as_ref().map(|to| to.tree()));
             let _entered = trace.enter();
             let sample = channel.cost.sample(&plan.segments, plan.bytes, plan.converts);
-            let cpu = self.cpu(*direction, tree.ok_or(Error::Abandoned)?, plan.bytes);
+            let cpu = self.cpu(*direction, request.buffers.named().tree(), plan.bytes);
             // SAFETY: a request's memory is valid, the CPU reaches it, and no earlier work on it is left.
             unsafe { cpu.in_place(&plan.segments, plan.bytes) }?;
             drop(sample);
@@ -139,7 +155,7 @@ impl Engine {
                 plan.bytes,
                 plan.segments.len(),
             );
-            if let Some(to) = request.writes {
+            if let Some(to) = request.buffers.destination() {
                 to.define_complete();
             }
             if let Some(hold) = request.hold {
@@ -158,29 +174,27 @@ impl Engine {
         trace: Trace,
         deadline: Option<Instant>,
     ) -> Result<Transfer> {
-        let Request { reads, mut writes, hold, task } = request;
+        let Request { mut buffers, hold, task } = request;
         let target = if let Task::Copy(copy) = &task { copy.target() } else { self };
-        let written = writes.as_ref().map(|to| to.as_view());
-        let mut job =
-            Job::new(self, reads, written.as_ref().map(|to| (target, to)), dependencies, trace)?;
-        let tree = job.tree().clone();
+        let mut job = Job::new(self, target, &buffers, dependencies, trace)?;
+        let tree = job.tree.clone();
         job.hold = hold;
 
         let (body, queue, starts_here) = match task {
             Task::Host(Direction::ToDevice, plan) => {
                 // SAFETY: the request vouches for the host side, and the job has taken on the buffer's.
                 let mut leg = unsafe { Leg::upload(self, &tree, plan.into_owned(), job.pinned()) };
-                if job.hold.is_none() && !leg.acquire_or_spill(&mut job, deadline)? {
-                    writes.into_iter().for_each(|to| job.define(to, leg.groups()));
+                let blocks = job.hold.is_none() && !leg.acquire_or_spill(&mut job, deadline)?;
+                job.define(&mut buffers, leg.groups.iter().map(|group| group.end_leaf));
+                if blocks {
                     let transfer = job.transfer();
                     // Any other failure goes to the leaves' definition events.
-                    return match job.run_blocking(deadline, async |job| leg.into_sent(job).await) {
+                    return match job.run_blocking(deadline, async |job| leg.send_whole(job).await) {
                         Err(Error::TimedOut) => Err(Error::TimedOut),
                         _ => Ok(transfer),
                     };
                 }
-                writes.take().into_iter().for_each(|to| job.define(to, leg.groups()));
-                let starts_here = leg.is_all_direct() || self.up.cost.is_cheap(leg.plan());
+                let starts_here = leg.is_all_direct() || self.up.cost.is_cheap(&leg.plan);
                 (Body::Upload(leg), &self.up.queue, starts_here)
             }
             Task::Host(Direction::FromDevice, plan) => {
@@ -190,19 +204,20 @@ impl Engine {
                 let starts_here =
                     !starts_in_place || plan.dynamic.is_none() && self.down.cost.is_cheap(&plan);
                 // SAFETY: as for an upload.
-                let leg = unsafe { Leg::download(self, &tree, plan.into_owned()) };
+                let leg =
+                    unsafe { Leg::new(self, Direction::FromDevice, &tree, plan.into_owned()) };
                 if job.hold.is_none() {
                     check_may_block(&self.device, || {
                         deadline.is_none() && job.dependencies.needs_user()
                     })?;
-                    job.run_blocking(deadline, async |job| leg.download_last(job).await)?;
+                    job.run_blocking(deadline, async |job| leg.download(job, Part::Whole).await)?;
                     return Ok(Transfer::finished(&self.device));
                 }
                 (Body::Download(leg), &self.down.queue, starts_here)
             }
             Task::Readback(readback) => (Body::Readback(readback), &self.down.queue, true),
             Task::Copy(copy) => {
-                writes.into_iter().for_each(|to| job.define(to, [usize::MAX]));
+                job.define(&mut buffers, [usize::MAX]);
                 (Body::Copy(copy), &self.copies, true)
             }
         };
@@ -222,9 +237,9 @@ impl Body {
         match self {
             Self::Upload(mut leg) => {
                 leg.acquire(job).await?;
-                leg.into_sent(job).await
+                leg.send_whole(job).await
             }
-            Self::Download(leg) => leg.download_last(job).await,
+            Self::Download(leg) => leg.download(job, Part::Whole).await,
             // Boxed, since their states would otherwise make up most of every job's.
             Self::Readback(readback) => Box::pin(readback.run(job)).await,
             Self::Copy(copy) => copy.run(job).await,

@@ -2,11 +2,10 @@
 
 use std::ops::Deref;
 
+use bufferry_backend::runtime::WaitQueue;
 use bufferry_backend::{
     DeviceError, Frontier, Priority, Stream, StreamLease, StreamPool, StreamPoolStats,
 };
-
-use super::wait_queue::WaitQueue;
 
 #[derive(Debug)]
 pub(crate) enum Streams {

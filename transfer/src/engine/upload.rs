@@ -17,11 +17,24 @@ use crate::plan::{Direction, Plan};
 /// A tree gets a definition event for about every this many chunks, so that its first leaves can be used early.
 const CHUNKS_PER_GROUP: usize = 2;
 
-/// An upload's batches that may still be in their slots, oldest first.
+/// An upload's batches that may still be in their slots, oldest first. It waits for those rather than take a whole
+/// ring, so that a stream that is held up stops no other upload.
 #[derive(Default)]
 pub(super) struct InFlight {
     batches: VecDeque<(Event, usize)>,
     bytes: usize,
+}
+
+impl InFlight {
+    async fn drain_to(&mut self, bytes: usize, mode: WaitMode) {
+        while self.bytes > bytes
+            && let Some((oldest, staged)) = self.batches.pop_front()
+        {
+            // A failure is reported with the job's other submissions.
+            _ = mode.wait(&oldest).await;
+            self.bytes -= staged;
+        }
+    }
 }
 
 impl Leg {
@@ -56,11 +69,6 @@ impl Leg {
         leg
     }
 
-    /// Where each group of leaves ends.
-    pub fn groups(&self) -> impl Iterator<Item = usize> {
-        self.groups.iter().map(|group| group.end_leaf)
-    }
-
     /// Whether it leaves the CPU nothing to copy.
     pub fn is_all_direct(&self) -> bool {
         !self.channel().host_addressable
@@ -68,31 +76,37 @@ impl Leg {
             && self.batches.iter().all(|batch| batch.staged == 0)
     }
 
-    /// Issues all of an upload that has been acquired, and defines each group of leaves as it goes.
-    pub async fn into_sent(mut self, job: &mut Job) -> Result<()> {
-        let mut in_flight = InFlight::default();
+    /// Issues an upload that has been acquired, and defines each group of leaves as it goes.
+    pub async fn send_whole(mut self, job: &mut Job) -> Result<()> {
+        let mut in_flight =
+            (self.plan.bytes > self.channel().most_in_flight()).then(InFlight::default);
         for group in 0..self.groups.len() {
             if group > 0 {
                 // The job's end concludes the last group, after the stream has gone back.
                 job.conclude_writes(group - 1);
                 job.mode.yield_if_async().await;
             }
-            self.send(job, group, &mut in_flight).await?;
+            self.send(job, group, in_flight.as_mut()).await?;
         }
         Ok(())
     }
 
-    /// Issues every group of a part of a copy, which has been acquired.
-    pub async fn send_all(&mut self, job: &mut Job, in_flight: &mut InFlight) -> Result<()> {
+    /// Issues a part of a copy, which has been acquired.
+    pub async fn send_part(&mut self, job: &mut Job, in_flight: &mut InFlight) -> Result<()> {
         for group in 0..self.groups.len() {
-            self.send(job, group, in_flight).await?;
+            self.send(job, group, Some(in_flight)).await?;
             job.mode.yield_if_async().await;
         }
         Ok(())
     }
 
     /// On return, only host memory that went by direct DMA is still in use.
-    async fn send(&mut self, job: &mut Job, group: usize, in_flight: &mut InFlight) -> Result<()> {
+    async fn send(
+        &mut self,
+        job: &mut Job,
+        group: usize,
+        mut in_flight: Option<&mut InFlight>,
+    ) -> Result<()> {
         let (segments, batches) =
             (self.groups[group].segments.clone(), self.groups[group].batches.clone());
         self.run_in_place(job, &self.plan.segments[segments.clone()]).await?;
@@ -105,7 +119,9 @@ impl Leg {
             }
             let (staged, mut slot) = (self.batches[position].staged, None);
             if staged > 0 {
-                self.leave_room(job.mode, in_flight, staged).await;
+                if let Some(in_flight) = in_flight.as_mut().filter(|_| self.reserved.is_empty()) {
+                    in_flight.drain_to(self.channel().most_in_flight() - staged, job.mode).await;
+                }
                 let slot = slot.insert(self.take_slot(staged).await?).address();
                 let (batch, segments) =
                     (&self.batches[position], &self.plan.segments[segments.clone()]);
@@ -114,24 +130,11 @@ impl Leg {
                 unsafe { self.cpu().through_slot(batch, segments, slot) }?;
             }
             self.submit(job, position, slot.as_mut())?;
-            if self.plan.bytes > self.channel().most_in_flight() {
-                in_flight.batches.extend(job.last().map(|last| (last.event.clone(), staged)));
+            if let Some((in_flight, last)) = in_flight.as_mut().zip(job.last()) {
+                in_flight.batches.push_back((last.event.clone(), staged));
                 in_flight.bytes += staged;
             }
         }
         Ok(())
-    }
-
-    /// Waits for its own oldest batches rather than take the whole ring, so that a stream that is held up stops no
-    /// other upload.
-    async fn leave_room(&self, mode: WaitMode, in_flight: &mut InFlight, wanted: usize) {
-        while self.reserved.is_empty()
-            && in_flight.bytes + wanted > self.channel().most_in_flight()
-            && let Some((oldest, bytes)) = in_flight.batches.pop_front()
-        {
-            // A failure is reported with the job's other submissions.
-            _ = mode.wait(&oldest).await;
-            in_flight.bytes -= bytes;
-        }
     }
 }

@@ -79,8 +79,8 @@ impl<T> Transfer<T> {
         self
     }
 
-    /// Asks the transfer to stop, and returns at once. It ends with [`Error::Cancelled`], unless all its copies
-    /// had been issued: those cannot be called back.
+    /// Asks the transfer to stop, and returns at once. It ends with [`Error::Cancelled`], unless it is too
+    /// late: an upload or a copy whose work is all on a stream cannot be called back.
     ///
     /// One that is still waiting drops its work and its memory, and a large one stops between two chunks. A
     /// destination buffer that it had not begun to write keeps its old value. Otherwise the leaves that it did not

@@ -6,15 +6,15 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
-use bufferry_backend::runtime::Mutex;
+use super::Mutex;
 
 /// The tickets that are out, each with its holder's waker unless it is at the front.
 #[derive(Debug, Default)]
-pub(crate) struct WaitQueue(Mutex<BTreeMap<u64, Option<Waker>>>);
+pub struct WaitQueue(Mutex<BTreeMap<u64, Option<Waker>>>);
 
 /// A place in a queue, which is given up when this is dropped.
 #[derive(Debug)]
-pub(crate) struct Ticket<'a> {
+pub struct Ticket<'a> {
     queue: &'a WaitQueue,
     number: u64,
 }
