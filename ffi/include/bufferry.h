@@ -44,7 +44,7 @@ typedef struct BufferryDevice BufferryDevice;
 // A code and a message.
 typedef struct BufferryError BufferryError;
 
-// Says when a transfer is done or some leaves hold their data, or why they never will. It only observes.
+// Says when a transfer is done or some leaves hold their data, or why they never will.
 typedef struct BufferryEvent BufferryEvent;
 
 // A hold on a buffer's memory. While it lasts the memory stays alive, writes to it park, and donation is refused.
@@ -362,6 +362,9 @@ typedef struct {
 
 // A bug in the library.
 #define BUFFERRY_INTERNAL 14
+
+// The transfer, or the one that was to write the data, was cancelled. See `bufferry_event_cancel`.
+#define BUFFERRY_CANCELLED 15
 
 // The device's own memory.
 #define BUFFERRY_MEMORY_DEVICE 0
@@ -730,7 +733,18 @@ BufferryError *bufferry_event_on_ready(const BufferryEvent *event, BufferryOnRea
 // Threads: any.
 BufferryError *bufferry_event_hold_back(const BufferryEvent *event, const BufferryStream *stream);
 
-// Frees an event. The work goes on.
+// Asks the transfer that gave `event` as its `*done` to stop, and returns at once. It ends with
+// `BUFFERRY_CANCELLED`, unless all its copies had been issued. Its host memory is free again as after any other
+// outcome, and not before. An event from `bufferry_buffer_event` is refused.
+//
+// A buffer that it had not begun to write keeps its old value. Otherwise the leaves that it did not finish fail
+// with the same code. A download may have written some of its host memory.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_event_cancel(const BufferryEvent *event);
+
+// Frees an event. The work goes on, and its callbacks still run.
 //
 // Ownership: takes `event`.
 // Threads: exclusive use of `event`.

@@ -147,7 +147,7 @@ pub unsafe extern "C" fn bufferry_buffer_event(
     event: Option<&mut *mut BufferryEvent>,
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
-    create(event, "event", || Ok(BufferryEvent(unsafe { view(buffer, part) }?.definition_event())))
+    create(event, "event", || Ok(unsafe { view(buffer, part) }?.definition_event().into()))
 }
 
 /// Moves the subtree at `index` into a buffer of its own, without copying. `buffer` keeps its shape, and refuses

@@ -42,6 +42,8 @@ pub const BUFFERRY_DEVICE_LOST: BufferryCode = 12;
 pub const BUFFERRY_FORKED: BufferryCode = 13;
 /// A bug in the library.
 pub const BUFFERRY_INTERNAL: BufferryCode = 14;
+/// The transfer, or the one that was to write the data, was cancelled. See `bufferry_event_cancel`.
+pub const BUFFERRY_CANCELLED: BufferryCode = 15;
 
 /// A code and a message.
 #[derive(Debug)]
@@ -132,6 +134,7 @@ fn code_of(error: &Error) -> BufferryCode {
         Error::NotCopyable { .. } | Error::Relayout { .. } => BUFFERRY_UNSUPPORTED,
         Error::NotRecorded { .. } => BUFFERRY_NOT_RECORDED,
         Error::TimedOut => BUFFERRY_TIMED_OUT,
+        Error::Cancelled => BUFFERRY_CANCELLED,
         Error::Closed | Error::ShutDown => BUFFERRY_CLOSED,
         Error::WouldDeadlock => BUFFERRY_WOULD_DEADLOCK,
         Error::Producer(_) | Error::Abandoned => BUFFERRY_PRODUCER_FAILED,

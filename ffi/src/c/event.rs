@@ -5,20 +5,26 @@ use std::ffi::c_void;
 use bufferry::{DefinitionEvent, Transfer};
 
 use super::arguments::{deadline, required};
-use super::error::{call, free};
+use super::error::{Failure, call, free};
 use super::release::UserData;
 use super::{BufferryError, BufferryStream};
 
 /// A timeout that never ends, as does any other below zero.
 pub const BUFFERRY_FOREVER: i64 = -1;
 
-/// Says when a transfer is done or some leaves hold their data, or why they never will. It only observes.
+/// Says when a transfer is done or some leaves hold their data, or why they never will.
 #[derive(Debug)]
-pub struct BufferryEvent(pub DefinitionEvent);
+pub struct BufferryEvent(pub DefinitionEvent, Option<Transfer>);
+
+impl From<DefinitionEvent> for BufferryEvent {
+    fn from(event: DefinitionEvent) -> Self {
+        Self(event, None)
+    }
+}
 
 impl From<Transfer> for BufferryEvent {
     fn from(transfer: Transfer) -> Self {
-        Self(transfer.event().clone())
+        Self(transfer.event().clone(), Some(transfer))
     }
 }
 
@@ -102,7 +108,28 @@ pub extern "C" fn bufferry_event_hold_back(
     call(|| Ok(required(event, "event")?.0.hold_back(&required(stream, "stream")?.0)?))
 }
 
-/// Frees an event. The work goes on.
+/// Asks the transfer that gave `event` as its `*done` to stop, and returns at once. It ends with
+/// `BUFFERRY_CANCELLED`, unless all its copies had been issued. Its host memory is free again as after any other
+/// outcome, and not before. An event from `bufferry_buffer_event` is refused.
+///
+/// A buffer that it had not begun to write keeps its old value. Otherwise the leaves that it did not finish fail
+/// with the same code. A download may have written some of its host memory.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_event_cancel(
+    event: Option<&BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let transfer = required(event, "event")?.1.as_ref();
+        transfer.map(Transfer::cancel).ok_or_else(|| {
+            Failure::invalid("`event` is a buffer's, and only observes; cancel a transfer's `done`")
+        })
+    })
+}
+
+/// Frees an event. The work goes on, and its callbacks still run.
 ///
 /// Ownership: takes `event`.
 /// Threads: exclusive use of `event`.

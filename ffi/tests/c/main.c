@@ -159,7 +159,7 @@ static void run(Test test) {
 }
 
 int main(void) {
-    const Test *suites[] = {basics, transfers, launches, sharing};
+    const Test *suites[] = {basics, transfers, launches, sharing, stopping};
     int count = 0;
     for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++) {
         for (const Test *test = suites[suite]; *test; test++, count++) run(*test);

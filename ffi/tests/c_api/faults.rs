@@ -12,7 +12,7 @@ use bufferry_ffi::c::*;
 use crate::{Outcome, PATIENCE, Released, assert_refused, discrete, host, made, outcome, shape};
 
 /// Calls `call` with a `u8` literal over `bytes`.
-fn with_literal<R>(bytes: *mut [u8], call: impl FnOnce(*const BufferryLiteral) -> R) -> R {
+pub fn with_literal<R>(bytes: *mut [u8], call: impl FnOnce(*const BufferryLiteral) -> R) -> R {
     let shape = BufferryShape(Shape::array(PrimitiveType::U8, [bytes.len()]).unwrap());
     let leaf = BufferryLeaf {
         struct_size: size_of::<BufferryLeaf>(),
@@ -28,7 +28,7 @@ fn with_literal<R>(bytes: *mut [u8], call: impl FnOnce(*const BufferryLiteral) -
     })
 }
 
-fn upload(manager: &BufferryManager, bytes: &mut [u8]) -> Outcome<BufferryBuffer> {
+pub fn upload(manager: &BufferryManager, bytes: &mut [u8]) -> Outcome<BufferryBuffer> {
     with_literal(bytes, |literal| {
         made(|out| unsafe {
             bufferry_to_device(Some(manager), literal, None, ptr::null_mut(), out)
@@ -36,7 +36,7 @@ fn upload(manager: &BufferryManager, bytes: &mut [u8]) -> Outcome<BufferryBuffer
     })
 }
 
-fn lend(manager: &BufferryManager, bytes: &mut [u8]) -> (Outcome<BufferryBuffer>, Released) {
+pub fn lend(manager: &BufferryManager, bytes: &mut [u8]) -> (Outcome<BufferryBuffer>, Released) {
     let (released, user_data) = Released::new();
     let buffer = with_literal(bytes, |literal| {
         made(|out| unsafe {
@@ -46,7 +46,7 @@ fn lend(manager: &BufferryManager, bytes: &mut [u8]) -> (Outcome<BufferryBuffer>
     (buffer, released)
 }
 
-fn download(manager: &BufferryManager, buffer: &BufferryBuffer) -> Outcome<Vec<u8>> {
+pub fn download(manager: &BufferryManager, buffer: &BufferryBuffer) -> Outcome<Vec<u8>> {
     let mut bytes = vec![0; buffer.0.shape().as_array().unwrap().host_byte_size()];
     let error = with_literal(&mut bytes[..], |literal| unsafe {
         bufferry_from_device_into(Some(manager), Some(buffer), ptr::null(), literal)
@@ -192,7 +192,7 @@ fn a_forked_child_gets_errors_and_may_free_everything() {
             let hold = backend.hold_all();
             let buffer =
                 BufferryBuffer(manager.0.to_device(Literal::array(&[5u8], [1]).unwrap()).unwrap());
-            let event = BufferryEvent(buffer.0.definition_event());
+            let event = BufferryEvent::from(buffer.0.definition_event());
             let child = unsafe { fork() };
             if child == 0 {
                 let outcomes = [

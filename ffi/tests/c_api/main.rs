@@ -2,6 +2,7 @@
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each call follows the header's rules")]
 
+mod cancel;
 mod dlpack_export;
 mod dlpack_import;
 mod faults;
@@ -13,7 +14,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bufferry::testing::TestBackend;
 use bufferry::{Device, DeviceOptions, Platform, Shape, TransferManager, TransferOptions};
@@ -43,6 +44,15 @@ fn assert_refused<T>(outcome: Outcome<T>, code: BufferryCode, words: &str) {
         found == code && message.contains(words),
         "wanted {code} and {words:?}, got {found}: {message}"
     );
+}
+
+#[track_caller]
+fn eventually(holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 fn shape(text: &str) -> Shape {
