@@ -339,7 +339,7 @@ typedef struct {
 // A stream cannot wait for the work yet. See `bufferry_event_wait_recorded`.
 #define BUFFERRY_NOT_RECORDED 6
 
-// The time ran out. The work goes on.
+// The time ran out. Work that was only waited for goes on, and a blocking call's own transfer is cancelled.
 #define BUFFERRY_TIMED_OUT 7
 
 // The feed is closed, or the manager has been shut down.
@@ -696,6 +696,12 @@ BufferryError *bufferry_stream_run_on_host(const BufferryStream *stream,
 // Threads: any.
 BufferryError *bufferry_stream_wait(const BufferryStream *stream);
 
+// As `bufferry_stream_wait`, with a timeout.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_stream_wait_timeout(const BufferryStream *stream, int64_t timeout_ns);
+
 // Frees a stream without waiting. Its work still runs. An adopted stream is not destroyed.
 //
 // Ownership: takes `stream`.
@@ -728,6 +734,7 @@ BufferryError *bufferry_event_wait_recorded(const BufferryEvent *event, int64_t 
 BufferryError *bufferry_event_on_ready(const BufferryEvent *event, BufferryOnReady callback, void *user_data);
 
 // Makes later work on `stream` wait for the event. It keeps no memory alive: a launch or an export does.
+// It blocks while the library is still issuing the work. To limit that, call `bufferry_event_wait_recorded` first.
 //
 // Ownership: borrows.
 // Threads: any.
@@ -757,6 +764,20 @@ void bufferry_event_free(BufferryEvent *event);
 BufferryError *bufferry_manager_new(const BufferryDevice *device,
                                     const BufferryManagerOptions *options,
                                     BufferryManager **manager);
+
+// A second handle on the same manager, whose blocking calls give `BUFFERRY_TIMED_OUT` once `timeout_ns` have passed
+// from now. So do the launches and prepared transfers that are made from it, and feeds attached through it. That
+// replaces any deadline of `manager`, which a negative timeout keeps. A call with a timeout of its own ends at the
+// earlier of the two, and calls that never block take no notice.
+//
+// A call that times out has cancelled its transfer, as `bufferry_event_cancel` does, and is done with the host
+// memory that it borrowed.
+//
+// Ownership: the caller frees `*limited`, and still `manager`.
+// Threads: any.
+BufferryError *bufferry_manager_with_deadline(const BufferryManager *manager,
+                                              int64_t timeout_ns,
+                                              BufferryManager **limited);
 
 // The shape that `bufferry_to_device` gives a literal: the same dimension orders, with 1, 2 and 4 bit elements
 // packed.
@@ -940,6 +961,14 @@ BufferryError *bufferry_prepare(const BufferryManager *manager,
                                 const BufferryShape *host_shape,
                                 const BufferryShape *device_shape,
                                 BufferryPrepared **prepared);
+
+// A second handle on the same plan, with a deadline as `bufferry_manager_with_deadline` sets one.
+//
+// Ownership: the caller frees `*limited`, and still `prepared`.
+// Threads: any.
+BufferryError *bufferry_prepared_with_deadline(const BufferryPrepared *prepared,
+                                               int64_t timeout_ns,
+                                               BufferryPrepared **limited);
 
 // Starts to overwrite a buffer of the prepared shape, and is done with the host memory when it returns.
 //
@@ -1139,7 +1168,8 @@ BufferryError *bufferry_dlpack_import_legacy(const BufferryManager *manager,
 // `bufferry_export` gives. A copy is marked as one, and is the consumer's to write.
 //
 // `stream` is the consumer's. It is made to wait for the data, and the memory outlasts the work that is on it
-// when the deleter runs. If it is null, the call blocks until the data is there.
+// when the deleter runs. If it is null, the call blocks until the data is there. Data behind a launch that has not
+// ended gives a stream `BUFFERRY_NOT_RECORDED`, unless `manager` has a deadline: then the call waits for the launch.
 //
 // Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
 // Threads: any.

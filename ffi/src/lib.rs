@@ -3,5 +3,6 @@
 pub mod c;
 pub mod dlpack;
 pub mod pjrt;
+mod wait;
 pub mod xla_abi;
 pub mod xla_ffi;

@@ -7,6 +7,7 @@ use bufferry::{BufferView, BufferViewMut, Error, Shape, ShapedBuffer};
 use super::arguments::{Versioned, array, null, required};
 use super::error::{Failure, Result, call, create, free};
 use super::{BufferryError, BufferryEvent, BufferryManager, BufferryShape};
+use crate::wait;
 
 /// A tree of arrays on a device, with a definition event on each leaf.
 #[derive(Debug)]
@@ -132,7 +133,8 @@ pub unsafe extern "C" fn bufferry_buffer_current_shape(
     create(shape, "shape", || {
         // SAFETY: the header's rules.
         let view = unsafe { view(buffer, part) }?;
-        Ok(BufferryShape(required(manager, "manager")?.0.current_shape(view).wait()?))
+        let manager = required(manager, "manager")?;
+        Ok(BufferryShape(wait::finish(manager.0.current_shape(view), manager.deadline())?))
     })
 }
 

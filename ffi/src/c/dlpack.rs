@@ -25,7 +25,11 @@ pub const BUFFERRY_DLPACK_ON_DEVICE: BufferryDLPackFlags = 4;
 /// The result must be in ordinary host memory, as a host device's is.
 pub const BUFFERRY_DLPACK_ON_CPU: BufferryDLPackFlags = 8;
 
-fn terms(flags: BufferryDLPackFlags, stream: Option<&BufferryStream>) -> Result<Terms<'_>> {
+fn terms<'a>(
+    manager: &BufferryManager,
+    flags: BufferryDLPackFlags,
+    stream: Option<&'a BufferryStream>,
+) -> Result<Terms<'a>> {
     let invalid = || unknown("flags", flags, "valid combination of BufferryDLPackFlags");
     let copying_flags = BUFFERRY_DLPACK_MUST_SHARE | BUFFERRY_DLPACK_MUST_COPY;
     let copying = match flags & copying_flags {
@@ -40,7 +44,12 @@ fn terms(flags: BufferryDLPackFlags, stream: Option<&BufferryStream>) -> Result<
         BUFFERRY_DLPACK_ON_CPU => Some(bufferry::MemoryKind::UnpinnedHost),
         _ => return Err(invalid()),
     };
-    Ok(Terms { copying, memory, stream: stream.map(|stream| &stream.0) })
+    Ok(Terms {
+        copying,
+        memory,
+        stream: stream.map(|stream| &stream.0),
+        deadline: manager.deadline(),
+    })
 }
 
 fn failure(refusal: Refusal) -> Failure {
@@ -63,8 +72,10 @@ unsafe fn import<T: Managed>(
     // SAFETY: the caller's promise.
     let tensor = NonNull::new(tensor).map(|tensor| unsafe { dlpack::Foreign::new(tensor) });
     create(buffer, "buffer", move || {
-        let (manager, tensor) = (&required(manager, "manager")?.0, required(tensor, "tensor")?);
-        dlpack::import(manager, tensor, terms(flags, stream)?).map(BufferryBuffer).map_err(failure)
+        let (manager, tensor) = (required(manager, "manager")?, required(tensor, "tensor")?);
+        dlpack::import(&manager.0, tensor, terms(manager, flags, stream)?)
+            .map(BufferryBuffer)
+            .map_err(failure)
     })
 }
 
@@ -82,8 +93,10 @@ unsafe fn export<T: Managed>(
         let tensor = required(tensor, "tensor")?;
         *tensor = ptr::null_mut();
         // SAFETY: the caller's promise.
-        let (view, manager) = (unsafe { view(buffer, part) }?, &required(manager, "manager")?.0);
-        *tensor = dlpack::export(manager, &view, terms(flags, stream)?).map_err(failure)?.as_ptr();
+        let (view, manager) = (unsafe { view(buffer, part) }?, required(manager, "manager")?);
+        *tensor = dlpack::export(&manager.0, &view, terms(manager, flags, stream)?)
+            .map_err(failure)?
+            .as_ptr();
         Ok(())
     })
 }
@@ -130,7 +143,8 @@ pub unsafe extern "C" fn bufferry_dlpack_import_legacy(
 /// `bufferry_export` gives. A copy is marked as one, and is the consumer's to write.
 ///
 /// `stream` is the consumer's. It is made to wait for the data, and the memory outlasts the work that is on it
-/// when the deleter runs. If it is null, the call blocks until the data is there.
+/// when the deleter runs. If it is null, the call blocks until the data is there. Data behind a launch that has not
+/// ended gives a stream `BUFFERRY_NOT_RECORDED`, unless `manager` has a deadline: then the call waits for the launch.
 ///
 /// Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
 /// Threads: any.

@@ -26,7 +26,7 @@ pub const BUFFERRY_OUT_OF_MEMORY: BufferryCode = 4;
 pub const BUFFERRY_INVALID_STATE: BufferryCode = 5;
 /// A stream cannot wait for the work yet. See `bufferry_event_wait_recorded`.
 pub const BUFFERRY_NOT_RECORDED: BufferryCode = 6;
-/// The time ran out. The work goes on.
+/// The time ran out. Work that was only waited for goes on, and a blocking call's own transfer is cancelled.
 pub const BUFFERRY_TIMED_OUT: BufferryCode = 7;
 /// The feed is closed, or the manager has been shut down.
 pub const BUFFERRY_CLOSED: BufferryCode = 8;

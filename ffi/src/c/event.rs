@@ -8,6 +8,7 @@ use super::arguments::{deadline, required};
 use super::error::{Failure, call, free};
 use super::release::UserData;
 use super::{BufferryError, BufferryStream};
+use crate::wait;
 
 /// A timeout that never ends, as does any other below zero.
 pub const BUFFERRY_FOREVER: i64 = -1;
@@ -57,10 +58,7 @@ pub extern "C" fn bufferry_event_wait(
     event: Option<&BufferryEvent>,
     timeout_ns: i64,
 ) -> Option<Box<BufferryError>> {
-    call(|| {
-        let event = &required(event, "event")?.0;
-        Ok(deadline(timeout_ns).map_or_else(|| event.wait(), |at| event.wait_deadline(at))?)
-    })
+    call(|| Ok(wait::until(&required(event, "event")?.0, deadline(timeout_ns))?))
 }
 
 /// Blocks until the work has reached its streams, so that another stream can wait for it. Work behind a launch
@@ -97,6 +95,7 @@ pub unsafe extern "C" fn bufferry_event_on_ready(
 }
 
 /// Makes later work on `stream` wait for the event. It keeps no memory alive: a launch or an export does.
+/// It blocks while the library is still issuing the work. To limit that, call `bufferry_event_wait_recorded` first.
 ///
 /// Ownership: borrows.
 /// Threads: any.

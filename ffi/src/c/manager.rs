@@ -13,7 +13,20 @@ const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
 #[derive(Debug)]
-pub struct BufferryManager(pub TransferManager);
+pub struct BufferryManager(pub TransferManager, Option<Instant>);
+
+impl From<TransferManager> for BufferryManager {
+    fn from(manager: TransferManager) -> Self {
+        Self(manager, None)
+    }
+}
+
+impl BufferryManager {
+    /// For the waits that this crate makes itself. The manager applies it to its own.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.1
+    }
+}
 
 /// How a device holds the valid elements of a dynamic array.
 pub type BufferryDynamicForm = i32;
@@ -108,7 +121,32 @@ pub unsafe extern "C" fn bufferry_manager_new(
         // SAFETY: the header's rules.
         let options = unsafe { Versioned::read_or_default(options, "options")?.to_options() }?;
         let device = required(device, "device")?.device.clone();
-        Ok(BufferryManager(TransferManager::with_options(device, options)?))
+        Ok(TransferManager::with_options(device, options)?.into())
+    })
+}
+
+/// A second handle on the same manager, whose blocking calls give `BUFFERRY_TIMED_OUT` once `timeout_ns` have passed
+/// from now. So do the launches and prepared transfers that are made from it, and feeds attached through it. That
+/// replaces any deadline of `manager`, which a negative timeout keeps. A call with a timeout of its own ends at the
+/// earlier of the two, and calls that never block take no notice.
+///
+/// A call that times out has cancelled its transfer, as `bufferry_event_cancel` does, and is done with the host
+/// memory that it borrowed.
+///
+/// Ownership: the caller frees `*limited`, and still `manager`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_manager_with_deadline(
+    manager: Option<&BufferryManager>,
+    timeout_ns: i64,
+    limited: Option<&mut *mut BufferryManager>,
+) -> Option<Box<BufferryError>> {
+    create(limited, "limited", || {
+        let manager = required(manager, "manager")?;
+        Ok(match deadline(timeout_ns) {
+            Some(at) => BufferryManager(manager.0.with_deadline(at), Some(at)),
+            None => BufferryManager(manager.0.clone(), manager.deadline()),
+        })
     })
 }
 
@@ -156,8 +194,9 @@ pub extern "C" fn bufferry_manager_shutdown(
     timeout_ns: i64,
 ) -> Option<Box<BufferryError>> {
     call(|| {
-        let deadline = deadline(timeout_ns).unwrap_or_else(|| Instant::now() + CENTURY);
-        Ok(required(manager, "manager")?.0.shutdown(deadline)?)
+        let manager = required(manager, "manager")?;
+        let earlier = deadline(timeout_ns).into_iter().chain(manager.deadline()).min();
+        Ok(manager.0.shutdown(earlier.unwrap_or_else(|| Instant::now() + CENTURY))?)
     })
 }
 

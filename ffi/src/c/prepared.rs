@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 
 use bufferry::Prepared;
 
-use super::arguments::{array, check_array, required};
+use super::arguments::{array, check_array, deadline, required};
 use super::error::{Result, call, create, free};
 use super::{BufferryBuffer, BufferryError, BufferryEvent, BufferryManager, BufferryShape};
 
@@ -55,6 +55,23 @@ pub extern "C" fn bufferry_prepare(
         let host_shape =
             host_shape.map_or_else(|| device_shape.to_host_shape(), |shape| shape.0.clone());
         Ok(BufferryPrepared(required(manager, "manager")?.0.prepare(&host_shape, device_shape)?))
+    })
+}
+
+/// A second handle on the same plan, with a deadline as `bufferry_manager_with_deadline` sets one.
+///
+/// Ownership: the caller frees `*limited`, and still `prepared`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_prepared_with_deadline(
+    prepared: Option<&BufferryPrepared>,
+    timeout_ns: i64,
+    limited: Option<&mut *mut BufferryPrepared>,
+) -> Option<Box<BufferryError>> {
+    create(limited, "limited", || {
+        let prepared = &required(prepared, "prepared")?.0;
+        let limited = deadline(timeout_ns).map(|at| prepared.with_deadline(at));
+        Ok(BufferryPrepared(limited.unwrap_or_else(|| prepared.clone())))
     })
 }
 

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bufferry::{Frontier, Priority, RawStream, Stream};
 
-use super::arguments::{required, unknown};
+use super::arguments::{deadline, required, unknown};
 use super::error::{BUFFERRY_UNSUPPORTED, Failure, call, create, free};
 use super::release::UserData;
-use super::{BufferryDevice, BufferryError};
+use super::{BUFFERRY_FOREVER, BufferryDevice, BufferryError};
+use crate::wait;
 
 /// An ordered queue of work on a device.
 #[derive(Debug)]
@@ -124,7 +125,22 @@ pub unsafe extern "C" fn bufferry_stream_run_on_host(
 pub extern "C" fn bufferry_stream_wait(
     stream: Option<&BufferryStream>,
 ) -> Option<Box<BufferryError>> {
-    call(|| Ok(required(stream, "stream")?.0.record().map_err(|error| error.cause)?.wait()?))
+    bufferry_stream_wait_timeout(stream, BUFFERRY_FOREVER)
+}
+
+/// As `bufferry_stream_wait`, with a timeout.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_stream_wait_timeout(
+    stream: Option<&BufferryStream>,
+    timeout_ns: i64,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let point = required(stream, "stream")?.0.record().map_err(|error| error.cause)?;
+        Ok(wait::reach(point, deadline(timeout_ns))?)
+    })
 }
 
 /// Frees a stream without waiting. Its work still runs. An adopted stream is not destroyed.

@@ -51,7 +51,8 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_dlpack_import_legacy bufferry_dlpack_export bufferry_dlpack_export_legacy bufferry_infeed_push
     bufferry_infeed_pop bufferry_infeed_close bufferry_outfeed_push bufferry_outfeed_pop bufferry_outfeed_close
     bufferry_feeds_attach bufferry_manager_traffic bufferry_manager_stats bufferry_device_memory_stats
-    bufferry_manager_print bufferry_event_cancel
+    bufferry_manager_print bufferry_event_cancel bufferry_manager_with_deadline bufferry_prepared_with_deadline
+    bufferry_stream_wait_timeout
 };
 
 /// The library's version, to compare with the header's. Either argument may be null.

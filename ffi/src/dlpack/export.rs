@@ -4,7 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
 use bufferry::{
-    ArrayShape, BufferView, Device, Error, Export, MemoryKind, Stream, TransferManager,
+    ArrayShape, BufferView, DefinitionEvent, Device, Error, Export, MemoryKind, Stream, Transfer,
+    TransferManager,
 };
 
 use super::types::data_type;
@@ -13,6 +14,7 @@ use super::{
     FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, Managed, Refusal, Result, Terms, is_cuda,
     memory_space, wrong_memory,
 };
+use crate::wait;
 
 /// What the consumer is given a pointer to, and all that it keeps alive.
 #[repr(C)]
@@ -55,7 +57,7 @@ pub(crate) fn export<T: Managed>(
         obstacles.into_iter().find_map(|(applies, why)| applies.then(|| why.to_string()));
     let copies = terms.copies(obstacle.or_else(|| wrong_memory(source, target)))?;
 
-    let hold = if copies {
+    let (hold, copying) = if copies {
         let bits = if must_pack {
             element.bit_width()
         } else {
@@ -66,12 +68,13 @@ pub(crate) fn export<T: Managed>(
             .with_element_size_in_bits(bits)
             .with_memory_space(memory_space(target));
         let mut copy = manager.allocate(&array.with_layout(layout)?.into())?;
-        manager.copy(view.clone()).over(manager, &mut copy)?;
-        copy.as_view().export()?
+        let copying = manager.copy(view.clone()).over(manager, &mut copy)?;
+        (copy.as_view().export()?, Some(copying))
     } else {
-        view.export()?
+        (view.export()?, None)
     };
-    terms.stream.map_or_else(|| hold.ready().wait(), |stream| hold.ready().hold_back(stream))?;
+    wait_for_data(hold.ready(), terms)
+        .inspect_err(|_| copying.iter().for_each(Transfer::cancel))?;
 
     let mut sizes_and_strides = sizes_and_strides(array);
     let sizes = sizes_and_strides.as_mut_ptr();
@@ -95,6 +98,16 @@ pub(crate) fn export<T: Managed>(
         stream: terms.stream.cloned(),
     };
     Ok(NonNull::from(Box::leak(Box::new(lent))).cast())
+}
+
+/// Makes the consumer's stream wait, or else this thread.
+fn wait_for_data(ready: &DefinitionEvent, terms: Terms<'_>) -> bufferry::Result<()> {
+    let Some(stream) = terms.stream else { return wait::until(ready, terms.deadline) };
+    // `hold_back` would block without a limit while the data's transfer is still being issued.
+    if terms.deadline.is_some() {
+        ready.wait_recorded(terms.deadline)?;
+    }
+    ready.hold_back(stream)
 }
 
 /// # Safety

@@ -13,6 +13,7 @@ use super::{
     DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DLDevice, FLAG_IS_SUBBYTE_TYPE_PADDED,
     FLAG_READ_ONLY, Managed, Refusal, Result, Terms, is_cuda, memory_space, wrong_memory,
 };
+use crate::wait;
 
 /// Another library's tensor. Dropping this calls its deleter.
 pub(crate) struct Foreign<T: Managed>(NonNull<T>);
@@ -73,7 +74,7 @@ pub(crate) fn import<T: Managed>(
     }
     let mut copy = manager.allocate(&described.shape(order, target)?)?;
     // The producer is free to change its array once we return.
-    manager.copy(&shared).over(manager, &mut copy)?.wait()?;
+    wait::finish(manager.copy(&shared).over(manager, &mut copy)?, terms.deadline)?;
     Ok(copy)
 }
 
@@ -118,7 +119,7 @@ fn import_strided<T: Managed>(
         fetched = manager.from_device(&span)?;
         fetched.slice::<u8>(&[])?
     } else {
-        span.definition_event().wait()?;
+        wait::until(&span.definition_event(), terms.deadline)?;
         // SAFETY: `span` keeps these bytes of host memory alive, and the producer's work on them is over.
         unsafe { slice::from_raw_parts(lowest.as_ptr(), len) }
     };

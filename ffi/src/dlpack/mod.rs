@@ -5,6 +5,8 @@ mod export;
 mod import;
 mod types;
 
+use std::time::Instant;
+
 use bufferry::{Device, MemoryKind, PINNED_HOST_SPACE, Stream, UNPINNED_HOST_SPACE};
 
 pub use self::abi::*;
@@ -27,6 +29,8 @@ pub(crate) struct Terms<'a> {
     pub memory: Option<MemoryKind>,
     /// The consumer's stream.
     pub stream: Option<&'a Stream>,
+    /// When to stop waiting for the data.
+    pub deadline: Option<Instant>,
 }
 
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-// Transfers that are stopped before they end.
+// Cancellation and deadlines.
 
 #include "support.h"
 
@@ -119,5 +119,68 @@ static void freeing_an_event_cancels_nothing(void) {
     bufferry_buffer_free(source);
 }
 
+#define TIMES_OUT(call) FAILS(call, BUFFERRY_TIMED_OUT, "deadline")
+
+static void a_manager_with_a_deadline_gives_up(void) {
+    BufferryBuffer *source = upload(TWO(old)), *late, *dynamic, *popped;
+    BufferryLaunch *launch = promise("s32[2]", &late), *never = promise("s32[<=2]", &dynamic);
+    BufferryManager *soon, *same, *later;
+    BufferryOwnedLiteral *owned;
+    BufferryShape *shape;
+    int32_t got[2] = {0};
+    OK(bufferry_manager_with_deadline(manager, MILLISECOND, &soon));
+    OK(bufferry_manager_with_deadline(soon, BUFFERRY_FOREVER, &same));
+    OK(bufferry_manager_with_deadline(soon, 60000 * MILLISECOND, &later));
+    TIMES_OUT(bufferry_from_device(soon, late, NULL, &owned));
+    TIMES_OUT(bufferry_from_device_into(same, late, NULL, TWO(got)));
+    TIMES_OUT(bufferry_buffer_current_shape(same, dynamic, NULL, &shape));
+    TIMES_OUT(bufferry_infeed_pop(soon, BUFFERRY_FOREVER, &popped));
+    TIMES_OUT(bufferry_outfeed_pop(later, 0, &owned));
+    bufferry_manager_free(soon);
+    bufferry_manager_free(same);
+    bufferry_launch_free(never);
+
+    fill(launch, source);
+    HOLDS(late, NULL, "s32[2]", int32_t, 1, 2);
+    CHECK(got[0] == 0 && got[1] == 0);
+    OK(bufferry_from_device_into(later, late, NULL, TWO(got)));
+    CHECK(!memcmp(got, old, sizeof old));
+    NULL_ARGUMENT(bufferry_manager_with_deadline(NULL, 0, &soon), "manager");
+    bufferry_manager_free(later);
+    BufferryBuffer *all[] = {source, late, dynamic};
+    for (size_t i = 0; i < 3; i++) bufferry_buffer_free(all[i]);
+}
+
+static void a_plan_with_a_deadline_gives_up(void) {
+    BufferryBuffer *source = upload(TWO(old)), *late;
+    BufferryLaunch *launch = promise("s32[2]", &late);
+    BufferryPrepared *prepared, *soon;
+    int32_t got[2] = {0};
+    OK(bufferry_prepare(manager, NULL, shape_of("s32[2]"), &prepared));
+    OK(bufferry_prepared_with_deadline(prepared, MILLISECOND, &soon));
+    TIMES_OUT(bufferry_prepared_from_device(soon, late, (void *[]){got}, NULL));
+    bufferry_prepared_free(soon);
+
+    fill(launch, source);
+    OK(bufferry_prepared_from_device(prepared, late, (void *[]){got}, NULL));
+    CHECK(!memcmp(got, old, sizeof old));
+    NULL_ARGUMENT(bufferry_prepared_with_deadline(NULL, 0, &soon), "prepared");
+    bufferry_prepared_free(prepared);
+    bufferry_buffer_free(source);
+    bufferry_buffer_free(late);
+}
+
+static void a_wait_for_a_stream_gives_up(void) {
+    atomic_int gate = 0;
+    pause_stream(&gate);
+    TIMES_OUT(bufferry_stream_wait_timeout(stream, 0));
+    TIMES_OUT(bufferry_stream_wait_timeout(stream, MILLISECOND));
+    gate = 1;
+    OK(bufferry_stream_wait_timeout(stream, 60000 * MILLISECOND));
+    NULL_ARGUMENT(bufferry_stream_wait_timeout(NULL, 0), "stream");
+}
+
 const Test stopping[] = {a_cancelled_write_leaves_the_old_value, a_cancelled_download_gives_its_memory_back,
-                         only_an_unfinished_transfer_is_cancelled, freeing_an_event_cancels_nothing, NULL};
+                         only_an_unfinished_transfer_is_cancelled, freeing_an_event_cancels_nothing,
+                         a_manager_with_a_deadline_gives_up, a_plan_with_a_deadline_gives_up,
+                         a_wait_for_a_stream_gives_up, NULL};

@@ -154,8 +154,9 @@ fn a_release_fires_whichever_call_fails() {
 #[test]
 fn a_panic_becomes_an_error_and_still_releases() {
     let options = TransferOptions::default().device_layout(|_, _| panic!("no layout today"));
-    let manager =
-        BufferryManager(TransferManager::with_options(host().0.device().clone(), options).unwrap());
+    let manager = BufferryManager::from(
+        TransferManager::with_options(host().0.device().clone(), options).unwrap(),
+    );
     let (buffer, released) = lend(&manager, &mut [1]);
     assert_refused(buffer, BUFFERRY_INTERNAL, "no layout today");
     assert!(!released.wait());

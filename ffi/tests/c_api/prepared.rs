@@ -67,7 +67,8 @@ fn assert_agrees_with_unprepared(manager: &TransferManager, prepared: &Prepared,
 
 #[test]
 fn threads_share_a_plan_and_agree_with_unprepared_transfers() {
-    on_host_and_cuda(|BufferryManager(manager)| {
+    on_host_and_cuda(|manager| {
+        let manager = &manager.0;
         for (host, device) in PAIRS {
             let prepared = &manager.prepare(&shape(host), &shape(device)).unwrap();
             thread::scope(|scope| {
@@ -114,7 +115,7 @@ fn a_warm_call_through_c_that_keeps_the_layout_allocates_nothing() {
 
 #[test]
 fn an_upload_behind_a_promise_is_done_with_its_source_on_return() {
-    let (_, BufferryManager(manager)) = discrete(TransferOptions::default());
+    let manager = discrete(TransferOptions::default()).1.0;
     let (host, device) = PAIRS[2];
     let prepared = manager.prepare(&shape(host), &shape(device)).unwrap();
     let (mut buffer, producer) = manager.promise(&shape(device)).unwrap();
@@ -127,7 +128,7 @@ fn an_upload_behind_a_promise_is_done_with_its_source_on_return() {
 
 #[test]
 fn a_plan_serves_parts_of_a_buffer_and_checks_its_slices() {
-    let BufferryManager(manager) = host();
+    let manager = host().0;
     let prepared = manager.prepare(&shape("u8[2]"), &shape("u8[2]")).unwrap();
     let pair = Literal::tuple([
         Literal::array(&[1u8, 2], [2]).unwrap(),
