@@ -115,8 +115,11 @@ where
 {
     #[cold]
     fn from(error: E) -> Self {
-        let error = Error::from(error);
-        Self::new(code_of(&error), error)
+        match Error::from(error) {
+            // Its own message names a function that only Rust has.
+            Error::Refused { cause, .. } => Self::new(code_of(&cause), cause),
+            error => Self::new(code_of(&error), error),
+        }
     }
 }
 
@@ -198,4 +201,19 @@ pub(super) fn free<T>(handle: Option<Box<T>>) {
         drop(handle);
         Ok(())
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::xla_abi::refused_for;
+
+    #[test]
+    fn a_refusal_is_reported_as_its_cause() {
+        stand_in::StandIn::new().rerun(|| {
+            let Failure(error) = refused_for(Error::ShutDown).into();
+            assert_eq!(error.code, BUFFERRY_CLOSED);
+            assert_eq!(error.message.to_str().unwrap(), Error::ShutDown.to_string());
+        });
+    }
 }

@@ -25,3 +25,5 @@ pub(crate) fn array_of(element_type: PrimitiveType, dimensions: &[i64]) -> Resul
     let sizes = List { start: dimensions.as_ptr().cast::<usize>(), len: dimensions.len() };
     Ok(ArrayShape::new(element_type, sizes.get()?)?)
 }
+#[cfg(test)]
+pub(crate) use self::status::tests::refused_for;

@@ -69,6 +69,8 @@ impl From<Error> for Status {
     #[cold]
     fn from(error: Error) -> Self {
         let code = match &error {
+            // Its own message names a function that only Rust has.
+            Error::Refused { cause, .. } => return Self::from(Error::clone(cause)),
             Error::Producer(cause) => match cause.downcast_ref::<Self>() {
                 Some(status) => return status.clone(),
                 None => Code::ABORTED,
@@ -84,7 +86,7 @@ impl From<Error> for Status {
             | Error::NotRecorded { .. }
             | Error::WouldDeadlock => Code::FAILED_PRECONDITION,
             Error::Abandoned => Code::ABORTED,
-            Error::ShutDown => Code::CANCELLED,
+            Error::Cancelled | Error::ShutDown => Code::CANCELLED,
             Error::Closed => Code::OUT_OF_RANGE,
             Error::TimedOut => Code::DEADLINE_EXCEEDED,
             _ => Code::INVALID_ARGUMENT,
@@ -126,3 +128,37 @@ macro_rules! through_error {
 }
 
 through_error!(DeviceError, LiteralError, ShapeError);
+
+#[cfg(test)]
+pub(super) mod tests {
+    use bufferry::{Device, Literal, Platform, Priority, TransferManager};
+
+    use super::*;
+
+    /// Only a launch on CUDA can make the rest of this error, so this needs the stand-in driver.
+    pub(crate) fn refused_for(cause: Error) -> Error {
+        let device = Device::open(Platform::Cuda, 0).unwrap();
+        let stream = device.create_stream(Priority::Default).unwrap();
+        let manager = TransferManager::new(device);
+        let mut input = manager.to_device(Literal::scalar(&1u8)).unwrap();
+        let mut launch = manager.launch(&stream).unwrap();
+        launch.donate(&mut input).unwrap();
+        let Err(Error::Refused { donated, .. }) = launch.run(|_, _| {}) else {
+            panic!("a closure was not refused as a GPU's kernel");
+        };
+        Error::Refused { cause: Box::new(cause), donated }
+    }
+
+    #[test]
+    fn a_cancellation_has_its_code() {
+        assert_eq!(Status::from(Error::Cancelled).code, Code::CANCELLED);
+    }
+
+    #[test]
+    fn a_refusal_is_reported_as_its_cause() {
+        stand_in::StandIn::new().rerun(|| {
+            let Status { code, message } = refused_for(Error::TimedOut).into();
+            assert_eq!((code, message), (Code::DEADLINE_EXCEEDED, Error::TimedOut.to_string()));
+        });
+    }
+}

@@ -223,6 +223,19 @@ static void a_callback_cannot_deadlock(void) {
     bufferry_buffer_free(pair);
 }
 
-const Test launches[] = {streams, a_kernel_walks_the_index_table, donation,
+static void a_refused_donation_leaves_the_input(void) {
+    BufferryBuffer *pair = upload_pair();
+    BufferryLaunch *launch = begin();
+    OK(bufferry_launch_read(launch, pair, AT(1), NULL));
+    INVALID(bufferry_launch_donate(launch, pair, NULL, NULL), "cannot wait for itself");
+    OK(bufferry_launch_cancel(launch));
+    bufferry_launch_free(launch);
+    HOLDS(pair, AT(0), "s32[2]", int32_t, 1, 2);
+    HOLDS(pair, AT(1), "s32[2]", int32_t, 3, 4);
+    bufferry_buffer_free(pair);
+}
+
+const Test launches[] = {a_refused_donation_leaves_the_input,
+                         streams, a_kernel_walks_the_index_table, donation,
                          a_download_follows_its_event_through_every_state,
                          a_launch_that_fails_or_is_freed_fails_its_readers, a_callback_cannot_deadlock, NULL};
