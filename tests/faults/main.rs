@@ -2,13 +2,22 @@
 //!
 //! The ignored tests are slow, or need several gigabytes.
 
+mod capture;
+mod dropped;
 mod exhaustion;
 mod failures;
+mod full_pool;
+mod host_kernels;
 mod layouts;
+#[cfg(target_os = "linux")]
+mod panics;
 #[cfg(target_os = "linux")]
 mod process;
 mod races;
+mod refusals;
 mod rig;
+mod shutdown;
 mod sizes;
 mod staging;
+mod stalls;
 mod sweep;

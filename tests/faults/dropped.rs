@@ -1,0 +1,1 @@
+//! What a dropped handle lets go of, and where its destructor runs.

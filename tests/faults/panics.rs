@@ -1,0 +1,1 @@
+//! Panics in users' code, at each point in turn where a transfer runs it.

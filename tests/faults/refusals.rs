@@ -1,0 +1,1 @@
+//! What a refusal says, and what it gives back.

@@ -1,0 +1,1 @@
+//! What a shutdown waits for.

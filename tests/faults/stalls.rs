@@ -1,0 +1,1 @@
+//! Work that is stuck delays only what depends on it.
