@@ -809,6 +809,7 @@ BufferryError *bufferry_manager_shutdown(const BufferryManager *manager, int64_t
 void bufferry_manager_free(BufferryManager *manager);
 
 // A buffer of exactly this shape and these layouts. Its leaves cannot be read until something writes them.
+// If the pool is full, it waits for freed memory that is still in use.
 //
 // Ownership: the caller frees `*buffer`.
 // Threads: any.
@@ -874,7 +875,9 @@ void bufferry_buffer_free(BufferryBuffer *buffer);
 // Allocates a buffer and starts to fill it. It can be used at once: whatever reads it waits, and gets any failure.
 //
 // With a null `release` the call is done with the host memory when it returns, and may block if that is larger
-// than the staging memory. Otherwise it never blocks, and pinned memory goes by direct DMA.
+// than the staging memory, or if the pool is full. Otherwise it never blocks, and pinned memory goes by direct DMA.
+// On a full pool it then takes freed memory that is still in use and waits its turn for it, or gives
+// `BUFFERRY_OUT_OF_MEMORY` if no such block is large enough.
 //
 // Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*buffer`.
 // Threads: any.
@@ -929,7 +932,7 @@ BufferryError *bufferry_from_device_async(const BufferryManager *manager,
                                           BufferryEvent **done);
 
 // Starts to copy a part to a new buffer of the same shape on the device of `to_manager`, which may be `manager`.
-// It never blocks.
+// It never blocks, and treats a full pool as `bufferry_to_device` does with a `release`.
 //
 // Ownership: the caller frees `*copy`.
 // Threads: any.

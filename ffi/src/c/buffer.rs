@@ -91,6 +91,7 @@ pub(super) fn check_distinct(
 }
 
 /// A buffer of exactly this shape and these layouts. Its leaves cannot be read until something writes them.
+/// If the pool is full, it waits for freed memory that is still in use.
 ///
 /// Ownership: the caller frees `*buffer`.
 /// Threads: any.

@@ -31,7 +31,9 @@ pub(super) unsafe fn source<'a>(
 /// Allocates a buffer and starts to fill it. It can be used at once: whatever reads it waits, and gets any failure.
 ///
 /// With a null `release` the call is done with the host memory when it returns, and may block if that is larger
-/// than the staging memory. Otherwise it never blocks, and pinned memory goes by direct DMA.
+/// than the staging memory, or if the pool is full. Otherwise it never blocks, and pinned memory goes by direct DMA.
+/// On a full pool it then takes freed memory that is still in use and waits its turn for it, or gives
+/// `BUFFERRY_OUT_OF_MEMORY` if no such block is large enough.
 ///
 /// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*buffer`.
 /// Threads: any.
@@ -142,7 +144,7 @@ pub unsafe extern "C" fn bufferry_from_device_async(
 }
 
 /// Starts to copy a part to a new buffer of the same shape on the device of `to_manager`, which may be `manager`.
-/// It never blocks.
+/// It never blocks, and treats a full pool as `bufferry_to_device` does with a `release`.
 ///
 /// Ownership: the caller frees `*copy`.
 /// Threads: any.

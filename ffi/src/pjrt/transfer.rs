@@ -28,6 +28,7 @@ pub(super) fn from_host(args: &mut args::Client_BufferFromHostBuffer) -> Result<
         unsafe { if is_lent { host.lend(args.data)? } else { host.borrow(args.data)?.into() } };
 
     let manager = &home.device.manager;
+    // `to_device` would not wait on a full pool for a lent source, and XLA's callers count on that wait.
     let mut buffer =
         manager.allocate(&shape::on_device(&shape, &args.device_layout, home.kind())?)?;
     let upload = manager.to_device_into(source, &mut buffer)?;

@@ -7,6 +7,7 @@ mod deadlines;
 mod dlpack_export;
 mod dlpack_import;
 mod faults;
+mod full_pool;
 mod header;
 mod prepared;
 mod tensor;

@@ -104,6 +104,27 @@ fn deleting_a_buffer_leaves_its_memory_to_the_copies_that_read_it() {
 }
 
 #[test]
+fn an_upload_to_a_full_device_waits_for_deleted_buffers_that_are_still_in_use() {
+    on_cuda(|_| {
+        let limit = NamedValue::int64("memory_limit", 2 * LARGE as i64);
+        let client = Client::with(&[NamedValue::string("backend", "cuda"), limit]).unwrap();
+        let data = pattern(2 * LARGE);
+        for semantics in LENDING.into_iter().chain([Semantics::kImmutableOnlyDuringCall]) {
+            // Neither of the two blocks is large enough by itself.
+            let hold = stand_in::hold();
+            drop([client.put(&data[..LARGE]), client.put(&data[..LARGE])]);
+            std::thread::scope(|scope| {
+                let waiting = scope.spawn(|| client.lend(&data, semantics).0);
+                stand_in::settle();
+                assert!(!waiting.is_finished());
+                drop(hold);
+                assert!(waiting.join().unwrap().read().unwrap() == data);
+            });
+        }
+    });
+}
+
+#[test]
 fn destroying_a_client_waits_for_its_copies_and_frees_everything() {
     on_cuda(|client| {
         let (buffer, mut got) = (client.put(&pattern(LARGE)), vec![0; LARGE]);
