@@ -343,14 +343,16 @@ impl StreamPool {
         lease
     }
 
-    /// Learns which streams have drained, and discards those that failed.
+    /// Learns which streams have drained, and discards those that failed or wait for a lost device.
     fn refresh(&self) {
         let mut unfinished = self.frontier();
         self.0.state.lock().entries.iter().for_each(|entry| unfinished.merge(&entry.stalled_by));
         unfinished.refresh();
         let mut state = self.0.state.lock();
-        let failed: Vec<_> =
-            state.entries.extract_if(.., |entry| entry.stream.has_failed()).collect();
+        let failed: Vec<_> = state
+            .entries
+            .extract_if(.., |entry| entry.stream.has_failed() || entry.stalled_by.is_stranded())
+            .collect();
         state.discarded += failed.len() as u64;
         let wakers = if failed.is_empty() { Wakers::default() } else { state.wakers.take() };
         drop(state);

@@ -75,6 +75,7 @@ struct State {
     freeing: usize,
     /// A clean-up task is bringing the cache down to its limit.
     shrinking: bool,
+    returns: u64,
     wakers: Wakers,
 }
 
@@ -163,6 +164,23 @@ impl MemoryPool {
         let block = self.block(extent, len);
         uses.iter().for_each(|event| block.note_use(event));
         Ok(block)
+    }
+
+    /// How many blocks have come back. In a forked child that is none.
+    #[doc(hidden)]
+    pub fn returns(&self) -> u64 {
+        if self.0.driver.process.has_forked() { 0 } else { self.0.state.lock().returns }
+    }
+
+    /// Ready once more than `seen` blocks have come back.
+    #[doc(hidden)]
+    pub fn poll_return(&self, seen: u64, cx: &mut Context<'_>) -> Poll<()> {
+        let mut state = self.0.state.lock();
+        if state.returns != seen {
+            return Poll::Ready(());
+        }
+        state.wakers.register(cx.waker());
+        Poll::Pending
     }
 
     fn block(&self, extent: Extent, len: usize) -> Block {
@@ -365,6 +383,7 @@ impl Pool {
         }
         let start_shrinking = self.update(|state| {
             state.stats.in_use -= extent.len;
+            state.returns += 1;
             state.cache.insert(extent, uses);
             state.cache.bytes() > self.limits.cached_bytes
                 && !std::mem::replace(&mut state.shrinking, true)

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use bufferry_backend::runtime::WorkQueue;
 use bufferry_backend::{Address, Device, DeviceError, Frontier, Stream, SubmitError};
 use bufferry_shape::Shape;
 
@@ -128,7 +129,12 @@ impl Drop for Export {
         self.memory.clear();
         if let Some(hold) = self.hold.take().filter(|_| self.device.check_process().is_ok()) {
             hold.hand_over(self.reads.promised());
-            hold.record_after(std::mem::take(&mut self.reads), self.device.callbacks());
+            let reads = std::mem::take(&mut self.reads);
+            match reads.is_recorded() {
+                true => hold.record(reads.points),
+                // Not the callback thread, where a callback may be waiting for this.
+                false => hold.record_after(reads, &WorkQueue::new("bufferry-watch")),
+            }
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use bufferry_backend::runtime::{contain_panic, yield_now};
+use bufferry_backend::runtime::{WaitQueue, contain_panic, yield_now};
 use bufferry_backend::{Address, Fault, FaultKind, Frontier, Op, Stream};
 use bufferry_shape::Shape;
 
@@ -15,7 +15,7 @@ use super::job::Job;
 use super::leg::Leg;
 use super::registry::{CopyFunction, CopyRange};
 use super::start::{Buffers, Request, Task};
-use super::streams::{Borrowed, Streams};
+use super::streams::Streams;
 use super::upload::InFlight;
 use crate::buffer::{BufferView, BufferViewMut};
 use crate::order::{Blame, Issued, Label, Promise, WaitMode, Work};
@@ -102,7 +102,9 @@ impl BufferCopy {
             Box::pin(self.through_host(job)).await?;
         }
         if !self.ops.is_empty() {
-            let (stream, tree) = (self.acquire_stream(job).await?, job.tree.clone());
+            let streams = self.stream.as_ref().unwrap_or(&self.target.across);
+            let (stream, tree) = (job.acquire_stream(streams).await?, job.tree.clone());
+            job.touch()?;
             // SAFETY: the stream was acquired for this job, and both sides of each operation are in its buffers.
             unsafe { job.submit(&stream, &self.ops, &tree, |op| self.plan.direct[op].leaf) }?;
         }
@@ -117,18 +119,6 @@ impl BufferCopy {
             );
         }
         Ok(())
-    }
-
-    async fn acquire_stream(&self, job: &mut Job) -> Result<Borrowed> {
-        let streams = self.stream.as_ref().unwrap_or(&self.target.across);
-        job.dependencies.check_producers()?;
-        job.dependencies.points.refresh();
-        if let Some(stream) = job.try_acquire_stream(streams)? {
-            return Ok(stream);
-        }
-        job.wait_for_dependencies().await?;
-        job.dependencies.check_producers()?;
-        Ok(streams.borrow().await?)
     }
 
     /// Issues the leaves that need the host. The dependencies have stopped.
@@ -150,7 +140,9 @@ impl BufferCopy {
                     std::mem::take(&mut self.plan.downloads),
                 )
             };
-            uncounted(leg).download(job, Part::OfCopy { pinned: Some(&mut pinned) }).await?;
+            Leg { touches: true, ..uncounted(leg) }
+                .download(job, Part::OfCopy { pinned: Some(&mut pinned) })
+                .await?;
         }
         if self.plan.uploads.bytes > 0 {
             let plan = std::mem::take(&mut self.plan.uploads);
@@ -205,7 +197,8 @@ impl BufferCopy {
     async fn relay(&mut self, job: &mut Job) -> Result<()> {
         let ([sources, targets], target) = (std::mem::take(&mut self.plan.relay), &self.target);
         // A relay that is held up at its destination keeps some of the source's staging. Taking turns bounds that.
-        let _turn = target.relays.wait().await;
+        let relays = job.engine.relays_to(target);
+        let _turn = relays.wait().await;
         let tree = job.tree.clone();
         // SAFETY: neither host side is used. Batches arrive in slots, and each goes on as a leg of its own.
         let (mut down, mut up) = unsafe {
@@ -256,6 +249,15 @@ impl BufferCopy {
         let mut leg = unsafe { Leg::upload(target, to.tree, plan, None) };
         leg.acquire(job).await?;
         leg.send_part(job, &mut InFlight::default()).await
+    }
+}
+
+impl Engine {
+    /// The queue in which its relays to `target` take turns.
+    fn relays_to(&self, target: &Arc<Self>) -> Arc<WaitQueue> {
+        let mut relays = self.relays.lock();
+        relays.retain(|_, queue| Arc::strong_count(queue) > 1);
+        Arc::clone(relays.entry(Arc::as_ptr(target).addr()).or_default())
     }
 }
 

@@ -74,7 +74,7 @@ impl Window {
         Ok(true)
     }
 
-    /// Waits for the oldest batch. It gives no bytes of a producer that failed.
+    /// Waits for the oldest batch. It gives no staged bytes of a producer that failed.
     pub async fn next(&mut self, job: &mut Job) -> Result<Option<Arrival>> {
         let Some((arrival, issued)) = self.arrivals.pop_front() else { return Ok(None) };
         // A task starts on its caller's thread, so that its copies are issued at once, but drains on its own.

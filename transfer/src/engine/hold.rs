@@ -14,6 +14,7 @@ use crate::{Error, Result};
 struct End<'a> {
     released: Released,
     outcome: Result<()>,
+    used_dma: bool,
     /// `None` if the transfer was refused, and so this is still the caller's thread.
     device: Option<&'a Device>,
 }
@@ -59,7 +60,7 @@ impl HostHold {
 
     /// Memory that the user keeps until `release` is called.
     pub fn calling(release: impl FnOnce(Released) + Send + 'static) -> Self {
-        Self::new(|End { released, outcome, device }| {
+        Self::new(|End { released, outcome, device, .. }| {
             End::run_users(device, || release(released));
             outcome
         })
@@ -67,7 +68,7 @@ impl HostHold {
 
     /// Drops `owner`, or leaks it if a lost device may still touch its memory.
     pub fn owning(is_users: bool, owner: impl Send + 'static) -> Self {
-        Self::new(move |End { released, outcome, device }| {
+        Self::new(move |End { released, outcome, device, .. }| {
             match released {
                 Released::Unused => End::run_users(device.filter(|_| is_users), || drop(owner)),
                 Released::MayBeInUse(_) => std::mem::forget(owner),
@@ -79,16 +80,20 @@ impl HostHold {
     /// Hands a download's literal to its handle. After a failure it does so only if that `is_callers`: a new one
     /// would show an earlier block's bytes.
     pub fn delivering(
-        literal: OwnedLiteral,
+        mut literal: OwnedLiteral,
         delivery: Delivery<OwnedLiteral>,
         is_callers: bool,
     ) -> Self {
-        Self::new(move |End { released, outcome, device }| {
+        Self::new(move |End { released, outcome, used_dma, device }| {
             let device = device.filter(|_| has_users_memory(&literal));
             match released {
                 Released::MayBeInUse(_) => std::mem::forget(literal),
                 Released::Unused if outcome.is_err() && !is_callers => drop(literal),
                 Released::Unused => {
+                    // A DMA engine does not ask whether the producer failed, and so may have brought stale bytes.
+                    if outcome.is_err() && used_dma {
+                        literal.leaves_mut().for_each(|leaf| leaf.into_parts().0.fill(0));
+                    }
                     *delivery.lock() = Some(literal);
                     if let Some(unclaimed) = Arc::into_inner(delivery) {
                         End::run_users(device, || drop(unclaimed));
@@ -111,12 +116,6 @@ impl HostHold {
         self.pinned.as_ref().is_some_and(|pinned| !pinned.is_empty())
     }
 
-    /// Lets go after a transfer that ran inline.
-    pub(super) fn release_unused(mut self, device: &Device, outcome: Result<()>) -> Result<()> {
-        let end = End { released: Released::Unused, outcome, device: Some(device) };
-        self.release.take().map_or(Ok(()), |release| release(end))
-    }
-
     /// Lets go of memory that no DMA engine was given.
     pub(super) fn release(mut self, outcome: Result<()>) -> Result<()> {
         self.end(Released::Unused, outcome)
@@ -130,9 +129,12 @@ impl HostHold {
     }
 
     fn end(&mut self, released: Released, outcome: Result<()>) -> Result<()> {
+        let used_dma = self.uses_dma();
         self.pinned = None;
         match self.release.take() {
-            Some(release) => release(End { released, outcome, device: self.device.as_ref() }),
+            Some(release) => {
+                release(End { released, outcome, used_dma, device: self.device.as_ref() })
+            }
             None => outcome,
         }
     }

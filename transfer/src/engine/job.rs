@@ -43,7 +43,9 @@ pub(super) struct Job {
     done: Option<Promise>,
     /// The definitions of the leaves that it has yet to issue, in order.
     writes: VecDeque<Write>,
-    /// It has taken over the hazards of a destination, so `done` must also stand for its dependencies.
+    /// Stands for the earlier work on the destination, if that is several pieces that are not recorded yet.
+    displaced: Option<(Promise, Dependencies)>,
+    /// It writes a buffer, and so ends when its copies are issued. A download waits for its own.
     defines: bool,
     /// It has begun to write.
     touched: bool,
@@ -103,6 +105,7 @@ impl Job {
             cancel: CancelToken::new(),
             done: Some(done),
             writes: VecDeque::new(),
+            displaced: None,
             defines: false,
             touched: false,
             issued: SmallVec::new(),
@@ -119,13 +122,26 @@ impl Job {
     ) {
         let Some((done, to)) = self.done.as_ref().zip(buffers.destination()) else { return };
         let (label, done) = (done.completion().label(), std::slice::from_ref(done.completion()));
-        // The reads that the leaves now forget are still followed through `done`, however the job ends.
-        let earlier = if self.dependencies.is_empty() { &[] } else { done };
+        // The leaves forget their earlier work, and the job may end without having followed it. So that work stays on
+        // them as a short list of reads.
+        let mut displaced = Dependencies::default();
+        _ = to.add_write_dependencies(&mut displaced);
+        let mut earlier = SmallVec::<[Completion; 2]>::new();
+        if displaced.promised().len() > 1 {
+            let promise = Promise::after(Label::new(Work::EarlierUse), displaced.promised());
+            earlier.push(promise.completion().clone());
+            self.displaced = Some((promise, displaced));
+        } else {
+            earlier.extend(displaced.promised().iter().cloned());
+            if !displaced.points.is_reached() {
+                earlier.push(Completion::at(Label::new(Work::EarlierUse), displaced.points));
+            }
+        }
         let mut leaves = to.as_view().leaves();
         self.defines = true;
         for (group, end) in group_ends.into_iter().enumerate() {
             let end = end.min(leaves.end);
-            to.redefine(std::mem::replace(&mut leaves.start, end)..end, earlier, |previous| {
+            to.redefine(std::mem::replace(&mut leaves.start, end)..end, &earlier, |previous| {
                 let promise = Promise::after(label, done);
                 let completion = promise.completion().clone();
                 self.writes.push_back(Write { promise, group, previous });
@@ -174,10 +190,11 @@ impl Job {
         body: impl AsyncFnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let result = self.block_on(deadline, body);
-        self.finish(result.clone().map_err(|error| match error {
-            Error::TimedOut => Error::Cancelled,
-            error => error,
-        }));
+        let is_late = matches!(result, Err(Error::TimedOut));
+        if is_late {
+            self.cancel.cancel();
+        }
+        self.finish(if is_late { Err(Error::Cancelled) } else { result.clone() });
         result
     }
 
@@ -231,6 +248,18 @@ impl Job {
         Ok(streams.try_borrow(points)?.filter(can_follow))
     }
 
+    /// Like [`try_acquire_stream`](Self::try_acquire_stream), but it waits: for the dependencies, and then its turn.
+    pub async fn acquire_stream(&mut self, streams: &Streams) -> Result<Borrowed> {
+        self.dependencies.check_producers()?;
+        self.dependencies.points.refresh();
+        if let Some(stream) = self.try_acquire_stream(streams)? {
+            return Ok(stream);
+        }
+        self.wait_for_dependencies().await?;
+        self.dependencies.check_producers()?;
+        Ok(streams.borrow().await?)
+    }
+
     /// Call this before each write of the destination. After it, a cancellation cannot leave the old value.
     pub fn touch(&mut self) -> Result<()> {
         if self.cancel.is_cancelled() {
@@ -262,7 +291,6 @@ impl Job {
                     .map_err(|fault| issued.error(fault))?;
             }
         }
-        self.touch()?;
         let is_behind = self.last().is_some_and(|last| last.event.stream_id() == stream.id());
         let after = if is_behind { &Frontier::default() } else { &self.dependencies.points };
         // SAFETY: the caller's promise. `finish` notes the use of the buffers' memory.
@@ -293,21 +321,16 @@ impl Job {
     /// Defines the leaves of the groups up to `last`, whose copies have all been issued.
     pub fn conclude_writes(&mut self, last: usize) {
         let own = &self.issued[std::mem::replace(&mut self.concluded, self.issued.len())..];
-        let (points, producers) = (self.points(), self.dependencies.producers());
-        while self.writes.front().is_some_and(|write| write.group <= last)
-            && let Some(write) = self.writes.pop_front()
-        {
-            write.promise.conclude(points.clone(), producers, own, &self.engine.outcomes);
-        }
-    }
-
-    /// Follows all that it has issued, and so all that it had to follow.
-    fn points(&self) -> Frontier {
-        if self.issued.is_empty() {
-            self.dependencies.points.clone()
-        } else {
-            self.own.points.clone()
-        }
+        let points =
+            if self.issued.is_empty() { &self.dependencies.points } else { &self.own.points };
+        let (producers, queue) = (self.dependencies.producers(), &self.engine.outcomes);
+        let count = self.writes.partition_point(|write| write.group <= last);
+        let mut promises = self.writes.drain(..count).map(|write| write.promise);
+        let Some(first) = promises.next() else { return };
+        // The others take the first one's outcome, so that the producers are looked at once.
+        let outcome = [first.completion().clone()];
+        first.conclude(points.clone(), producers, own, queue);
+        promises.for_each(|promise| promise.conclude(points.clone(), &outcome, &[], queue));
     }
 
     /// Ends the job. Its memory goes first, since whoever is told may want that at once.
@@ -321,22 +344,22 @@ impl Job {
             Err(error) => self.fail_writes(error),
         }
 
-        let mut trailing = std::mem::take(&mut self.own);
-        if self.defines && (result.is_err() || self.issued.is_empty()) {
-            trailing.follow(&self.dependencies);
+        if let Some((promise, displaced)) = self.displaced.take() {
+            promise.record_after(displaced, &self.engine.outcomes);
         }
+
         let ending = Ending {
             engine: Arc::clone(&self.engine),
             producers: if self.defines { self.dependencies.producers().into() } else { Vec::new() },
             registrations: std::mem::take(&mut self.registrations),
             issued: std::mem::take(&mut self.issued),
             awaits_copies: self.defines,
-            trailing,
+            own: std::mem::take(&mut self.own),
             done,
         };
         match (self.hold.take(), ending.issued.last().map(|last| last.event.clone())) {
             (Some(hold), Some(last)) if hold.uses_dma() => {
-                ending.done.record(ending.trailing.points.clone());
+                ending.done.record(ending.own.points.clone());
                 self.engine.outcomes.spawn_started(async move {
                     ending.tell(hold.release_after(last, result).await);
                 });
@@ -348,14 +371,17 @@ impl Job {
 
     /// Leaves that a cancelled job never touched keep their old definition. The others fail.
     fn fail_writes(&mut self, error: &Error) {
-        let (restores, queue) =
-            (matches!(error, Error::Cancelled) && !self.touched, &self.engine.outcomes);
+        // The error may also be that of a producer that was cancelled.
+        let restores =
+            self.cancel.is_cancelled() && matches!(error, Error::Cancelled) && !self.touched;
+        let queue = &self.engine.outcomes;
         for Write { promise, previous, .. } in self.writes.drain(..) {
             match previous {
                 Definition::Complete if restores => promise.settle(Ok(())),
                 Definition::By(producer) if restores => {
                     let mut previous = Dependencies::default();
                     previous.reads(&producer);
+                    promise.also_after(previous.promised());
                     promise.end_with(previous, queue);
                 }
                 _ => promise.fail_after(error.clone(), self.own.clone(), queue),
@@ -374,11 +400,10 @@ impl Drop for Job {
 struct Ending {
     engine: Arc<Engine>,
     done: Promise,
-    /// What later work must follow in the job's place.
-    trailing: Dependencies,
+    own: Dependencies,
     producers: Vec<Completion>,
     issued: SmallVec<[Issued; 1]>,
-    /// A download has seen the outcome of its copies. Other jobs end when theirs are issued.
+    /// The outcome of its copies is still to be learned.
     awaits_copies: bool,
     registrations: SmallVec<[Registration; 2]>,
 }
@@ -389,10 +414,10 @@ impl Ending {
         let queue = &self.engine.outcomes;
         match result {
             Ok(()) if self.awaits_copies => {
-                self.done.conclude(self.trailing.points, &self.producers, &self.issued, queue)
+                self.done.conclude(self.own.points, &self.producers, &self.issued, queue)
             }
             Ok(()) => self.done.settle(Ok(())),
-            Err(error) => self.done.fail_after(error, self.trailing, queue),
+            Err(error) => self.done.fail_after(error, self.own, queue),
         }
     }
 }

@@ -35,6 +35,8 @@ pub(super) struct Leg {
     pub groups: SmallVec<[Group; 1]>,
     /// False for a part of a copy, which is counted with the whole.
     pub is_counted: bool,
+    /// It writes the job's destination buffer.
+    pub touches: bool,
     /// `None` until it has been acquired, and if the leg works in place.
     pub stream: Option<Borrowed>,
     /// Slots for the batches that are still to be issued, if it took them all at once.
@@ -71,6 +73,7 @@ impl Leg {
             batches,
             groups,
             is_counted: true,
+            touches: direction == Direction::ToDevice,
             stream: None,
             reserved,
         }
@@ -132,7 +135,7 @@ impl Leg {
                 if !std::mem::take(&mut is_first) {
                     job.mode.yield_if_async().await;
                 }
-                job.touch()?;
+                self.touch(job)?;
                 let (mut count, mut bytes) = (0, 0);
                 while rest.get(count).is_some_and(|next| next.len <= longest - bytes) {
                     (count, bytes) = (count + 1, bytes + rest[count].len);
@@ -173,6 +176,7 @@ impl Leg {
         let address = slot.as_ref().map_or(Address::default(), |slot| slot.address());
         let ops: SmallVec<[Op; 4]> =
             runs.iter().map(|run| run.op(self.direction, address)).collect();
+        self.touch(job)?;
         // SAFETY: the stream was acquired for this job, a leg's memory is valid, and the slot is noted below.
         let submitted = unsafe { job.submit(stream, &ops, &self.tree, |op| runs[op].leaf) };
         if let Some((slot, last)) = slot.zip(job.last()) {
@@ -181,6 +185,10 @@ impl Leg {
         submitted?;
         runs.iter().for_each(|run| self.count(job, run.route, run.len, 1));
         Ok(())
+    }
+
+    fn touch(&self, job: &mut Job) -> Result<()> {
+        if self.touches { job.touch() } else { Ok(()) }
     }
 
     fn count(&self, job: &Job, route: Route, bytes: usize, copies: usize) {

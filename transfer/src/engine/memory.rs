@@ -4,8 +4,10 @@
 //! as in use there, so a full pool is not the last word.
 
 use std::any::Any;
+use std::future::poll_fn;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use bufferry_backend::runtime::block_on_until;
@@ -36,16 +38,16 @@ impl Engine {
     /// A buffer of exactly this shape, whose leaves nothing has written.
     #[inline]
     pub fn allocate(&self, shape: Shape, when_full: WhenFull) -> Result<ShapedBuffer> {
-        let idle = |block| Allocation { block: Arc::new(block), busy_with: Vec::new() };
         let packing = Packing::new(&self.options);
         let buffer = ShapedBuffer::allocate(&self.device, shape, packing, |kind, len| {
-            match (self.device.memory(kind).try_allocate(len), when_full) {
-                (Err(DeviceError::OutOfMemory(_)), WhenFull::TakeBusy) => self.take_busy(kind, len),
-                (Err(DeviceError::OutOfMemory(_)), WhenFull::Wait(deadline)) => {
-                    self.block_for_memory(kind, len, deadline).map(idle)
-                }
-                (result, _) => result.map(idle),
-            }
+            let block = match when_full {
+                WhenFull::Wait(deadline) => self.block(kind, len, deadline),
+                WhenFull::TakeBusy => match self.device.memory(kind).try_allocate(len) {
+                    Err(DeviceError::OutOfMemory(_)) => return self.take_busy(kind, len),
+                    result => result,
+                },
+            };
+            Ok(Allocation { block: Arc::new(block?), busy_with: Vec::new() })
         });
         match when_full {
             WhenFull::Wait(deadline) => buffer.map_err(|error| or_timed_out(error, deadline)),
@@ -62,32 +64,30 @@ impl Engine {
         deadline: Option<Instant>,
     ) -> Result<OwnedLiteral> {
         let len = OwnedLiteral::byte_size_for(shape)?;
-        let block = self.device.memory(kind).try_allocate(len).or_else(|error| match error {
-            DeviceError::OutOfMemory(_) => self.block_for_memory(kind, len, deadline),
-            error => Err(error),
-        });
-        literal_in(
-            block.map_err(|cause| or_timed_out(refusal(shape, cause), deadline))?,
-            shape,
-            zeroed,
-        )
+        let refused = |cause| or_timed_out(refusal(shape, cause), deadline);
+        literal_in(self.block(kind, len, deadline).map_err(refused)?, shape, zeroed)
     }
 
-    #[cold]
-    fn block_for_memory(
+    /// An idle block, for which it waits if the pool is full.
+    #[inline]
+    fn block(
         &self,
         kind: MemoryKind,
         len: usize,
         deadline: Option<Instant>,
     ) -> Result<Block, DeviceError> {
         let pool = self.device.memory(kind);
+        let first = pool.try_allocate(len);
+        if !matches!(first, Err(DeviceError::OutOfMemory(_))) {
+            return first;
+        }
         let patience = Instant::now().checked_add(pool.limits().patience);
         let waiting = unregister_on_drop(self.wait_for_memory(kind, len, self.running.arrivals()));
         block_on_until(waiting, patience.into_iter().chain(deadline).min())
             .unwrap_or_else(|| pool.try_allocate(len))
     }
 
-    /// Asks the pool again each time that one of the first `jobs` lets go of memory, while any still may.
+    /// Asks the pool again each time that memory comes back, while one of the first `jobs` may still let go of some.
     async fn wait_for_memory(
         &self,
         kind: MemoryKind,
@@ -96,11 +96,15 @@ impl Engine {
     ) -> Result<Block, DeviceError> {
         let pool = self.device.memory(kind);
         loop {
-            let seen = self.running.releases();
+            let (releases, returns) = (self.running.releases(), pool.returns());
             let result = pool.allocate_async(len).await;
             let may_fit =
                 matches!(result, Err(DeviceError::OutOfMemory(_))) && len <= pool.limits().bytes;
-            if !may_fit || !self.running.wait_for_release(seen, jobs).await {
+            let has_come_back = poll_fn(|cx| match pool.poll_return(returns, cx) {
+                Poll::Ready(()) => Poll::Ready(true),
+                Poll::Pending => self.running.poll_release(releases, jobs, cx),
+            });
+            if !may_fit || !has_come_back.await {
                 return result;
             }
         }

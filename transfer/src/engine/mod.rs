@@ -17,10 +17,11 @@ mod streams;
 mod trace;
 mod upload;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bufferry_backend::runtime::{WaitQueue, WorkQueue};
+use bufferry_backend::runtime::{Mutex, WaitQueue, WorkQueue};
 use bufferry_backend::{Block, Device, Event, Stream, StreamPool};
 use bufferry_literal::relayout::{PlanCache, Workers};
 use bufferry_shape::Shape;
@@ -54,8 +55,8 @@ pub(crate) struct Engine {
     pub across: Streams,
     /// Runs the copies between buffers that had to park or need the CPU.
     copies: WorkQueue,
-    /// The relays into this device, which go one at a time.
-    relays: WaitQueue,
+    /// The relays from this device, by the address of their target's engine.
+    relays: Mutex<HashMap<usize, Arc<WaitQueue>>>,
     /// Runs tasks that only watch other work, which must not wait behind a long copy.
     pub outcomes: WorkQueue,
     pub plans: PlanCache,
@@ -120,7 +121,7 @@ impl Engine {
             down: channel(down, "bufferry-fetch"),
             across,
             copies: WorkQueue::new("bufferry-copy"),
-            relays: WaitQueue::default(),
+            relays: Mutex::default(),
             outcomes: WorkQueue::new("bufferry-watch"),
             plans: PlanCache::default(),
             workers: Workers::new(options.thread_count()),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bufferry_backend::runtime::{Mutex, WaitQueue, Wakers};
+use bufferry_backend::runtime::{Mutex, WaitQueue, Wakers, contain_panic};
 use bufferry_backend::{
     Address, Block, Device, DeviceError, Event, Frontier, MemoryKind, MemoryLimits, MemoryPool,
 };
@@ -191,7 +191,7 @@ impl Ring {
 
     fn grow(self: &Arc<Self>, len: usize, stalled: bool) -> Result<Slot, DeviceError> {
         let block = self.pinned.allocate(self.chunk_bytes).or_else(|refusal| {
-            tracing::warn!(%refusal, "staging through ordinary memory");
+            contain_panic(|| tracing::warn!(%refusal, "staging through ordinary memory"));
             self.unpinned.allocate(self.chunk_bytes)
         });
         self.update(|state| {

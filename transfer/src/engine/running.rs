@@ -7,7 +7,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 
 use bufferry_backend::runtime::{Mutex, Wakers};
 use bufferry_backend::{Block, Device, Frontier, MemoryKind};
@@ -17,6 +17,9 @@ use super::Engine;
 use crate::buffer::Blocks;
 use crate::order::{Completion, Dependencies};
 use crate::{Error, Result};
+
+/// A dropped block that more jobs than this still use is not handed on, since each new owner must follow them all.
+const MOST_HOLDERS: usize = 64;
 
 #[derive(Debug, Default)]
 pub(crate) struct Running {
@@ -181,20 +184,17 @@ impl Running {
         self.state.lock().releasing == 0 && self.releases() == seen
     }
 
-    /// Waits for a release after the first `seen`. It gives `false` if none can be counted on, because all of the
+    /// Ready at a release after the first `seen`. It gives `false` if none can be counted on, because all of the
     /// first `jobs` have left or wait for the user.
-    pub(super) async fn wait_for_release(&self, seen: u64, jobs: u64) -> bool {
-        poll_fn(|cx| {
-            let mut state = self.state.lock();
-            let will_end = |entry: &Entry| entry.arrival < jobs && !entry.done.needs_user();
-            let has_moved = self.releases() != seen;
-            if has_moved || state.releasing == 0 && !state.entries.iter().flatten().any(will_end) {
-                return Poll::Ready(has_moved);
-            }
-            state.watchers.register(cx.waker());
-            Poll::Pending
-        })
-        .await
+    pub(super) fn poll_release(&self, seen: u64, jobs: u64, cx: &mut Context<'_>) -> Poll<bool> {
+        let mut state = self.state.lock();
+        let will_end = |entry: &Entry| entry.arrival < jobs && !entry.done.needs_user();
+        let has_moved = self.releases() != seen;
+        if has_moved || state.releasing == 0 && !state.entries.iter().flatten().any(will_end) {
+            return Poll::Ready(has_moved);
+        }
+        state.watchers.register(cx.waker());
+        Poll::Pending
     }
 
     /// The smallest pooled block of at least `len` bytes whose buffers have been dropped, and the jobs that still
@@ -219,8 +219,9 @@ impl Running {
             }
         }
         // Entries are copied only under the lock, so a block that nothing else holds stays so until it is cloned.
-        let dropped =
-            holders.into_values().filter(|(block, jobs)| Arc::strong_count(block) == jobs.len());
+        let dropped = holders.into_values().filter(|(block, jobs)| {
+            jobs.len() <= MOST_HOLDERS && Arc::strong_count(block) == jobs.len()
+        });
         dropped.min_by_key(|(block, _)| block.size()).map(|(block, jobs)| (Arc::clone(block), jobs))
     }
 

@@ -158,8 +158,9 @@ impl Engine {
             if let Some(to) = request.buffers.destination() {
                 to.define_complete();
             }
-            if let Some(hold) = request.hold {
-                hold.release_unused(&self.device, Ok(()))?;
+            if let Some(mut hold) = request.hold {
+                hold.accept(&self.device);
+                hold.release(Ok(()))?;
             }
             return Ok(Transfer::finished(&self.device));
         }

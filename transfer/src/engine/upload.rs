@@ -12,7 +12,7 @@ use super::job::Job;
 use super::leg::{Group, Leg};
 use crate::Result;
 use crate::order::WaitMode;
-use crate::plan::{Direction, Plan};
+use crate::plan::{Batch, Direction, Plan};
 
 /// A tree gets a definition event for about every this many chunks, so that its first leaves can be used early.
 const CHUNKS_PER_GROUP: usize = 2;
@@ -23,6 +23,11 @@ const CHUNKS_PER_GROUP: usize = 2;
 pub(super) struct InFlight {
     batches: VecDeque<(Event, usize)>,
     bytes: usize,
+}
+
+/// How much of the ring a batch may keep others from using: two that are over half a chunk cannot share one.
+fn room_for(batch: &Batch) -> usize {
+    if batch.staged == 0 { 0 } else { batch.staged.next_power_of_two() }
 }
 
 impl InFlight {
@@ -78,8 +83,8 @@ impl Leg {
 
     /// Issues an upload that has been acquired, and defines each group of leaves as it goes.
     pub async fn send_whole(mut self, job: &mut Job) -> Result<()> {
-        let mut in_flight =
-            (self.plan.bytes > self.channel().most_in_flight()).then(InFlight::default);
+        let room: usize = self.batches.iter().map(room_for).sum();
+        let mut in_flight = (room > self.channel().most_in_flight()).then(InFlight::default);
         for group in 0..self.groups.len() {
             if group > 0 {
                 // The job's end concludes the last group, after the stream has gone back.
@@ -117,10 +122,11 @@ impl Leg {
             if position > batches.start {
                 job.mode.yield_if_async().await;
             }
-            let (staged, mut slot) = (self.batches[position].staged, None);
+            let (staged, room) = (self.batches[position].staged, room_for(&self.batches[position]));
+            let mut slot = None;
             if staged > 0 {
                 if let Some(in_flight) = in_flight.as_mut().filter(|_| self.reserved.is_empty()) {
-                    in_flight.drain_to(self.channel().most_in_flight() - staged, job.mode).await;
+                    in_flight.drain_to(self.channel().most_in_flight() - room, job.mode).await;
                 }
                 let slot = slot.insert(self.take_slot(staged).await?).address();
                 let (batch, segments) =
@@ -131,8 +137,8 @@ impl Leg {
             }
             self.submit(job, position, slot.as_mut())?;
             if let Some((in_flight, last)) = in_flight.as_mut().zip(job.last()) {
-                in_flight.batches.push_back((last.event.clone(), staged));
-                in_flight.bytes += staged;
+                in_flight.batches.push_back((last.event.clone(), room));
+                in_flight.bytes += room;
             }
         }
         Ok(())

@@ -56,12 +56,6 @@ impl Dependencies {
         &self.promised
     }
 
-    /// Orders the work after all that `other` waits for, however that ends.
-    pub fn follow(&mut self, other: &Self) {
-        self.promised.extend_from_slice(&other.promised);
-        self.points.merge(&other.points);
-    }
-
     /// Takes on all that `other` waits for.
     pub fn absorb(&mut self, mut other: Self) {
         self.promised.append(&mut other.promised);
@@ -78,11 +72,6 @@ impl Dependencies {
     pub fn refresh(&mut self) -> bool {
         while self.promised.pop_if(|earlier| earlier.order_into(&mut self.points)).is_some() {}
         self.is_recorded()
-    }
-
-    /// Whether there was anything to wait for.
-    pub fn is_empty(&self) -> bool {
-        self.is_recorded() && self.points.is_reached()
     }
 
     /// Whether there is nothing left to wait for, and nothing failed. It never blocks.

@@ -105,6 +105,10 @@ impl DefinitionEvent {
         if let Err(refusal) = self.check_may_block() {
             return self.status().unwrap_or(Err(refusal));
         }
+        self.wait_unchecked()
+    }
+
+    pub(super) fn wait_unchecked(&self) -> Result<()> {
         block_on(poll_fn(|cx| self.poll_outcome(WaitMode::Blocking, cx)))
     }
 

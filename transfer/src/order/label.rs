@@ -12,7 +12,7 @@ pub(crate) enum Work {
     PromisedBuffer,
     Export,
     Import,
-    /// Whatever last used memory that has gone to a new buffer.
+    /// Whatever used some memory before its present writer or owner.
     EarlierUse,
     Refusal,
 }

@@ -21,7 +21,7 @@ impl Promise {
     /// Work that the library will issue once `earlier` has been recorded.
     pub fn after(label: Label, earlier: &[Completion]) -> Self {
         let promise = Self::new(label, false);
-        earlier.iter().for_each(|earlier| promise.completion.inherit_user_wait(earlier));
+        promise.also_after(earlier);
         promise
     }
 
@@ -38,9 +38,14 @@ impl Promise {
         &self.completion
     }
 
+    /// Says that it needs the user for as long as `earlier` does.
+    pub fn also_after(&self, earlier: &[Completion]) {
+        earlier.iter().for_each(|earlier| self.completion.inherit_user_wait(earlier));
+    }
+
     /// The user has done their part of a promise made [by them](Self::by_user). It now waits only for `earlier`.
     pub fn hand_over(&self, earlier: &[Completion]) {
-        earlier.iter().for_each(|earlier| self.completion.inherit_user_wait(earlier));
+        self.also_after(earlier);
         self.completion.end_user_waits(1);
     }
 

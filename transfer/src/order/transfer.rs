@@ -101,7 +101,7 @@ impl<T> Transfer<T> {
     }
 
     /// Gives back the destination that a download was handed, even if it failed, was refused or was cancelled.
-    /// It is `None` until the transfer has an outcome.
+    /// It is `None` until the transfer has an outcome. After a failure, some or all of its bytes may have changed.
     pub fn take_back(&mut self) -> Option<T> {
         self.status().and_then(|_| self.take().ok())
     }
@@ -119,7 +119,11 @@ impl<T> Transfer<T> {
     /// Blocks until the transfer is done.
     #[inline]
     pub fn wait(mut self) -> Result<T> {
-        self.done.wait()?;
+        // A job that has been cancelled ends without the user, so even a callback may wait for it.
+        match self.job.as_ref().is_some_and(CancelToken::is_cancelled) {
+            true => self.done.wait_unchecked()?,
+            false => self.done.wait()?,
+        }
         self.take()
     }
 
