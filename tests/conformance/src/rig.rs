@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bufferry::testing::TestBackend;
 use bufferry::{
     Backend, BufferView, Device, DeviceOptions, HostBackend, Op, Operand, Priority, Result,
-    ShapedBuffer, Stream, TransferManager, TransferOptions,
+    ShapedBuffer, Stream, StreamPolicy, TransferManager, TransferOptions,
 };
 
 use crate::Open;
@@ -54,6 +54,13 @@ impl Rig {
     /// A manager whose staging is eight chunks of 1 KiB, so that small values go round the ring.
     pub fn with_tiny_staging(&self) -> Self {
         self.with(TransferOptions::default().staging_bytes(8 << 10))
+    }
+
+    /// A manager with tiny staging whose copies all run on the compute stream. While that is held, a large
+    /// transfer stalls after its first chunks.
+    pub fn with_one_narrow_stream(&self) -> Self {
+        let merged = StreamPolicy::Merged(self.stream.clone());
+        self.with(TransferOptions::default().staging_bytes(8 << 10).stream_policy(merged))
     }
 
     /// Another logical device on the same hardware.

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bufferry::testing::Hold;
-use bufferry::{DefinitionEvent, Error, OwnedLiteral, Released, Shape, Stream};
+use bufferry::{DefinitionEvent, Error, OwnedLiteral, Released, Result, Shape, Stream, Transfer};
 use fastrand::Rng;
 
 use crate::random;
@@ -62,6 +62,11 @@ pub fn soon() -> Instant {
 
 pub fn in_good_time() -> Instant {
     Instant::now() + PATIENCE
+}
+
+/// How a transfer ends, or [`Error::TimedOut`] if it does not.
+pub fn outcome<T>(transfer: &Transfer<T>) -> Result<()> {
+    transfer.wait_deadline(in_good_time())
 }
 
 #[track_caller]

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod buffers;
+mod cancellation;
 mod completion;
 mod copies;
 mod donation;
@@ -37,6 +38,7 @@ use cases;
 const AREAS: &[(&str, &[Case])] = &[
     ("bad_input", bad_input::CASES),
     ("buffers", buffers::CASES),
+    ("cancellation", cancellation::CASES),
     ("completion", completion::CASES),
     ("copies", copies::CASES),
     ("donation", donation::CASES),
