@@ -5,6 +5,7 @@ mod buffers;
 mod cancellation;
 mod completion;
 mod copies;
+mod deadlines;
 mod donation;
 mod dynamic;
 mod failures;
@@ -41,6 +42,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("cancellation", cancellation::CASES),
     ("completion", completion::CASES),
     ("copies", copies::CASES),
+    ("deadlines", deadlines::CASES),
     ("donation", donation::CASES),
     ("dynamic", dynamic::CASES),
     ("failures", failures::CASES),
