@@ -6,6 +6,7 @@ mod cancellation;
 mod completion;
 mod copies;
 mod deadlines;
+mod destinations;
 mod donation;
 mod dynamic;
 mod failures;
@@ -43,6 +44,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("completion", completion::CASES),
     ("copies", copies::CASES),
     ("deadlines", deadlines::CASES),
+    ("destinations", destinations::CASES),
     ("donation", donation::CASES),
     ("dynamic", dynamic::CASES),
     ("failures", failures::CASES),
