@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::Checked;
 use super::faults::Since;
-use super::model::{Content, Tree};
+use super::model::{Content, Reasons, Tree};
 use super::part::Part;
 use super::program::{Entry, Program};
 
@@ -110,7 +110,7 @@ impl Program<'_> {
         }
         let output = launch.take_output(&operands[1])?;
         if self.random.u8(..8) == 0 {
-            model.set_all(&Content::Failed);
+            model.set_all(&Content::Failed(Reasons::PRODUCER));
             self.add_duty(move |random: &mut Rng| {
                 if random.bool() {
                     launch.fail("as planned")

@@ -7,6 +7,8 @@
 //! A new kind of operation is a line in `Program::OPERATIONS`, which the tally then requires too. A new reason to fail
 //! is an arm of `Tree::explain`.
 
+mod cancellations;
+mod deadlines;
 mod faults;
 mod launches;
 mod model;

@@ -94,7 +94,26 @@ pub enum Content {
     Bytes(Vec<u8>),
     Undefined,
     Taken,
-    Failed,
+    Failed(Reasons),
+}
+
+/// Why a leaf has failed. One that comes from several may report the reason of any.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Reasons {
+    producer: bool,
+    cancellation: bool,
+}
+
+impl Reasons {
+    pub const PRODUCER: Self = Self { producer: true, cancellation: false };
+    pub const CANCELLATION: Self = Self { producer: false, cancellation: true };
+
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            producer: self.producer || other.producer,
+            cancellation: self.cancellation || other.cancellation,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -232,6 +251,15 @@ impl Tree {
         self.leaves.iter().any(|leaf| leaf.content == *content)
     }
 
+    /// Why a read fails, if a leaf has failed.
+    pub fn failure(&self) -> Option<Reasons> {
+        let reasons = self.leaves.iter().filter_map(|leaf| match leaf.content {
+            Content::Failed(reasons) => Some(reasons),
+            _ => None,
+        });
+        reasons.reduce(Reasons::or)
+    }
+
     /// Whether it holds a value whose sizes are only known at run time.
     pub fn has_dynamic_value(&self) -> bool {
         self.leaves.iter().all(|leaf| leaf.bytes().is_some())
@@ -253,8 +281,8 @@ impl Tree {
         for (to, from) in self.leaves.iter_mut().zip(&from.leaves) {
             (to.sizes, to.since) = (from.sizes, since.clone());
         }
-        if from.has(&Content::Failed) {
-            return self.set_all(&Content::Failed);
+        if let Some(reasons) = from.failure() {
+            return self.set_all(&Content::Failed(reasons));
         }
         for (to, from) in self.leaves.iter_mut().zip(&from.leaves) {
             let bytes = from.bytes().map(|bytes| from.matrix.reorder(bytes, to.matrix));
@@ -264,18 +292,17 @@ impl Tree {
 
     /// Checks that an operation on this tree had a reason to give `error`.
     pub fn explain(&self, error: &Error) -> Checked {
-        let reason = match error {
-            _ if self.since().excuses(error) => return Ok(()),
-            Error::Undefined { .. } => Content::Undefined,
-            Error::Taken { .. } => Content::Taken,
-            Error::Producer(_) | Error::Abandoned => Content::Failed,
-            _ => return Err(format!("{}: {error}", self.shape()).into()),
+        let has_reason = match error {
+            _ if self.since().excuses(error) => true,
+            Error::Undefined { .. } => self.has(&Content::Undefined),
+            Error::Taken { .. } => self.has(&Content::Taken),
+            Error::Producer(_) | Error::Abandoned => self.failure().is_some_and(|it| it.producer),
+            Error::Cancelled => self.failure().is_some_and(|it| it.cancellation),
+            _ => false,
         };
-        match self.has(&reason) {
+        match has_reason {
             true => Ok(()),
-            false => {
-                Err(format!("{} has no leaf that is {reason:?}: {error}", self.shape()).into())
-            }
+            false => Err(format!("no leaf of {} is a reason for: {error}", self.shape()).into()),
         }
     }
 
@@ -290,7 +317,12 @@ impl Tree {
 
     /// Checks a download, which has this tree's layouts.
     pub fn check(&self, download: bufferry::Result<OwnedLiteral>) -> Checked {
-        let Some(literal) = self.check_outcome(download)? else { return Ok(()) };
+        download.map_or_else(|error| self.explain(&error), |literal| self.check_value(&literal))
+    }
+
+    /// Checks a download that has succeeded.
+    pub fn check_value(&self, literal: &OwnedLiteral) -> Checked {
+        self.check_outcome(Ok(()))?;
         for (position, (got, leaf)) in literal.leaves().zip(&self.leaves).enumerate() {
             if let Some(difference) = leaf.difference(&got) {
                 return Err(

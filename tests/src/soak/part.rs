@@ -65,6 +65,11 @@ impl Part {
         }
     }
 
+    /// The positions of its leaves.
+    pub fn leaves(&self, tree: &Tree) -> Range<usize> {
+        self.leaf.map_or(0..tree.leaves.len(), |leaf| leaf..leaf + 1)
+    }
+
     /// Whether a write leaves some of its leaf as it was.
     pub fn is_partial(&self, tree: &Tree) -> bool {
         let len = tree.leaves[self.leaf.unwrap_or(0)].matrix.len();
@@ -89,7 +94,9 @@ impl Part {
         }
         match (&mut old[0].content, new.leaves[0].bytes(), self.bytes.clone()) {
             (Content::Bytes(old), Some(new), Some(range)) => old[range].copy_from_slice(new),
-            (Content::Failed, ..) if is_partial => {}
+            (Content::Failed(old), ..) if is_partial => {
+                *old = new.failure().map_or(*old, |new| new.or(*old));
+            }
             _ => old.iter_mut().zip(new.leaves).for_each(|(old, new)| old.content = new.content),
         }
     }

@@ -20,7 +20,7 @@ pub struct Plans(Mutex<HashMap<[Shape; 2], Arc<Prepared>>>);
 
 impl Plans {
     /// `None` for a dynamic shape, which must be refused.
-    fn get(
+    pub fn get(
         &self,
         manager: &TransferManager,
         host: &Tree,

@@ -12,12 +12,13 @@ use fastrand::Rng;
 use super::faults::Since;
 use super::model::{Content, Form, Tree};
 use super::world::{Side, World};
-use super::{Checked, Tally};
+use super::{Checked, Tally, cancellations, deadlines};
 
 const MOST_BUFFERS: usize = 12;
 const MOST_SHELVED: usize = 6;
 const MOST_DUTIES: usize = 4;
 const MOST_CHECKS: usize = 16;
+const MOST_CANCELLATIONS: usize = 4;
 
 /// A buffer, and what it must hold.
 pub struct Entry {
@@ -35,6 +36,7 @@ pub struct Held {
 /// Its weight in the draw, its name, and its code, which says whether it found anything to run on.
 type Operation<'w> = (usize, &'static str, fn(&mut Program<'w>) -> Checked<bool>);
 type Deferred<'w> = Box<dyn FnOnce(&mut Rng) -> Checked + 'w>;
+type Cancellation<'w> = Box<dyn FnOnce(&mut Program<'w>) -> Checked + 'w>;
 
 pub struct Program<'w> {
     pub world: &'w World,
@@ -46,16 +48,21 @@ pub struct Program<'w> {
     duties: Vec<Deferred<'w>>,
     /// Each waits for a transfer, which may be parked, and compares its outcome with the model.
     checks: Vec<(Deferred<'w>, bool)>,
+    /// Each cancels a transfer that began some steps ago.
+    cancellations: Vec<Cancellation<'w>>,
 }
 
 impl<'w> Program<'w> {
-    const OPERATIONS: [Operation<'w>; 20] = [
+    const OPERATIONS: [Operation<'w>; 24] = [
         (8, "upload", Self::upload),
         (2, "allocate", Self::allocate),
         (12, "overwrite", Self::overwrite),
+        (4, "overwrite of an export", Self::overwrite_exported),
         (20, "download", Self::download),
         (5, "prepared upload", Self::prepared_upload),
         (6, "prepared download", Self::prepared_download),
+        (4, "upload with a deadline", Self::upload_with_deadline),
+        (4, "download with a deadline", Self::download_with_deadline),
         (2, "current shape", Self::current_shape),
         (6, "copy", Self::copy),
         (10, "copy over", Self::copy_over),
@@ -68,6 +75,7 @@ impl<'w> Program<'w> {
         (4, "drop", Self::drop_buffer),
         (4, "duty", Self::do_duty),
         (3, "check", Self::do_check),
+        (8, "later cancellation", Self::do_cancellation),
         (1, "trim", Self::trim),
         (4, "fault", Self::inject_fault),
     ];
@@ -75,6 +83,7 @@ impl<'w> Program<'w> {
     pub fn new(world: &'w World, random: Rng) -> Self {
         let (began, mut tally) = (world.faults.now(), Tally::default());
         Self::OPERATIONS.iter().for_each(|(_, name, _)| tally.count(name, 0));
+        [cancellations::KINDS, deadlines::KINDS].concat().iter().for_each(|it| tally.count(it, 0));
         Self {
             world,
             random,
@@ -83,6 +92,7 @@ impl<'w> Program<'w> {
             held: Vec::new(),
             duties: Vec::new(),
             checks: Vec::new(),
+            cancellations: Vec::new(),
         }
     }
 
@@ -96,6 +106,9 @@ impl<'w> Program<'w> {
         }
         if self.checks.len() > MOST_CHECKS {
             return self.do_check();
+        }
+        if self.cancellations.len() > MOST_CANCELLATIONS {
+            return self.do_cancellation();
         }
         // With fewer than two buffers, only an upload is drawn.
         let operations =
@@ -111,6 +124,7 @@ impl<'w> Program<'w> {
 
     /// Does all that is outstanding, and reads every buffer once more.
     pub fn end(mut self) -> Checked<Tally> {
+        while self.do_cancellation()? {}
         self.do_all_duties()?;
         while self.do_check()? {}
         self.held.iter().try_for_each(|Held { entry, .. }| {
@@ -161,12 +175,21 @@ impl<'w> Program<'w> {
         self.checks.push((Box::new(check), is_parked));
     }
 
+    /// Runs `cancel` at once, or some steps later.
+    pub fn add_cancellation(&mut self, cancel: impl FnOnce(&mut Self) -> Checked + 'w) -> Checked {
+        if self.random.bool() {
+            return cancel(self);
+        }
+        self.cancellations.push(Box::new(cancel));
+        Ok(())
+    }
+
     /// Makes it safe to block on work that uses this buffer.
     pub fn unpark(&mut self, position: usize) -> Checked {
         if self.held[position].is_parked { self.do_all_duties() } else { Ok(()) }
     }
 
-    fn do_all_duties(&mut self) -> Checked {
+    pub fn do_all_duties(&mut self) -> Checked {
         while self.do_duty()? {}
         self.held.iter_mut().for_each(|held| held.is_parked = false);
         self.checks.iter_mut().for_each(|(_, is_parked)| *is_parked = false);
@@ -185,6 +208,13 @@ impl<'w> Program<'w> {
             self.do_all_duties()?;
         }
         check(&mut self.random).map(|()| true)
+    }
+
+    fn do_cancellation(&mut self) -> Checked<bool> {
+        let Some(position) = self.random.choice(0..self.cancellations.len()) else {
+            return Ok(false);
+        };
+        self.cancellations.swap_remove(position)(self).map(|()| true)
     }
 
     fn drop_buffer(&mut self) -> Checked<bool> {

@@ -4,7 +4,7 @@ use bufferry::{Error, Literal, Producer, TransferManager};
 use fastrand::Rng;
 
 use super::Checked;
-use super::model::{Content, Form, Tree};
+use super::model::{Content, Form, Reasons, Tree};
 use super::part::Part;
 use super::program::Program;
 use super::transfers::owned_source;
@@ -18,7 +18,7 @@ impl Program<'_> {
         model.assign(&model.refilled(&mut self.random));
         for leaf in model.leaves.iter_mut().filter(|leaf| leaf.matrix.len() > 0) {
             if self.random.u8(..16) == 0 {
-                leaf.content = Content::Failed;
+                leaf.content = Content::Failed(Reasons::PRODUCER);
             }
         }
         let promised = self.unless_unlucky(manager.promise(&model.shape())).transpose()?;
@@ -41,7 +41,17 @@ impl Program<'_> {
     }
 
     pub fn export(&mut self) -> Checked<bool> {
+        self.pick_own().map_or(Ok(false), |position| self.export_at(position))
+    }
+
+    /// Few other uploads are still waiting when they are cancelled.
+    pub fn overwrite_exported(&mut self) -> Checked<bool> {
         let Some(position) = self.pick_own() else { return Ok(false) };
+        self.export_at(position)?;
+        self.overwrite_at(position)
+    }
+
+    fn export_at(&mut self, position: usize) -> Checked<bool> {
         let entry = &self.held[position].entry;
         let stream = &self.side(entry.side).compute[1];
         match entry.buffer.as_view().export() {

@@ -7,7 +7,7 @@ use bufferry::{OwnedLiteral, Result, Source, Transfer, TransferManager};
 use bufferry_backend::runtime::block_on;
 use fastrand::Rng;
 
-use super::model::{Content, Tree};
+use super::model::Tree;
 use super::part::Part;
 use super::program::{Entry, Program};
 use super::{Checked, PATIENCE};
@@ -81,7 +81,10 @@ impl Program<'_> {
     }
 
     pub fn overwrite(&mut self) -> Checked<bool> {
-        let Some(position) = self.pick_own() else { return Ok(false) };
+        self.pick_own().map_or(Ok(false), |position| self.overwrite_at(position))
+    }
+
+    pub fn overwrite_at(&mut self, position: usize) -> Checked<bool> {
         let (mut random, side) = (self.random.fork(), self.side(self.held[position].entry.side));
         let is_borrowed = random.bool();
         if is_borrowed && !side.spills {
@@ -90,6 +93,7 @@ impl Program<'_> {
         let Entry { buffer, model, .. } = self.own(position);
         let part = Part::draw(model, &mut random);
         let (value, to) = (part.read(model).refilled(&mut random), part.view_mut(buffer)?);
+        let old = model.clone();
         let started = match is_borrowed {
             true => side.manager.to_device_into(value.clone().literal(), to),
             false => {
@@ -97,7 +101,7 @@ impl Program<'_> {
             }
         };
         if let Some(transfer) = part.overwrite(model, &value, started)? {
-            self.check_later(position, transfer, &part);
+            self.follow_write("cancelled upload", position, transfer, part, old)?;
         }
         Ok(true)
     }
@@ -129,7 +133,9 @@ impl Program<'_> {
             }
             _ => (manager.from_device_async(from), model),
         };
-        if self.random.u8(..8) > 0 {
+        if self.random.u8(..5) == 0 {
+            self.cancel_download(transfer, expected)?;
+        } else if self.random.u8(..8) > 0 {
             let is_parked = self.held[position].is_parked;
             self.add_check(is_parked, move |random| expected.check(outcome(transfer, random)?));
         }
@@ -211,20 +217,33 @@ impl Program<'_> {
             }
             Ok(_) if is_refused => return Err("a copy should have been refused".into()),
             started => {
+                let old = model.clone();
                 to_part.write(model, &value);
-                self.check_later(to, started?, &to_part);
+                self.follow_write("cancelled copy", to, started?, to_part, old)?;
             }
         }
         Ok(true)
     }
 
-    /// A write fails exactly if the model says that it leaves a failure behind.
-    fn check_later(&mut self, position: usize, transfer: Transfer, part: &Part) {
+    /// Cancels a write, checks it later, or forgets it. Left alone, it fails exactly if the model says that it leaves
+    /// a failure behind. `old` is the buffer's model before it.
+    fn follow_write(
+        &mut self,
+        if_cancelled: &'static str,
+        position: usize,
+        transfer: Transfer,
+        part: Part,
+        old: Tree,
+    ) -> Checked {
+        if self.random.u8(..if self.held[position].is_parked { 2 } else { 4 }) == 0 {
+            return self.cancel_write(if_cancelled, position, transfer, part, old);
+        }
         let written = part.read(&self.held[position].entry.model);
-        if written.has(&Content::Failed) || self.random.u8(..4) == 0 {
+        if written.failure().is_some() || self.random.u8(..4) == 0 {
             self.add_check(self.held[position].is_parked, move |random| {
                 written.check_outcome(outcome(transfer, random)?).map(drop)
             });
         }
+        Ok(())
     }
 }
