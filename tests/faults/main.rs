@@ -2,15 +2,19 @@
 //!
 //! The ignored tests are slow, or need several gigabytes.
 
+mod callback_waits;
+mod cancelled_writes;
 mod capture;
 mod dropped;
 mod exhaustion;
 mod failures;
 mod full_pool;
+mod held_work;
 mod host_kernels;
 mod layouts;
 #[cfg(target_os = "linux")]
 mod panics;
+mod pinned_failures;
 #[cfg(target_os = "linux")]
 mod process;
 mod races;
