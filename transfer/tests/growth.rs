@@ -1,0 +1,172 @@
+//! What the heap gives to work that is repeated. Bytes are counted, since time would depend on the machine.
+
+#![cfg(not(loom))]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::mpsc;
+use std::time::Instant;
+
+use bufferry::{
+    Address, Device, Error, Launch, Literal, Platform, Priority, Shape, ShapedBuffer, Stream,
+    TransferManager,
+};
+
+thread_local! {
+    /// The bytes that this thread has allocated, and those that it has freed.
+    static BYTES: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+}
+
+#[global_allocator]
+static HEAP: Counted = Counted;
+
+struct Counted;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counted {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        BYTES.set((BYTES.get().0 + layout.size(), BYTES.get().1));
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        BYTES.set((BYTES.get().0, BYTES.get().1 + layout.size()));
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+/// The bytes that `work` allocates on this thread, and those that it frees.
+fn counted(work: impl FnOnce()) -> (usize, usize) {
+    let before = BYTES.get();
+    work();
+    (BYTES.get().0 - before.0, BYTES.get().1 - before.1)
+}
+
+fn host() -> (TransferManager, Stream) {
+    let device = Device::open(Platform::Host, 0).unwrap();
+    let stream = device.create_stream(Priority::Default).unwrap();
+    (TransferManager::new(device), stream)
+}
+
+fn tuple_of(manager: &TransferManager, bytes: &[u8]) -> ShapedBuffer {
+    manager.to_device(Literal::tuple(bytes.iter().map(Literal::scalar)).unwrap()).unwrap()
+}
+
+/// `name` adds one leaf of a tree to a launch.
+#[track_caller]
+fn assert_linear(name: impl Fn(&TransferManager, &mut Launch, &mut ShapedBuffer, usize)) {
+    let [few, many] = [500, 2000].map(|leaves| {
+        let (manager, stream) = host();
+        let mut tree = tuple_of(&manager, &vec![1; leaves]);
+        let (allocated, _) = counted(|| {
+            let mut launch = manager.launch(&stream).unwrap();
+            (0..leaves).for_each(|leaf| name(&manager, &mut launch, &mut tree, leaf));
+            launch.run(|_, _| {}).unwrap();
+        });
+        allocated
+    });
+    assert!(many < 6 * few, "four times the leaves took {many} bytes, up from {few}");
+}
+
+#[test]
+fn a_launch_that_reads_and_donates_leaves_in_turn_is_linear() {
+    assert_linear(|_, launch, tree, leaf| match leaf % 2 {
+        0 => _ = launch.read(tree.view([leaf]).unwrap()).unwrap(),
+        _ => _ = launch.donate(tree.view_mut([leaf]).unwrap()).unwrap(),
+    });
+}
+
+#[test]
+fn a_launch_that_reads_each_leaf_after_replacing_it_is_linear() {
+    assert_linear(|manager, launch, tree, leaf| {
+        tree.swap([leaf], &mut manager.to_device(Literal::scalar(&2u8)).unwrap()).unwrap();
+        launch.read(tree.view([leaf]).unwrap()).unwrap();
+    });
+}
+
+/// The leaves' addresses, as compiled code finds them from `root`.
+///
+/// # Safety
+/// `root` is that of an operand of this shape, on the host, and its kernel is running.
+unsafe fn walk(shape: &Shape, root: Address) -> Vec<Address> {
+    if !shape.is_tuple() {
+        return vec![root];
+    }
+    let children = shape.children().iter().enumerate();
+    // SAFETY: a tuple's table has an entry for each element.
+    let entry = |position| Address(unsafe { *root.as_ptr().cast::<u64>().add(position) });
+    // SAFETY: an entry is its element's root.
+    children.flat_map(|(position, child)| unsafe { walk(child, entry(position)) }).collect()
+}
+
+/// Operands share their buffer's addresses to stay linear, so those must not go stale.
+#[test]
+fn an_operand_has_the_addresses_that_its_leaves_have_now() {
+    let (manager, stream) = host();
+    let check = |tree: &ShapedBuffer, index: &[usize], expected: &[u8]| {
+        let (view, (sender, seen)) = (tree.view(index).unwrap(), mpsc::channel());
+        let addresses: Vec<_> = view.addresses().collect();
+        let mut launch = manager.launch(&stream).unwrap();
+        let operand = launch.read(view).unwrap();
+        assert_eq!(operand.addresses(), addresses, "at {index:?}");
+        let root = launch.root_address(&operand).unwrap();
+        // SAFETY: the root is the operand's, and this is its kernel.
+        let walked = move || unsafe { walk(operand.shape(), root) };
+        launch.run(move |inputs, _| sender.send((walked(), inputs.concat())).unwrap()).unwrap();
+        assert_eq!(seen.recv().unwrap(), (addresses, expected.to_vec()), "at {index:?}");
+    };
+    let check_all = |tree: &ShapedBuffer, bytes: [u8; 4]| {
+        // The parts come both before and after the whole, which renews what they share.
+        for _ in 0..2 {
+            check(tree, &[1, 0], &bytes[2..3]);
+            check(tree, &[1], &bytes[2..]);
+            check(tree, &[0], &bytes[..2]);
+            check(tree, &[], &bytes);
+        }
+    };
+    let pairs = [[1, 2], [3, 4]].map(|pair| tuple_of(&manager, &pair));
+    let mut tree = ShapedBuffer::tuple(manager.device(), pairs).unwrap();
+    check_all(&tree, [1, 2, 3, 4]);
+
+    let mut other = tuple_of(&manager, &[5, 6]);
+    check(&other, &[], &[5, 6]);
+    tree.swap([1], &mut other).unwrap();
+    check_all(&tree, [1, 2, 5, 6]);
+    check(&other, &[], &[3, 4]);
+
+    let mut taken = tree.take([0, 1]).unwrap();
+    check(&taken, &[], &[2]);
+    check(&tree, &[1], &[5, 6]);
+    tree.swap([1, 0], &mut taken).and_then(|()| tree.swap([0, 1], &mut taken)).unwrap();
+    check_all(&tree, [1, 5, 2, 6]);
+}
+
+#[test]
+fn waits_that_time_out_leave_nothing_behind() {
+    let (manager, _) = host();
+    let promise = || manager.promise(&"u8[]".parse().unwrap()).unwrap();
+    let (promised, _producer) = promise();
+    let (event, download) = (promised.definition_event(), manager.from_device_async(&promised));
+    let waits: [&(dyn Fn() -> _ + Sync); 3] = [
+        &|| event.wait_deadline(Instant::now()),
+        &|| event.wait_recorded(Some(Instant::now())),
+        &|| download.wait_deadline(Instant::now()),
+    ];
+    for wait in waits {
+        // Each has a thread of its own, since one thread's waits share a waker.
+        let kept = |_| {
+            let times_out = || assert!(matches!(wait(), Err(Error::TimedOut)));
+            let measure = || {
+                // A thread's first wait makes that waker, which is freed with the thread.
+                promise().0.definition_event().wait_deadline(Instant::now()).unwrap_err();
+                counted(times_out)
+            };
+            let (allocated, freed) = std::thread::scope(|it| it.spawn(measure).join().unwrap());
+            allocated as isize - freed as isize
+        };
+        let kept: isize = (0..1000).map(kept).sum();
+        assert!(kept < 4000, "1000 waits kept {kept} bytes");
+    }
+}
