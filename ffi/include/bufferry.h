@@ -741,8 +741,8 @@ BufferryError *bufferry_event_on_ready(const BufferryEvent *event, BufferryOnRea
 BufferryError *bufferry_event_hold_back(const BufferryEvent *event, const BufferryStream *stream);
 
 // Asks the transfer that gave `event` as its `*done` to stop, and returns at once. It ends with
-// `BUFFERRY_CANCELLED`, unless all its copies had been issued. Its host memory is free again as after any other
-// outcome, and not before. An event from `bufferry_buffer_event` is refused.
+// `BUFFERRY_CANCELLED`, unless only the device had work left. Its host memory is free again as after any other
+// outcome, and not before. An event from `bufferry_buffer_event` cancels nothing.
 //
 // A buffer that it had not begun to write keeps its old value. Otherwise the leaves that it did not finish fail
 // with the same code. A download may have written some of its host memory.

@@ -112,3 +112,31 @@ fn writes_that_are_cancelled_behind_an_export_keep_no_memory() {
     // In a process of its own, since other tests use the heap too.
     stand_in::rerun(|_| {}, body);
 }
+
+#[test]
+fn each_leaf_of_a_cancelled_write_follows_its_own_readers_alone() {
+    let rig = Rig::new();
+    let leaves = [rig.holding(&[1]), rig.holding(&[2])];
+    let mut pair = bufferry::ShapedBuffer::tuple(rig.device(), leaves).unwrap();
+    let (value, export) = (rig.from_device(&pair).unwrap(), pair.view([0]).unwrap().export());
+    cancel(rig.to_device_into(value, &mut pair).unwrap());
+
+    let first = rig.to_device_into(row(&[3]), pair.view_mut([0]).unwrap()).unwrap();
+    rig.launch(&rig.stream()).unwrap().donate(pair.view_mut([1]).unwrap()).unwrap();
+    settle();
+    assert!(first.status().is_none());
+    drop(export);
+    first.wait().unwrap();
+}
+
+#[test]
+fn the_source_of_a_cancelled_copy_can_be_donated_as_soon_as_it_has_ended() {
+    let rig = Rig::new();
+    let (stream, mut to) = (rig.stream(), rig.holding(&[1]));
+    let _export = to.as_view().export().unwrap();
+    for _ in 0..200 {
+        let mut from = rig.holding(&[2]);
+        cancel(rig.copy(&from).over(&rig, &mut to).unwrap());
+        rig.launch(&stream).unwrap().donate(&mut from).unwrap();
+    }
+}

@@ -113,7 +113,7 @@ fn plan(device: &Device, expression: &Expression, elements: u32) -> Result<Const
         download: BufferryPrepared(manager.prepare(&array, &array)?),
         tuple_shape: BufferryShape(tuple),
         result_shape: BufferryShape(array),
-        manager: BufferryManager::from(manager),
+        manager: BufferryManager(manager),
         stream: BufferryStream(stream),
     })
 }

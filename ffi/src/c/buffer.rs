@@ -135,7 +135,7 @@ pub unsafe extern "C" fn bufferry_buffer_current_shape(
         // SAFETY: the header's rules.
         let view = unsafe { view(buffer, part) }?;
         let manager = required(manager, "manager")?;
-        Ok(BufferryShape(wait::finish(manager.0.current_shape(view), manager.deadline())?))
+        Ok(BufferryShape(wait::finish(manager.0.current_shape(view), manager.0.deadline())?))
     })
 }
 
@@ -150,7 +150,7 @@ pub unsafe extern "C" fn bufferry_buffer_event(
     event: Option<&mut *mut BufferryEvent>,
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
-    create(event, "event", || Ok(unsafe { view(buffer, part) }?.definition_event().into()))
+    create(event, "event", || Ok(BufferryEvent(unsafe { view(buffer, part) }?.definition_event())))
 }
 
 /// Moves the subtree at `index` into a buffer of its own, without copying. `buffer` keeps its shape, and refuses

@@ -48,7 +48,7 @@ fn terms<'a>(
         copying,
         memory,
         stream: stream.map(|stream| &stream.0),
-        deadline: manager.deadline(),
+        deadline: manager.0.deadline(),
     })
 }
 

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use bufferry::{DefinitionEvent, Transfer};
 
 use super::arguments::{deadline, required};
-use super::error::{Failure, call, free};
+use super::error::{call, free};
 use super::release::UserData;
 use super::{BufferryError, BufferryStream};
 use crate::wait;
@@ -15,17 +15,11 @@ pub const BUFFERRY_FOREVER: i64 = -1;
 
 /// Says when a transfer is done or some leaves hold their data, or why they never will.
 #[derive(Debug)]
-pub struct BufferryEvent(pub DefinitionEvent, Option<Transfer>);
-
-impl From<DefinitionEvent> for BufferryEvent {
-    fn from(event: DefinitionEvent) -> Self {
-        Self(event, None)
-    }
-}
+pub struct BufferryEvent(pub DefinitionEvent);
 
 impl From<Transfer> for BufferryEvent {
     fn from(transfer: Transfer) -> Self {
-        Self(transfer.event().clone(), Some(transfer))
+        Self(transfer.event().clone())
     }
 }
 
@@ -108,8 +102,8 @@ pub extern "C" fn bufferry_event_hold_back(
 }
 
 /// Asks the transfer that gave `event` as its `*done` to stop, and returns at once. It ends with
-/// `BUFFERRY_CANCELLED`, unless all its copies had been issued. Its host memory is free again as after any other
-/// outcome, and not before. An event from `bufferry_buffer_event` is refused.
+/// `BUFFERRY_CANCELLED`, unless only the device had work left. Its host memory is free again as after any other
+/// outcome, and not before. An event from `bufferry_buffer_event` cancels nothing.
 ///
 /// A buffer that it had not begun to write keeps its old value. Otherwise the leaves that it did not finish fail
 /// with the same code. A download may have written some of its host memory.
@@ -120,12 +114,7 @@ pub extern "C" fn bufferry_event_hold_back(
 pub extern "C" fn bufferry_event_cancel(
     event: Option<&BufferryEvent>,
 ) -> Option<Box<BufferryError>> {
-    call(|| {
-        let transfer = required(event, "event")?.1.as_ref();
-        transfer.map(Transfer::cancel).ok_or_else(|| {
-            Failure::invalid("`event` is a buffer's, and only observes; cancel a transfer's `done`")
-        })
-    })
+    call(|| required(event, "event").map(|event| event.0.cancel()))
 }
 
 /// Frees an event. The work goes on, and its callbacks still run.

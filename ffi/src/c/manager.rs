@@ -13,20 +13,7 @@ const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
 #[derive(Debug)]
-pub struct BufferryManager(pub TransferManager, Option<Instant>);
-
-impl From<TransferManager> for BufferryManager {
-    fn from(manager: TransferManager) -> Self {
-        Self(manager, None)
-    }
-}
-
-impl BufferryManager {
-    /// For the waits that this crate makes itself. The manager applies it to its own.
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.1
-    }
-}
+pub struct BufferryManager(pub TransferManager);
 
 /// How a device holds the valid elements of a dynamic array.
 pub type BufferryDynamicForm = i32;
@@ -121,7 +108,7 @@ pub unsafe extern "C" fn bufferry_manager_new(
         // SAFETY: the header's rules.
         let options = unsafe { Versioned::read_or_default(options, "options")?.to_options() }?;
         let device = required(device, "device")?.device.clone();
-        Ok(TransferManager::with_options(device, options)?.into())
+        Ok(BufferryManager(TransferManager::with_options(device, options)?))
     })
 }
 
@@ -142,11 +129,10 @@ pub extern "C" fn bufferry_manager_with_deadline(
     limited: Option<&mut *mut BufferryManager>,
 ) -> Option<Box<BufferryError>> {
     create(limited, "limited", || {
-        let manager = required(manager, "manager")?;
-        Ok(match deadline(timeout_ns) {
-            Some(at) => BufferryManager(manager.0.with_deadline(at), Some(at)),
-            None => BufferryManager(manager.0.clone(), manager.deadline()),
-        })
+        let manager = &required(manager, "manager")?.0;
+        Ok(BufferryManager(
+            deadline(timeout_ns).map_or_else(|| manager.clone(), |at| manager.with_deadline(at)),
+        ))
     })
 }
 
@@ -195,7 +181,7 @@ pub extern "C" fn bufferry_manager_shutdown(
 ) -> Option<Box<BufferryError>> {
     call(|| {
         let manager = required(manager, "manager")?;
-        let earlier = deadline(timeout_ns).into_iter().chain(manager.deadline()).min();
+        let earlier = deadline(timeout_ns).into_iter().chain(manager.0.deadline()).min();
         Ok(manager.0.shutdown(earlier.unwrap_or_else(|| Instant::now() + CENTURY))?)
     })
 }

@@ -2,7 +2,7 @@
 //!
 //! The header is every function's safety contract. Handles are references and boxes here, so that most functions
 //! need `unsafe` only for the caller's arrays and structs. A Rust program that hosts generated code makes handles
-//! from its own values, as in `BufferryManager::from(manager)`.
+//! from its own values, as in `BufferryManager(manager)`.
 
 #![allow(clippy::missing_safety_doc, reason = "the header's rules are the contract")]
 

@@ -84,7 +84,7 @@ static void only_an_unfinished_transfer_is_cancelled(void) {
     BufferryEvent *done, *ready;
     OK(bufferry_to_device_into(manager, TWO(fresh), NULL, NULL, buffer, NULL, &done));
     OK(bufferry_buffer_event(buffer, NULL, &ready));
-    INVALID(bufferry_event_cancel(ready), "only observes");
+    OK(bufferry_event_cancel(ready));
     NULL_ARGUMENT(bufferry_event_cancel(NULL), "event");
     OK(bufferry_event_wait(done, BUFFERRY_FOREVER));
     OK(bufferry_event_cancel(done));

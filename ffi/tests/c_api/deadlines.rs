@@ -65,8 +65,9 @@ fn an_export_to_a_stream_times_out_behind_an_upload_that_is_still_being_issued()
     on_cuda(|manager| {
         let options = TransferOptions::default().staging_bytes(64 << 10);
         let device = manager.0.device();
-        let manager =
-            bufferry::TransferManager::with_options(device.clone(), options).unwrap().into();
+        let manager = BufferryManager(
+            bufferry::TransferManager::with_options(device.clone(), options).unwrap(),
+        );
         let (stream, mut source) =
             (device.create_stream(Priority::Default).unwrap(), vec![1; 1 << 20]);
         let hold = stand_in::hold();

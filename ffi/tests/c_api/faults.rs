@@ -154,9 +154,8 @@ fn a_release_fires_whichever_call_fails() {
 #[test]
 fn a_panic_becomes_an_error_and_still_releases() {
     let options = TransferOptions::default().device_layout(|_, _| panic!("no layout today"));
-    let manager = BufferryManager::from(
-        TransferManager::with_options(host().0.device().clone(), options).unwrap(),
-    );
+    let manager =
+        BufferryManager(TransferManager::with_options(host().0.device().clone(), options).unwrap());
     let (buffer, released) = lend(&manager, &mut [1]);
     assert_refused(buffer, BUFFERRY_INTERNAL, "no layout today");
     assert!(!released.wait());
@@ -193,7 +192,7 @@ fn a_forked_child_gets_errors_and_may_free_everything() {
             let hold = backend.hold_all();
             let buffer =
                 BufferryBuffer(manager.0.to_device(Literal::array(&[5u8], [1]).unwrap()).unwrap());
-            let event = BufferryEvent::from(buffer.0.definition_event());
+            let event = BufferryEvent(buffer.0.definition_event());
             let child = unsafe { fork() };
             if child == 0 {
                 let outcomes = [

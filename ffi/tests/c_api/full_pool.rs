@@ -17,7 +17,7 @@ const HALF: usize = 1 << 20;
 fn full() -> (Hold, BufferryManager) {
     let backend = Arc::new(TestBackend::discrete_host(0));
     let options = DeviceOptions::default().memory_limit(2 * HALF).allocation_patience(PATIENCE);
-    let manager = TransferManager::new(Device::new(backend.clone(), options)).into();
+    let manager = BufferryManager(TransferManager::new(Device::new(backend.clone(), options)));
     let hold = backend.hold_all();
     drop([0, 1].map(|byte| upload(&manager, &mut vec![byte; HALF]).unwrap()));
     (hold, manager)

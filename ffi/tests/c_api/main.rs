@@ -62,21 +62,19 @@ fn shape(text: &str) -> Shape {
 }
 
 fn host() -> BufferryManager {
-    BufferryManager::from(TransferManager::new(Device::open(Platform::Host, 0).unwrap()))
+    BufferryManager(TransferManager::new(Device::open(Platform::Host, 0).unwrap()))
 }
 
 fn discrete(options: TransferOptions) -> (Arc<TestBackend>, BufferryManager) {
     let backend = Arc::new(TestBackend::discrete_host(0));
     let device = Device::new(backend.clone(), DeviceOptions::default());
-    (backend, BufferryManager::from(TransferManager::with_options(device, options).unwrap()))
+    (backend, BufferryManager(TransferManager::with_options(device, options).unwrap()))
 }
 
 /// Runs the calling test again on the stand-in CUDA driver.
 fn on_cuda(test: impl FnOnce(&BufferryManager)) {
     stand_in::StandIn::new().shuffled(5).rerun(|| {
-        test(&BufferryManager::from(TransferManager::new(
-            Device::open(Platform::Cuda, 0).unwrap(),
-        )));
+        test(&BufferryManager(TransferManager::new(Device::open(Platform::Cuda, 0).unwrap())));
     });
 }
 

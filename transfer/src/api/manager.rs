@@ -82,6 +82,11 @@ impl TransferManager {
         Self { deadline: Some(deadline), ..self.clone() }
     }
 
+    /// The handle's [deadline](Self::with_deadline), if it has one.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
     #[inline]
     pub(super) fn call(&self) -> Call<'static> {
         Call { step: None, deadline: self.deadline }

@@ -13,7 +13,7 @@ use super::{Destination, Source, TransferManager};
 use crate::Result;
 use crate::buffer::{BufferView, BufferViewMut, ShapedBuffer};
 use crate::engine::{Call, WhenFull};
-use crate::order::{CancelToken, DefinitionEvent, Dependencies, Transfer, check_may_block};
+use crate::order::{DefinitionEvent, Dependencies, Transfer, check_may_block};
 
 /// A labelled step whose transfers never block, may borrow from outside it, and are all over when it ends.
 ///
@@ -33,8 +33,8 @@ use crate::order::{CancelToken, DefinitionEvent, Dependencies, Transfer, check_m
 pub struct Scope<'scope, 'env: 'scope> {
     manager: &'env TransferManager,
     label: &'env str,
-    /// With the job of each transfer that it began.
-    unfinished: Mutex<Vec<(DefinitionEvent, Option<CancelToken>)>>,
+    /// With whether the scope began it, and so may cancel it.
+    unfinished: Mutex<Vec<(DefinitionEvent, bool)>>,
     /// Each transfer that borrows memory has a clone, until it is done with that memory.
     loan: Mutex<Option<mpsc::Sender<Infallible>>>,
     /// Both lifetimes are invariant, as in [`std::thread::Scope`], so that no borrow can be shortened.
@@ -74,9 +74,11 @@ impl Ending<'_, '_, '_> {
     fn wait(self) -> Result<()> {
         let unfinished = std::mem::take(&mut *self.scope.unfinished.lock());
         let mut outcome = Ok(());
-        for (event, job) in &unfinished {
+        for (event, is_ours) in &unfinished {
             let waited = event.wait_until(self.scope.manager.deadline);
-            job.iter().filter(|_| waited.is_err()).for_each(CancelToken::cancel);
+            if *is_ours && waited.is_err() {
+                event.cancel();
+            }
             outcome = outcome.and(waited);
         }
         outcome
@@ -147,7 +149,7 @@ impl<'scope> Scope<'scope, '_> {
     /// Makes the scope also wait for other work, such as a launch or a copy, and report its failure.
     pub fn watch(&self, event: &DefinitionEvent) -> Result<()> {
         event.check_may_block()?;
-        self.include(Transfer::new(event.clone(), None));
+        self.note(event, false);
         Ok(())
     }
 
@@ -185,6 +187,11 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     fn include<T>(&self, transfer: Transfer<T>) -> Transfer<T> {
+        self.note(transfer.event(), true);
+        transfer
+    }
+
+    fn note(&self, event: &DefinitionEvent, is_ours: bool) {
         let mut unfinished = self.unfinished.lock();
         // Pruning only when full, and leaving room behind, keeps a long step linear and small.
         if unfinished.len() == unfinished.capacity() {
@@ -192,10 +199,7 @@ impl<'scope> Scope<'scope, '_> {
             let kept = unfinished.len();
             unfinished.reserve(kept);
         }
-        if !transfer.event().has_succeeded() {
-            unfinished.push((transfer.event().clone(), transfer.job().cloned()));
-        }
-        transfer
+        unfinished.push((event.clone(), is_ours));
     }
 }
 

@@ -17,16 +17,6 @@ pub(crate) enum Definition {
     By(Completion),
 }
 
-impl Definition {
-    /// Whether both say the same of their leaves.
-    pub(super) fn is(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::By(ours), Self::By(theirs)) => ours.is(theirs),
-            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
-        }
-    }
-}
-
 #[derive(Debug)]
 pub(super) struct Hazards {
     pub definition: Definition,
@@ -43,6 +33,25 @@ impl Hazards {
     /// A leaf whose next write must also follow `earlier`.
     pub fn after(definition: Definition, earlier: &[Completion]) -> Self {
         Self { reads: earlier.iter().cloned().collect(), ..Self::new(definition) }
+    }
+
+    /// Drops the work that is known to have succeeded.
+    pub fn forget_succeeded(&mut self) {
+        if matches!(&self.definition, Definition::By(producer) if producer.has_succeeded()) {
+            self.definition = Definition::Complete;
+        }
+        self.reads.retain(|read| !read.has_succeeded());
+    }
+
+    /// Whether both leaves have the same definition and the same reads.
+    pub fn is(&self, other: &Self) -> bool {
+        let same_definition = match (&self.definition, &other.definition) {
+            (Definition::By(ours), Definition::By(theirs)) => ours.is(theirs),
+            (ours, theirs) => std::mem::discriminant(ours) == std::mem::discriminant(theirs),
+        };
+        same_definition
+            && self.reads.len() == other.reads.len()
+            && self.reads.iter().zip(&other.reads).all(|(ours, theirs)| ours.is(theirs))
     }
 
     #[inline]

@@ -335,23 +335,30 @@ impl BufferViewMut<'_> {
         self.buffer.hazards.get_mut()[leaves].fill_with(defined);
     }
 
-    /// Gives some leaves of the tree to a write that may yet be cancelled. `define` is told the old definition of
-    /// each run of leaves that share one, and gives the new. Later writes also follow `earlier`.
+    /// Gives some leaves of the tree to a write that may yet be cancelled.
+    ///
+    /// For each run of leaves with the same history, `define` is told their old definition and all the work on them.
+    /// It gives their new definition, and what later writes must follow besides.
     pub(crate) fn redefine(
         &mut self,
         leaves: Range<usize>,
-        earlier: &[Completion],
-        mut define: impl FnMut(Definition) -> Completion,
+        mut define: impl FnMut(Definition, Dependencies) -> (Completion, SmallVec<[Completion; 2]>),
     ) {
-        let mut run: Option<(Definition, Completion)> = None;
+        let mut run: Option<(_, Hazards)> = None;
         for hazards in &mut self.buffer.hazards.get_mut()[leaves] {
-            let old = match std::mem::replace(&mut hazards.definition, Definition::Undefined) {
-                _ if self.buffer.is_draft => Definition::Undefined,
-                Definition::By(producer) if producer.has_succeeded() => Definition::Complete,
-                old => old,
-            };
-            run.take_if(|(last, _)| !last.is(&old));
-            let (_, new) = run.get_or_insert_with(|| (old.clone(), define(old)));
+            let mut old = std::mem::replace(hazards, Hazards::new(Definition::Undefined));
+            old.forget_succeeded();
+            run.take_if(|(_, last)| !last.is(&old));
+            let ((new, earlier), _) = run.get_or_insert_with(|| {
+                let mut work = Dependencies::default();
+                old.add_write_dependencies(&mut work);
+                let definition = if self.buffer.is_draft {
+                    Definition::Undefined
+                } else {
+                    old.definition.clone()
+                };
+                (define(definition, work), old)
+            });
             *hazards = Hazards::after(Definition::By(new.clone()), earlier);
         }
     }

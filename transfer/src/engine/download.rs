@@ -141,6 +141,9 @@ impl Leg {
                 && std::mem::take(&mut ends_reads)
             {
                 job.end_reads();
+                if self.batches.iter().all(|batch| batch.staged == 0) {
+                    job.ignore_cancellation();
+                }
             }
             let Some(arrival) = window.next(job).await? else { return Ok(()) };
             let (batch, segments) = (&self.batches[arrival.batch], &self.plan.segments);

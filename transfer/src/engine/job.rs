@@ -43,8 +43,8 @@ pub(super) struct Job {
     done: Option<Promise>,
     /// The definitions of the leaves that it has yet to issue, in order.
     writes: VecDeque<Write>,
-    /// Stands for the earlier work on the destination, if that is several pieces that are not recorded yet.
-    displaced: Option<(Promise, Dependencies)>,
+    /// Promises that stand for earlier work on the destination, which was not recorded when the job began.
+    displaced: Vec<(Promise, Dependencies)>,
     /// It writes a buffer, and so ends when its copies are issued. A download waits for its own.
     defines: bool,
     /// It has begun to write.
@@ -56,7 +56,7 @@ pub(super) struct Job {
     registrations: SmallVec<[Registration; 2]>,
 }
 
-/// Neighbouring leaves that are issued together, and had one definition before.
+/// Neighbouring leaves that are issued together, and had the same history.
 struct Write {
     promise: Promise,
     group: usize,
@@ -105,7 +105,7 @@ impl Job {
             cancel: CancelToken::new(),
             done: Some(done),
             writes: VecDeque::new(),
-            displaced: None,
+            displaced: Vec::new(),
             defines: false,
             touched: false,
             issued: SmallVec::new(),
@@ -122,30 +122,16 @@ impl Job {
     ) {
         let Some((done, to)) = self.done.as_ref().zip(buffers.destination()) else { return };
         let (label, done) = (done.completion().label(), std::slice::from_ref(done.completion()));
-        // The leaves forget their earlier work, and the job may end without having followed it. So that work stays on
-        // them as a short list of reads.
-        let mut displaced = Dependencies::default();
-        _ = to.add_write_dependencies(&mut displaced);
-        let mut earlier = SmallVec::<[Completion; 2]>::new();
-        if displaced.promised().len() > 1 {
-            let promise = Promise::after(Label::new(Work::EarlierUse), displaced.promised());
-            earlier.push(promise.completion().clone());
-            self.displaced = Some((promise, displaced));
-        } else {
-            earlier.extend(displaced.promised().iter().cloned());
-            if !displaced.points.is_reached() {
-                earlier.push(Completion::at(Label::new(Work::EarlierUse), displaced.points));
-            }
-        }
         let mut leaves = to.as_view().leaves();
         self.defines = true;
         for (group, end) in group_ends.into_iter().enumerate() {
             let end = end.min(leaves.end);
-            to.redefine(std::mem::replace(&mut leaves.start, end)..end, &earlier, |previous| {
+            to.redefine(std::mem::replace(&mut leaves.start, end)..end, |previous, work| {
                 let promise = Promise::after(label, done);
                 let completion = promise.completion().clone();
                 self.writes.push_back(Write { promise, group, previous });
-                completion
+                // The job may end without having followed the leaves' earlier work, so that stays on them.
+                (completion, work.condense(&mut self.displaced))
             });
         }
     }
@@ -155,7 +141,7 @@ impl Job {
         let promises = self.done.iter().chain(self.writes.iter().map(|write| &write.promise));
         let completions = promises.map(Promise::completion).cloned().collect();
         let device = self.registrations.last().map_or(&self.engine.device, Registration::device);
-        Transfer::new(DefinitionEvent::new(device, completions), Some(self.cancel.clone()))
+        Transfer::new(DefinitionEvent::new(device, completions).of_job(&self.cancel))
     }
 
     /// Runs `body` as a task, until it ends or the job is cancelled.
@@ -231,6 +217,9 @@ impl Job {
 
     /// Parks until all that it must follow is on a stream.
     pub async fn wait_for_records(&mut self) -> Result<()> {
+        if !self.dependencies.is_recorded() {
+            self.dependencies.check_producers()?;
+        }
         Registration::park(&self.registrations, self.dependencies.recorded()).await
     }
 
@@ -313,6 +302,11 @@ impl Job {
         self.issued.last()
     }
 
+    /// Says that only the device has work left, so that a cancellation would gain nothing.
+    pub fn ignore_cancellation(&self) {
+        self.cancel.ignore();
+    }
+
     /// Tells later writers that it has issued its last read of the source.
     pub fn end_reads(&self) {
         self.done.iter().for_each(|done| done.record(self.own.points.clone()));
@@ -344,7 +338,7 @@ impl Job {
             Err(error) => self.fail_writes(error),
         }
 
-        if let Some((promise, displaced)) = self.displaced.take() {
+        for (promise, displaced) in self.displaced.drain(..) {
             promise.record_after(displaced, &self.engine.outcomes);
         }
 

@@ -154,7 +154,8 @@ fn refusal(shape: &Shape, cause: DeviceError) -> Error {
 #[cold]
 fn or_timed_out(error: Error, deadline: Option<Instant>) -> Error {
     let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
-    if is_late && error.out_of_memory().is_some() { Error::TimedOut } else { error }
+    let could_fit = error.out_of_memory().is_some_and(|request| request.requested <= request.limit);
+    if is_late && could_fit { Error::TimedOut } else { error }
 }
 
 struct Pooled(Block);

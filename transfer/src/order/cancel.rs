@@ -13,6 +13,7 @@ pub(crate) struct CancelToken(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     cancelled: AtomicBool,
+    ignored: AtomicBool,
     job: Mutex<Wakers>,
     process: Process,
 }
@@ -20,7 +21,12 @@ struct Shared {
 impl CancelToken {
     pub fn new() -> Self {
         let process = Process::current();
-        Self(Arc::new(Shared { cancelled: false.into(), job: Mutex::default(), process }))
+        Self(Arc::new(Shared {
+            cancelled: false.into(),
+            ignored: false.into(),
+            job: Mutex::default(),
+            process,
+        }))
     }
 
     pub fn cancel(&self) {
@@ -32,7 +38,12 @@ impl CancelToken {
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.0.cancelled.load(Ordering::Acquire)
+        self.0.cancelled.load(Ordering::Acquire) && !self.0.ignored.load(Ordering::Acquire)
+    }
+
+    /// From now on the job runs to its end.
+    pub fn ignore(&self) {
+        self.0.ignored.store(true, Ordering::Release);
     }
 
     /// Has `waker` woken by a later cancellation. Check [`is_cancelled`](Self::is_cancelled) afterwards.

@@ -6,7 +6,7 @@ use std::time::Instant;
 use bufferry_backend::{Frontier, Stream};
 use smallvec::SmallVec;
 
-use super::{Completion, WaitMode, block_until};
+use super::{Completion, Label, Promise, WaitMode, Work, block_until};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
@@ -54,6 +54,20 @@ impl Dependencies {
     /// The earlier work that had no points when it was last looked at.
     pub fn promised(&self) -> &[Completion] {
         &self.promised
+    }
+
+    /// At most two completions that stand for all of it, so that a chain of writes does not pass on a growing list.
+    /// If that takes a new promise, the caller finds it in `promises` and must record it after its dependencies.
+    pub fn condense(self, promises: &mut Vec<(Promise, Self)>) -> SmallVec<[Completion; 2]> {
+        let label = || Label::new(Work::EarlierUse);
+        if self.promised.len() > 1 {
+            let promise = Promise::after(label(), &self.promised);
+            let all = std::iter::once(promise.completion().clone()).collect();
+            promises.push((promise, self));
+            return all;
+        }
+        let recorded = (!self.points.is_reached()).then(|| Completion::at(label(), self.points));
+        self.promised.into_iter().chain(recorded).collect()
     }
 
     /// Takes on all that `other` waits for.

@@ -41,6 +41,8 @@ pub struct DefinitionEvent {
     succeeded: Prefix,
     recorded: Prefix,
     waiter: Waiter,
+    /// The job of the transfer that this is the event of, unless that was over when its call returned.
+    job: Option<CancelToken>,
     /// Held for its `Drop`.
     _interest: Option<Arc<CancelOnDrop>>,
 }
@@ -77,16 +79,34 @@ impl DefinitionEvent {
     #[inline]
     pub(crate) fn new(device: &Device, completions: SmallVec<[Completion; 1]>) -> Self {
         let (succeeded, recorded, waiter) = Default::default();
-        Self { device: device.clone(), completions, succeeded, recorded, waiter, _interest: None }
+        Self {
+            device: device.clone(),
+            completions,
+            succeeded,
+            recorded,
+            waiter,
+            job: None,
+            _interest: None,
+        }
     }
 
     pub(crate) fn failed(device: &Device, error: Error) -> Self {
         Self::new(device, [Completion::failed(error)].into())
     }
 
-    /// Cancels `job` when this event and all its clones have been dropped.
-    pub(super) fn cancel_on_drop(&mut self, job: CancelToken) {
-        self._interest = Some(Arc::new(CancelOnDrop(job)));
+    pub(crate) fn of_job(self, job: &CancelToken) -> Self {
+        Self { job: Some(job.clone()), ..self }
+    }
+
+    /// Cancels its job when this event and all its clones have been dropped.
+    pub(super) fn cancel_on_drop(&mut self) {
+        self._interest = self.job.clone().map(|job| Arc::new(CancelOnDrop(job)));
+    }
+
+    /// [`Transfer::cancel`](crate::Transfer::cancel), if this is a transfer's [event](crate::Transfer::event). Keep a
+    /// clone of that to cancel a transfer that has a callback. A buffer's or a launch's event cancels nothing.
+    pub fn cancel(&self) {
+        self.job.iter().for_each(CancelToken::cancel);
     }
 
     /// The outcome, if there is one yet. It never blocks.
@@ -102,13 +122,12 @@ impl DefinitionEvent {
         if self.has_succeeded() {
             return Ok(());
         }
-        if let Err(refusal) = self.check_may_block() {
+        // A job that has been cancelled ends without the user, so even a callback may wait for it.
+        if let Err(refusal) = self.check_may_block()
+            && !self.job.as_ref().is_some_and(CancelToken::is_cancelled)
+        {
             return self.status().unwrap_or(Err(refusal));
         }
-        self.wait_unchecked()
-    }
-
-    pub(super) fn wait_unchecked(&self) -> Result<()> {
         block_on(poll_fn(|cx| self.poll_outcome(WaitMode::Blocking, cx)))
     }
 

@@ -100,7 +100,11 @@ impl Promise {
     }
 
     /// Fails at once, but gives the order only when `earlier` has its own: later work must still follow that.
-    pub fn fail_after(self, error: Error, earlier: Dependencies, queue: &WorkQueue) {
+    pub fn fail_after(self, error: Error, mut earlier: Dependencies, queue: &WorkQueue) {
+        if earlier.refresh() {
+            // Both at once, so that whoever learns of the failure finds the order too.
+            return self.completion.update(Some(earlier.points), Outcome::Known(Err(error)));
+        }
         self.settle(Err(error));
         self.record_after(earlier, queue);
     }

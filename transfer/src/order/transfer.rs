@@ -10,7 +10,7 @@ use bufferry_backend::Device;
 use bufferry_backend::runtime::Mutex;
 use smallvec::SmallVec;
 
-use super::{CancelToken, DefinitionEvent};
+use super::DefinitionEvent;
 use crate::{Error, Result};
 
 /// A transfer in flight, which gives a `T` when it is done. Wait for it, poll it, await it or give it a callback.
@@ -33,8 +33,6 @@ use crate::{Error, Result};
 /// ```
 pub struct Transfer<T = ()> {
     done: DefinitionEvent,
-    /// `None` if it was over when the call returned.
-    job: Option<CancelToken>,
     value: Value<T>,
 }
 
@@ -51,36 +49,32 @@ impl Transfer {
     /// A transfer that ran on the caller's thread.
     #[inline]
     pub(crate) fn finished(device: &Device) -> Self {
-        Self::new(DefinitionEvent::new(device, SmallVec::new()), None)
+        Self::new(DefinitionEvent::new(device, SmallVec::new()))
     }
 
     #[inline]
-    pub(crate) fn new(done: DefinitionEvent, job: Option<CancelToken>) -> Self {
-        Self { done, job, value: Value::Here(Some(())) }
+    pub(crate) fn new(done: DefinitionEvent) -> Self {
+        Self { done, value: Value::Here(Some(())) }
     }
 
     #[inline]
     pub(crate) fn with<T>(self, value: Value<T>) -> Transfer<T> {
-        Transfer { done: self.done, job: self.job, value }
+        Transfer { done: self.done, value }
     }
 
     pub(crate) fn refused(device: &Device, error: Error) -> Self {
-        Self::new(DefinitionEvent::failed(device, error), None)
+        Self::new(DefinitionEvent::failed(device, error))
     }
 }
 
 impl<T> Transfer<T> {
-    pub(crate) fn job(&self) -> Option<&CancelToken> {
-        self.job.as_ref()
-    }
-
     pub(crate) fn cancelled_on_drop(mut self) -> Self {
-        self.job.iter().for_each(|job| self.done.cancel_on_drop(job.clone()));
+        self.done.cancel_on_drop();
         self
     }
 
     /// Asks the transfer to stop, and returns at once. It ends with [`Error::Cancelled`], unless it is too
-    /// late: an upload or a copy whose work is all on a stream cannot be called back.
+    /// late: work that is all on a stream cannot be called back. Only a staged download can still stop then.
     ///
     /// One that is still waiting drops its work and its memory, and a large one stops between two chunks. A
     /// destination buffer that it had not begun to write keeps its old value. Otherwise the leaves that it did not
@@ -97,7 +91,7 @@ impl<T> Transfer<T> {
     /// # Ok::<(), bufferry::Error>(())
     /// ```
     pub fn cancel(&self) {
-        self.job.iter().for_each(CancelToken::cancel);
+        self.done.cancel();
     }
 
     /// Gives back the destination that a download was handed, even if it failed, was refused or was cancelled.
@@ -119,11 +113,7 @@ impl<T> Transfer<T> {
     /// Blocks until the transfer is done.
     #[inline]
     pub fn wait(mut self) -> Result<T> {
-        // A job that has been cancelled ends without the user, so even a callback may wait for it.
-        match self.job.as_ref().is_some_and(CancelToken::is_cancelled) {
-            true => self.done.wait_unchecked()?,
-            false => self.done.wait()?,
-        }
+        self.done.wait()?;
         self.take()
     }
 
