@@ -183,6 +183,7 @@ impl MemoryPool {
         Poll::Pending
     }
 
+    #[inline]
     fn block(&self, extent: Extent, len: usize) -> Block {
         let lender = Lender::Pool { pool: Arc::clone(&self.0), reserved: extent.len };
         match self.0.kind {

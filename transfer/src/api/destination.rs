@@ -1,6 +1,5 @@
 //! What a download writes, and for how long it may.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -10,7 +9,7 @@ use bufferry_literal::{LiteralMut, OwnedLiteral};
 use super::TransferManager;
 use crate::Result;
 use crate::buffer::BufferView;
-use crate::engine::{Call, HostHold, Request};
+use crate::engine::{Call, HostHold, PlanRef, Request};
 use crate::order::{Delivery, Transfer, Value};
 use crate::plan::Plan;
 
@@ -155,13 +154,14 @@ impl Memory<'_> {
             Self::Allocated(delivery) => {
                 allowed.and(engine.check_for(from))?;
                 return Ok(engine
-                    .start(Request::readback(engine, from, delivery)?, call)?
+                    .start::<Transfer>(Request::readback(engine, from, delivery)?, call)?
                     .cancelled_on_drop());
             }
         };
+        let mut plan = allowed.and(plan)?;
         // SAFETY: the memory is borrowed for this call, or else kept until its hold is released. An owned literal's
         // leaves do not move with it.
-        let request = unsafe { Request::download(from, Cow::Owned(allowed.and(plan)?), hold) };
+        let request = unsafe { Request::download(from, PlanRef::Own(&mut plan), hold) };
         engine.start(request, call)
     }
 }

@@ -160,9 +160,10 @@ impl Infeed {
     #[doc(alias = "TransferLiteralToInfeed")]
     pub fn push<'a>(&self, source: impl Into<Source<'a>>, deadline: Option<Instant>) -> Result<()> {
         let (source, manager) = (source.into(), self.0.until(deadline));
-        let upload =
-            || manager.upload_new(source, WhenFull::Wait(manager.deadline), manager.call());
-        manager.feeds.infeed.push(&manager, || upload().map(|(buffer, _)| buffer))
+        manager.feeds.infeed.push(&manager, || {
+            let mut buffer = manager.allocate_for(&source, WhenFull::Wait(manager.deadline))?;
+            manager.to_device_into(source, &mut buffer).map(|_| buffer)
+        })
     }
 
     /// Waits for the oldest value. Its upload may still be running.

@@ -1,6 +1,5 @@
 //! The public face of uploads and downloads.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -13,7 +12,7 @@ use bufferry_shape::Shape;
 use super::feed::Feeds;
 use super::{Destination, Source};
 use crate::buffer::{BufferView, BufferViewMut, ShapedBuffer};
-use crate::engine::{Call, Engine, Request, Wait, WhenFull, check_stream};
+use crate::engine::{Call, Engine, Handle, PlanRef, Request, Wait, WhenFull, check_stream};
 use crate::order::Transfer;
 use crate::plan::{Plan, check_transferable};
 use crate::{Result, TransferOptions, TransferStats};
@@ -160,37 +159,37 @@ impl TransferManager {
         let source = source.into();
         let when_full =
             if source.is_borrowed() { WhenFull::Wait(self.deadline) } else { WhenFull::TakeBusy };
-        self.upload_new(source, when_full, self.call()).map(|(buffer, _)| buffer)
+        let mut buffer = self.allocate_for(&source, when_full)?;
+        self.upload::<()>(source, (&mut buffer).into(), self.call())?;
+        Ok(buffer)
     }
 
     #[inline]
-    pub(super) fn upload_new(
+    pub(super) fn allocate_for(
         &self,
-        source: Source<'_>,
+        source: &Source<'_>,
         when_full: WhenFull,
-        call: Call<'_>,
-    ) -> Result<(ShapedBuffer, Transfer)> {
+    ) -> Result<ShapedBuffer> {
         self.engine.check()?;
-        let mut buffer =
-            self.engine.allocate(self.device_shape(source.literal().shape())?, when_full)?;
-        let transfer = self.upload(source, (&mut buffer).into(), call)?;
-        Ok((buffer, transfer))
+        self.engine.allocate(self.device_shape(source.literal().shape())?, when_full)
     }
 
-    #[inline]
-    pub(super) fn upload(
+    #[inline(always)]
+    pub(super) fn upload<H: Handle>(
         &self,
         mut source: Source<'_>,
         mut to: BufferViewMut<'_>,
         call: Call<'_>,
-    ) -> Result<Transfer> {
+    ) -> Result<H> {
         let (literal, view) = (source.literal(), to.as_view());
         self.engine.check_for(&view)?;
-        let plan =
+        let mut plan =
             Plan::upload(&self.engine.plans, literal.shape(), literal.leaves(), &view.side())?;
         // SAFETY: a source's memory is kept by its hold, or else borrowed for all of this call.
-        self.engine
-            .start(unsafe { Request::upload(Cow::Owned(plan), source.take_hold(), &mut to) }, call)
+        self.engine.start(
+            unsafe { Request::upload(PlanRef::Own(&mut plan), source.take_hold(), &mut to) },
+            call,
+        )
     }
 
     /// Starts to overwrite a buffer, or part of one, after all earlier work on it. The layouts may differ.
@@ -218,9 +217,12 @@ impl TransferManager {
         let shape = side.shape.to_host_shape();
         let mut literal =
             engine.allocate_literal(MemoryKind::UnpinnedHost, &shape, false, self.deadline)?;
-        let plan = Plan::download(&engine.plans, &shape, literal.leaves_mut(), &side)?;
+        let mut plan = Plan::download(&engine.plans, &shape, literal.leaves_mut(), &side)?;
         // SAFETY: the literal is ours until this returns.
-        engine.start(unsafe { Request::download(&from, Cow::Owned(plan), None) }, self.call())?;
+        engine.start::<()>(
+            unsafe { Request::download(&from, PlanRef::Own(&mut plan), None) },
+            self.call(),
+        )?;
         Ok(literal)
     }
 
@@ -235,11 +237,10 @@ impl TransferManager {
         to: &mut LiteralMut<'_>,
     ) -> Result<()> {
         let from = from.into();
-        let plan = self.plan_download(&from, to)?;
+        let mut plan = self.plan_download(&from, to)?;
         // SAFETY: we borrow `to` exclusively until this returns.
         self.engine
-            .start(unsafe { Request::download(&from, Cow::Owned(plan), None) }, self.call())
-            .map(drop)
+            .start(unsafe { Request::download(&from, PlanRef::Own(&mut plan), None) }, self.call())
     }
 
     /// Downloads to any [`Destination`], which says whether the call blocks. A refusal too comes through the transfer.

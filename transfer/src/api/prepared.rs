@@ -1,6 +1,5 @@
 //! Transfers that are planned once for a pair of shapes, and then given only memory.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, Mutex, TryLockError};
 use std::time::Instant;
@@ -11,7 +10,7 @@ use bufferry_shape::{ArrayShape, Shape, ShapeIndex};
 
 use super::TransferManager;
 use crate::buffer::{BufferSide, BufferView, BufferViewMut, LeafMemory};
-use crate::engine::{HostHold, Request};
+use crate::engine::{HostHold, PlanRef, Request};
 use crate::error::leaf_index;
 use crate::order::Transfer;
 use crate::plan::{Direction, Plan};
@@ -125,8 +124,8 @@ impl Prepared {
         self.with_plan(|plan| {
             self.bind(plan, host, &to.as_view())?;
             // SAFETY: the slices outlive this call.
-            let request = unsafe { Request::upload(Cow::Borrowed(plan), None, &mut to) };
-            manager.engine.start(request, manager.call()).map(drop)
+            let request = unsafe { Request::upload(PlanRef::Shared(plan), None, &mut to) };
+            manager.engine.start(request, manager.call())
         })
     }
 
@@ -141,8 +140,8 @@ impl Prepared {
         self.with_plan(|plan| {
             self.bind(plan, leaves.into_iter().map(destination), &from)?;
             // SAFETY: we borrow the slices exclusively until this returns.
-            let request = unsafe { Request::download(&from, Cow::Borrowed(plan), None) };
-            manager.engine.start(request, manager.call()).map(drop)
+            let request = unsafe { Request::download(&from, PlanRef::Shared(plan), None) };
+            manager.engine.start(request, manager.call())
         })
     }
 
@@ -159,7 +158,7 @@ impl Prepared {
         self.bind(&mut plan, leaves.into_iter().map(destination), &from)?;
         // SAFETY: the caller's promise, since a hold is released before its transfer has an outcome.
         let request =
-            unsafe { Request::download(&from, Cow::Owned(plan), Some(HostHold::lent(()))) };
+            unsafe { Request::download(&from, PlanRef::Own(&mut plan), Some(HostHold::lent(()))) };
         self.manager.engine.start(request, self.manager.call())
     }
 

@@ -98,9 +98,9 @@ impl Drop for Ending<'_, '_, '_> {
 impl<'scope> Scope<'scope, '_> {
     /// [`TransferManager::to_device`], with a borrow that lasts to the end of the scope.
     pub fn to_device(&'scope self, source: impl Into<Source<'scope>>) -> Result<ShapedBuffer> {
-        let (buffer, transfer) =
-            self.manager.upload_new(self.lend(source.into()), WhenFull::TakeBusy, self.call())?;
-        self.include(transfer);
+        let source = self.lend(source.into());
+        let mut buffer = self.manager.allocate_for(&source, WhenFull::TakeBusy)?;
+        self.include::<()>(self.manager.upload(source, (&mut buffer).into(), self.call())?);
         Ok(buffer)
     }
 
@@ -115,7 +115,7 @@ impl<'scope> Scope<'scope, '_> {
             let mut dependencies = Dependencies::default();
             to.add_write_dependencies(&mut dependencies).is_ok() && dependencies.needs_user()
         })?;
-        self.manager.upload(source, to, self.call()).map(|transfer| self.include(transfer))
+        Ok(self.include(self.manager.upload(source, to, self.call())?))
     }
 
     /// [`TransferManager::download`] without blocking. Borrowed memory can be read once the scope has ended.

@@ -1,6 +1,5 @@
 //! Reads a buffer's dynamic sizes alone.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use bufferry_backend::Address;
@@ -9,7 +8,7 @@ use bufferry_shape::{ArrayShape, Shape};
 use super::TransferManager;
 use crate::Result;
 use crate::buffer::BufferView;
-use crate::engine::{HostHold, Request};
+use crate::engine::{HostHold, PlanRef, Request};
 use crate::order::{Delivery, Transfer, Value};
 use crate::plan::{Segment, check_sizes};
 
@@ -42,7 +41,7 @@ impl TransferManager {
             next = next.offset(len);
             segment
         });
-        let plan = Cow::Owned(segments.collect());
+        let mut plan = segments.collect();
 
         let (shape, root) = (of.shape().clone(), of.index().clone());
         let hold = HostHold::then(move |outcome| {
@@ -61,6 +60,9 @@ impl TransferManager {
             Ok(())
         });
         // SAFETY: the hold has the sizes, and reads them only when it is released.
-        self.engine.start(unsafe { Request::download(of, plan, Some(hold)) }, self.call())
+        self.engine.start(
+            unsafe { Request::download(of, PlanRef::Own(&mut plan), Some(hold)) },
+            self.call(),
+        )
     }
 }

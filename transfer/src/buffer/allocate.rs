@@ -1,5 +1,6 @@
 //! Finds memory for a tree: small leaves share slabs, and large ones get blocks of their own.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -68,7 +69,6 @@ pub(super) fn check_holdable(shape: &Shape) -> Result<()> {
 }
 
 impl Packing {
-    #[inline]
     pub fn new(options: &TransferOptions) -> Self {
         let slab_bytes = options.chunk();
         let small_leaf = options.small_leaf_bytes.min(slab_bytes);
@@ -107,8 +107,16 @@ pub(crate) struct Allocation {
     pub busy_with: Vec<Completion>,
 }
 
+impl Allocation {
+    #[inline]
+    pub fn idle(block: Block) -> Self {
+        Self { block: Arc::new(block), busy_with: Vec::new() }
+    }
+}
+
 impl ShapedBuffer {
     /// A buffer of exactly this shape, whose leaves nothing has written.
+    #[inline]
     pub(crate) fn allocate(
         device: &Device,
         shape: Shape,
@@ -117,23 +125,27 @@ impl ShapedBuffer {
     ) -> Result<Self> {
         check_holdable(&shape)?;
         let (leaves, alignment) = (shape.leaves(), device.info().alignment);
-        let allocate = |leaf: usize, kind, len| {
-            allocator(kind, len).map_err(|cause| Error::Allocation {
+        let mut busy = BTreeMap::new();
+        let mut allocate = |leaf: usize, kind, len| match allocator(kind, len) {
+            Ok(Allocation { block, busy_with }) => {
+                if !busy_with.is_empty() {
+                    busy.insert(Arc::as_ptr(&block), busy_with);
+                }
+                Ok(block)
+            }
+            Err(cause) => Err(Error::Allocation {
                 index: leaf_index(&shape, leaf),
                 shape: leaves[leaf].clone(),
                 cause,
-            })
+            }),
         };
 
         let mut memory = SmallVec::<[LeafMemory; 1]>::with_capacity(leaves.len());
-        let mut hazards = SmallVec::<[Hazards; 1]>::with_capacity(leaves.len());
         // The slab being filled, and the part of it that is still free.
-        let mut slab: Option<(Allocation, Range<usize>)> = None;
+        let mut slab: Option<(Arc<Block>, Range<usize>)> = None;
         for (position, leaf) in leaves.iter().enumerate() {
             let Some((len, kind)) = storage_for(leaf) else {
                 memory.push(LeafMemory::default());
-                // A leaf with no bytes has nothing stale to hide.
-                hazards.push(Hazards::new(Definition::Complete));
                 continue;
             };
             let (block, offset) = if leaves.len() > 1 && packing.shares(len, kind) {
@@ -144,16 +156,25 @@ impl ShapedBuffer {
                         slab.insert((allocate(position, kind, size)?, 0..size))
                     }
                 };
-                hazards.push(Hazards::after(Definition::Undefined, &slab.busy_with));
                 let next = align(free.start + len, alignment);
-                (Arc::clone(&slab.block), std::mem::replace(&mut free.start, next))
+                (Arc::clone(slab), std::mem::replace(&mut free.start, next))
             } else {
-                let Allocation { block, busy_with } = allocate(position, kind, len)?;
-                hazards.push(Hazards::after(Definition::Undefined, &busy_with));
-                (block, 0)
+                (allocate(position, kind, len)?, 0)
             };
             let (address, form) = (block.address().offset(offset), packing.dynamic_form);
             memory.push(LeafMemory { block: Some(block), address, len, kind, form });
+        }
+
+        // A leaf with no bytes has nothing stale to hide.
+        let fresh = |leaf: &LeafMemory| {
+            Hazards::new(if leaf.len == 0 { Definition::Complete } else { Definition::Undefined })
+        };
+        let mut hazards: SmallVec<[Hazards; 1]> = memory.iter().map(fresh).collect();
+        if !busy.is_empty() {
+            for (leaf, hazards) in memory.iter().zip(&mut hazards) {
+                let earlier = leaf.block.as_ref().and_then(|block| busy.get(&Arc::as_ptr(block)));
+                earlier.into_iter().flatten().for_each(|earlier| hazards.note_read(earlier));
+            }
         }
         Ok(Self::from_parts(device, shape, memory, hazards))
     }

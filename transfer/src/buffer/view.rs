@@ -186,7 +186,7 @@ impl<'a> BufferView<'a> {
         BufferView { buffer: self.buffer, part: Cow::Borrowed(&self.part) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn side(&self) -> BufferSide<'_> {
         BufferSide {
             shape: self.shape(),
@@ -228,7 +228,7 @@ impl<'a> BufferView<'a> {
         hazards.iter_mut().for_each(|hazards| hazards.note_read(read));
     }
 
-    #[inline]
+    #[inline(always)]
     fn for_each_producer(&self, mut visit: impl FnMut(&Completion)) -> Result<()> {
         self.device().check_process()?;
         for (leaf, hazards) in self.leaves().zip(&self.buffer.hazards.lock()[self.leaves()]) {
@@ -306,7 +306,7 @@ impl BufferViewMut<'_> {
     }
 
     /// What a write of the view must wait for.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_write_dependencies(&mut self, dependencies: &mut Dependencies) -> Result<()> {
         let leaves = self.part.leaves.clone();
         if self

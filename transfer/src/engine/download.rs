@@ -1,6 +1,5 @@
 //! Brings batches from the device: later ones are on the bus while the oldest is drained.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -12,7 +11,7 @@ use super::job::Job;
 use super::leg::Leg;
 use super::memory::literal_in;
 use super::ring::Slot;
-use super::start::{Buffers, Request, Task};
+use super::start::{Buffers, PlanRef, Request, Task};
 use super::{Engine, HostHold};
 use crate::Result;
 use crate::buffer::BufferView;
@@ -192,7 +191,7 @@ impl<'r> Request<'r, '_> {
             block.and_then(|block| literal_in(block, &readback.shape, false).ok())
         {
             let (plan, hold) = readback.bind(literal);
-            (self.task, self.hold) = (Task::Host(DOWN, Cow::Owned(plan)), Some(hold));
+            (self.task, self.hold) = (Task::Host(DOWN, PlanRef::Boxed(Box::new(plan))), Some(hold));
         }
     }
 }

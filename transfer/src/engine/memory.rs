@@ -18,7 +18,7 @@ use bufferry_shape::{Shape, ShapeIndex};
 use super::Engine;
 use super::job::Job;
 use super::running::Registration;
-use crate::buffer::{Allocation, Packing, ShapedBuffer};
+use crate::buffer::{Allocation, ShapedBuffer};
 use crate::order::{Completion, Label, Work, unregister_on_drop};
 use crate::{Error, Result};
 
@@ -38,24 +38,23 @@ impl Engine {
     /// A buffer of exactly this shape, whose leaves nothing has written.
     #[inline]
     pub fn allocate(&self, shape: Shape, when_full: WhenFull) -> Result<ShapedBuffer> {
-        let packing = Packing::new(&self.options);
-        let buffer = ShapedBuffer::allocate(&self.device, shape, packing, |kind, len| {
-            let block = match when_full {
-                WhenFull::Wait(deadline) => self.block(kind, len, deadline),
-                WhenFull::TakeBusy => match self.device.memory(kind).try_allocate(len) {
-                    Err(DeviceError::OutOfMemory(_)) => return self.take_busy(kind, len),
-                    result => result,
-                },
-            };
-            Ok(Allocation { block: Arc::new(block?), busy_with: Vec::new() })
-        });
-        match when_full {
-            WhenFull::Wait(deadline) => buffer.map_err(|error| or_timed_out(error, deadline)),
-            WhenFull::TakeBusy => buffer,
+        let allocator = |kind, len| match when_full {
+            WhenFull::Wait(deadline) => self.block(kind, len, deadline).map(Allocation::idle),
+            WhenFull::TakeBusy => match self.device.memory(kind).try_allocate(len) {
+                Err(DeviceError::OutOfMemory(_)) => self.take_busy(kind, len),
+                result => result.map(Allocation::idle),
+            },
+        };
+        let deadline = if let WhenFull::Wait(deadline) = when_full { deadline } else { None };
+        let mut buffer = ShapedBuffer::allocate(&self.device, shape, self.packing, allocator);
+        if let Err(error) = &mut buffer {
+            *error = or_timed_out(error.clone(), deadline);
         }
+        buffer
     }
 
     /// A literal in memory of a host `kind`. Unless `zeroed`, it may hold an earlier block's bytes.
+    #[inline]
     pub fn allocate_literal(
         &self,
         kind: MemoryKind,
@@ -76,11 +75,20 @@ impl Engine {
         len: usize,
         deadline: Option<Instant>,
     ) -> Result<Block, DeviceError> {
-        let pool = self.device.memory(kind);
-        let first = pool.try_allocate(len);
-        if !matches!(first, Err(DeviceError::OutOfMemory(_))) {
-            return first;
+        match self.device.memory(kind).try_allocate(len) {
+            Err(DeviceError::OutOfMemory(_)) => self.block_for_memory(kind, len, deadline),
+            result => result,
         }
+    }
+
+    #[cold]
+    fn block_for_memory(
+        &self,
+        kind: MemoryKind,
+        len: usize,
+        deadline: Option<Instant>,
+    ) -> Result<Block, DeviceError> {
+        let pool = self.device.memory(kind);
         let patience = Instant::now().checked_add(pool.limits().patience);
         let waiting = unregister_on_drop(self.wait_for_memory(kind, len, self.running.arrivals()));
         block_on_until(waiting, patience.into_iter().chain(deadline).min())
@@ -170,6 +178,7 @@ unsafe impl HostMemory for Pooled {
 
 /// A literal in an idle block from a host pool. A download writes every byte but the unused tails of dynamic
 /// leaves, so those are always zeroed.
+#[inline]
 pub(super) fn literal_in(block: Block, shape: &Shape, zeroed: bool) -> Result<OwnedLiteral> {
     if zeroed || !shape.is_static() {
         // SAFETY: the block is host memory of this length, and is ours.

@@ -36,7 +36,7 @@ use self::ring::Ring;
 use self::running::Running;
 pub use self::running::Wait;
 use self::spill::SpillBudget;
-pub(crate) use self::start::{Call, Request};
+pub(crate) use self::start::{Call, Handle, PlanRef, Request};
 use self::streams::Streams;
 use crate::buffer::{BufferView, Packing};
 use crate::order::block_until;
@@ -49,6 +49,7 @@ use crate::{Error, Result, TransferOptions};
 pub(crate) struct Engine {
     pub device: Device,
     pub options: TransferOptions,
+    packing: Packing,
     pub up: Channel,
     pub down: Channel,
     /// The streams of copies between buffers.
@@ -117,6 +118,7 @@ impl Engine {
             host_addressable: device.info().host_addressable,
         };
         Self {
+            packing: Packing::new(&options),
             up: channel(up, "bufferry-upload"),
             down: channel(down, "bufferry-fetch"),
             across,
@@ -143,8 +145,7 @@ impl Engine {
     }
 
     fn batcher<'a>(&'a self, pinned: Option<&'a mut Vec<Block>>) -> Batcher<'a> {
-        let (chunk_bytes, small_leaf) =
-            (self.up.ring.chunk_bytes(), Packing::new(&self.options).small_leaf);
+        let (chunk_bytes, small_leaf) = (self.up.ring.chunk_bytes(), self.packing.small_leaf);
         Batcher { device: &self.device, chunk_bytes, small_leaf, pinned }
     }
 

@@ -1,9 +1,11 @@
 //! How every transfer begins: it takes its dependencies, and then either runs at once or becomes a [`Job`].
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
+
+use bufferry_backend::Device;
+use smallvec::SmallVec;
 
 use super::copy::BufferCopy;
 use super::download::{Part, Readback};
@@ -12,7 +14,7 @@ use super::leg::Leg;
 use super::trace::{Subject, Trace};
 use super::{Engine, HostHold};
 use crate::buffer::{BufferView, BufferViewMut};
-use crate::order::{Dependencies, Transfer, check_may_block};
+use crate::order::{DefinitionEvent, Dependencies, Transfer, check_may_block};
 use crate::plan::{Direction, Plan};
 use crate::{Error, Operation, Result, Route};
 
@@ -23,6 +25,28 @@ pub(crate) struct Call<'a> {
     pub step: Option<&'a str>,
     /// When a call that blocks gives up.
     pub deadline: Option<Instant>,
+}
+
+/// What a call wants back: a [`Transfer`], or `()` if it would only drop that.
+pub(crate) trait Handle {
+    fn finished(device: &Device) -> Self;
+    fn running(transfer: Transfer) -> Self;
+}
+
+impl Handle for () {
+    fn finished(_: &Device) {}
+    fn running(_: Transfer) {}
+}
+
+impl Handle for Transfer {
+    #[inline]
+    fn finished(device: &Device) -> Self {
+        Self::new(DefinitionEvent::new(device, SmallVec::new()))
+    }
+
+    fn running(transfer: Self) -> Self {
+        transfer
+    }
 }
 
 /// A transfer that has been checked and planned.
@@ -65,9 +89,42 @@ impl<'r, 'b> Buffers<'r, 'b> {
 }
 
 pub(super) enum Task<'r> {
-    Host(Direction, Cow<'r, Plan>),
+    Host(Direction, PlanRef<'r>),
     Readback(Box<Readback>),
     Copy(Box<BufferCopy>),
+}
+
+/// A plan that stays where its caller made it. Moving one would be a good part of a small transfer's time.
+pub(crate) enum PlanRef<'r> {
+    /// A job may take it.
+    Own(&'r mut Plan),
+    /// A job needs a copy.
+    Shared(&'r Plan),
+    /// It was made after the call's own planning.
+    Boxed(Box<Plan>),
+}
+
+impl PlanRef<'_> {
+    fn into_owned(self) -> Plan {
+        match self {
+            Self::Own(plan) => std::mem::take(plan),
+            Self::Shared(plan) => plan.clone(),
+            Self::Boxed(plan) => *plan,
+        }
+    }
+}
+
+impl std::ops::Deref for PlanRef<'_> {
+    type Target = Plan;
+
+    #[inline]
+    fn deref(&self) -> &Plan {
+        match self {
+            Self::Own(plan) => plan,
+            Self::Shared(plan) => plan,
+            Self::Boxed(plan) => plan,
+        }
+    }
 }
 
 /// What a job does on a queue's thread.
@@ -84,7 +141,7 @@ impl<'r, 'b> Request<'r, 'b> {
     /// until [`Engine::start`] returns.
     #[inline]
     pub unsafe fn upload(
-        plan: Cow<'r, Plan>,
+        plan: PlanRef<'r>,
         hold: Option<HostHold>,
         to: &'r mut BufferViewMut<'b>,
     ) -> Self {
@@ -97,7 +154,7 @@ impl<'r, 'b> Request<'r, 'b> {
     #[inline]
     pub unsafe fn download(
         from: &'r BufferView<'r>,
-        plan: Cow<'r, Plan>,
+        plan: PlanRef<'r>,
         hold: Option<HostHold>,
     ) -> Self {
         Self { buffers: Buffers::From(from), hold, task: Task::Host(Direction::FromDevice, plan) }
@@ -117,11 +174,11 @@ impl<'r, 'b> Request<'r, 'b> {
 impl Engine {
     /// Starts a transfer. An error means that it was refused, or is that of a call that blocked.
     #[inline(always)]
-    pub fn start(
+    pub fn start<H: Handle>(
         self: &Arc<Self>,
         mut request: Request<'_, '_>,
         call: Call<'_>,
-    ) -> Result<Transfer> {
+    ) -> Result<H> {
         let mut dependencies = Dependencies::default();
         if let Some(from) = request.buffers.source() {
             from.add_read_dependencies(&mut dependencies)?;
@@ -133,7 +190,7 @@ impl Engine {
         if matches!(request.task, Task::Readback(_)) && dependencies.is_recorded() {
             request.try_allocate_destination(self);
         }
-        let trace = Trace::new(self, request.subject(call.step));
+        let trace = Trace::new(self, || request.subject(call.step));
 
         if let Task::Host(direction, plan) = &request.task
             && let channel = self.channel(*direction)
@@ -142,9 +199,9 @@ impl Engine {
             && (request.hold.is_none() || channel.cost.is_cheap(plan))
             && dependencies.is_open()
         {
-            let _entered = trace.enter();
+            let (_entered, tree) = (trace.enter(), request.buffers.named().tree());
             let sample = channel.cost.sample(&plan.segments, plan.bytes, plan.converts);
-            let cpu = self.cpu(*direction, request.buffers.named().tree(), plan.bytes);
+            let cpu = self.cpu(*direction, tree, plan.bytes);
             // SAFETY: a request's memory is valid, the CPU reaches it, and no earlier work on it is left.
             unsafe { cpu.in_place(&plan.segments, plan.bytes) }?;
             drop(sample);
@@ -162,9 +219,9 @@ impl Engine {
                 hold.accept(&self.device);
                 hold.release(Ok(()))?;
             }
-            return Ok(Transfer::finished(&self.device));
+            return Ok(H::finished(&self.device));
         }
-        self.start_job(request, dependencies, trace, call.deadline)
+        self.start_job(request, dependencies, trace, call.deadline).map(H::running)
     }
 
     #[inline(never)]

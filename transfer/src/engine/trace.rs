@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use bufferry_backend::runtime::contain_panic;
 use bufferry_backend::{Event, nvtx};
-use tracing::{Span, field};
+use tracing::level_filters::LevelFilter;
+use tracing::{Level, Span, field};
 
 use super::Engine;
 use crate::stats::{Counters, ROUTES};
@@ -51,7 +52,13 @@ impl Drop for Entered<'_> {
 
 impl Trace {
     #[inline]
-    pub fn new(engine: &Engine, subject: Subject<'_>) -> Self {
+    pub fn new<'a>(engine: &Engine, subject: impl FnOnce() -> Subject<'a>) -> Self {
+        let may_be_watched =
+            Level::DEBUG <= LevelFilter::current() || engine.options.timing || nvtx::is_active();
+        if may_be_watched { Self::watched(engine, subject()) } else { Self(None) }
+    }
+
+    fn watched(engine: &Engine, subject: Subject<'_>) -> Self {
         let Subject { operation, step, bytes, leaves } = subject;
         let device = &engine.device;
         let span = tracing::debug_span!(

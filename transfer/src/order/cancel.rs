@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use bufferry_backend::runtime::atomic::{AtomicBool, Ordering};
+use bufferry_backend::runtime::atomic::{AtomicBool, AtomicUsize, Ordering};
 use bufferry_backend::runtime::{Mutex, Process, Wakers};
 
 /// Shared by a job and its handles.
@@ -14,18 +14,22 @@ pub(crate) struct CancelToken(Arc<Shared>);
 struct Shared {
     cancelled: AtomicBool,
     ignored: AtomicBool,
+    cancels_on_drop: AtomicBool,
+    handles: AtomicUsize,
     job: Mutex<Wakers>,
     process: Process,
 }
 
 impl CancelToken {
     pub fn new() -> Self {
-        let process = Process::current();
+        let (cancelled, ignored, cancels_on_drop, handles, job) = Default::default();
         Self(Arc::new(Shared {
-            cancelled: false.into(),
-            ignored: false.into(),
-            job: Mutex::default(),
-            process,
+            cancelled,
+            ignored,
+            cancels_on_drop,
+            handles,
+            job,
+            process: Process::current(),
         }))
     }
 
@@ -52,12 +56,35 @@ impl CancelToken {
     }
 }
 
-/// Shared by the handles of a job whose result nobody else can see.
+/// A user's share of a job.
 #[derive(Debug)]
-pub(super) struct CancelOnDrop(pub CancelToken);
+pub(super) struct JobHandle(pub CancelToken);
 
-impl Drop for CancelOnDrop {
+impl JobHandle {
+    pub fn new(token: &CancelToken) -> Self {
+        token.0.handles.fetch_add(1, Ordering::Relaxed);
+        Self(token.clone())
+    }
+
+    /// Has the job cancelled when this handle and all its clones have been dropped.
+    pub fn cancel_on_drop(&self) {
+        self.0.0.cancels_on_drop.store(true, Ordering::Release);
+    }
+}
+
+impl Clone for JobHandle {
+    fn clone(&self) -> Self {
+        Self::new(&self.0)
+    }
+}
+
+impl Drop for JobHandle {
     fn drop(&mut self) {
-        self.0.cancel();
+        let shared = &self.0.0;
+        if shared.handles.fetch_sub(1, Ordering::AcqRel) == 1
+            && shared.cancels_on_drop.load(Ordering::Acquire)
+        {
+            self.0.cancel();
+        }
     }
 }

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -12,7 +11,7 @@ use bufferry_backend::runtime::{Waiter, block_on, block_on_until};
 use bufferry_backend::{Device, Stream};
 use smallvec::SmallVec;
 
-use super::cancel::CancelOnDrop;
+use super::cancel::JobHandle;
 use super::{CancelToken, Completion, Dependencies, WaitMode, check_may_block, unregister_on_drop};
 use crate::{Error, Result};
 
@@ -42,9 +41,7 @@ pub struct DefinitionEvent {
     recorded: Prefix,
     waiter: Waiter,
     /// The job of the transfer that this is the event of, unless that was over when its call returned.
-    job: Option<CancelToken>,
-    /// Held for its `Drop`.
-    _interest: Option<Arc<CancelOnDrop>>,
+    job: Option<JobHandle>,
 }
 
 /// How many of the first completions are known to be past some stage, so that polling does not ask them again.
@@ -79,15 +76,7 @@ impl DefinitionEvent {
     #[inline]
     pub(crate) fn new(device: &Device, completions: SmallVec<[Completion; 1]>) -> Self {
         let (succeeded, recorded, waiter) = Default::default();
-        Self {
-            device: device.clone(),
-            completions,
-            succeeded,
-            recorded,
-            waiter,
-            job: None,
-            _interest: None,
-        }
+        Self { device: device.clone(), completions, succeeded, recorded, waiter, job: None }
     }
 
     pub(crate) fn failed(device: &Device, error: Error) -> Self {
@@ -95,18 +84,18 @@ impl DefinitionEvent {
     }
 
     pub(crate) fn of_job(self, job: &CancelToken) -> Self {
-        Self { job: Some(job.clone()), ..self }
+        Self { job: Some(JobHandle::new(job)), ..self }
     }
 
     /// Cancels its job when this event and all its clones have been dropped.
-    pub(super) fn cancel_on_drop(&mut self) {
-        self._interest = self.job.clone().map(|job| Arc::new(CancelOnDrop(job)));
+    pub(super) fn cancel_on_drop(&self) {
+        self.job.iter().for_each(JobHandle::cancel_on_drop);
     }
 
     /// [`Transfer::cancel`](crate::Transfer::cancel), if this is a transfer's [event](crate::Transfer::event). Keep a
     /// clone of that to cancel a transfer that has a callback. A buffer's or a launch's event cancels nothing.
     pub fn cancel(&self) {
-        self.job.iter().for_each(CancelToken::cancel);
+        self.job.iter().for_each(|job| job.0.cancel());
     }
 
     /// The outcome, if there is one yet. It never blocks.
@@ -119,12 +108,13 @@ impl DefinitionEvent {
     /// Blocks until there is an outcome.
     #[inline]
     pub fn wait(&self) -> Result<()> {
-        if self.has_succeeded() {
-            return Ok(());
-        }
+        if self.has_succeeded() { Ok(()) } else { self.block() }
+    }
+
+    fn block(&self) -> Result<()> {
         // A job that has been cancelled ends without the user, so even a callback may wait for it.
         if let Err(refusal) = self.check_may_block()
-            && !self.job.as_ref().is_some_and(CancelToken::is_cancelled)
+            && !self.job.as_ref().is_some_and(|job| job.0.is_cancelled())
         {
             return self.status().unwrap_or(Err(refusal));
         }

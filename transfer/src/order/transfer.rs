@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use bufferry_backend::Device;
 use bufferry_backend::runtime::Mutex;
-use smallvec::SmallVec;
 
 use super::DefinitionEvent;
 use crate::{Error, Result};
@@ -46,12 +45,6 @@ pub(crate) enum Value<T> {
 pub(crate) type Delivery<T> = Arc<Mutex<Option<T>>>;
 
 impl Transfer {
-    /// A transfer that ran on the caller's thread.
-    #[inline]
-    pub(crate) fn finished(device: &Device) -> Self {
-        Self::new(DefinitionEvent::new(device, SmallVec::new()))
-    }
-
     #[inline]
     pub(crate) fn new(done: DefinitionEvent) -> Self {
         Self { done, value: Value::Here(Some(())) }
@@ -68,7 +61,7 @@ impl Transfer {
 }
 
 impl<T> Transfer<T> {
-    pub(crate) fn cancelled_on_drop(mut self) -> Self {
+    pub(crate) fn cancelled_on_drop(self) -> Self {
         self.done.cancel_on_drop();
         self
     }
@@ -137,7 +130,8 @@ impl<T> Transfer<T> {
             Value::Here(value) => value.take(),
             Value::Delivered(slot) => slot.lock().take(),
         };
-        value.ok_or(Error::Consumed)
+        let Some(value) = value else { return Err(Error::Consumed) };
+        Ok(value)
     }
 }
 

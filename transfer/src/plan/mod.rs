@@ -119,7 +119,7 @@ impl Padding {
     /// The padding between the last segment and this one, if nothing else lies there.
     ///
     /// Leaves start on multiples of the alignment, so a shorter gap within one block holds no other leaf.
-    #[inline]
+    #[inline(always)]
     fn before(&mut self, segment: &Segment, memory: &LeafMemory) -> Option<usize> {
         let block = Address::of_host(Arc::as_ptr(memory.block.as_ref()?).cast());
         let (last_block, end) = self.last.replace((block, segment.device.offset(segment.len)))?;
@@ -128,7 +128,7 @@ impl Padding {
     }
 
     /// Adds a segment of `memory` to a plan.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, plan: &mut Plan, segment: Segment, memory: &LeafMemory) {
         if segment.len > 0 {
             plan.push(Segment {
@@ -257,7 +257,7 @@ impl Plan {
         self.bytes + self.dynamic.as_ref().map_or(0, |dynamic| dynamic.bound_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, segment: Segment) {
         if segment.len == 0 {
             return;
