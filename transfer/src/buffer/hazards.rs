@@ -17,7 +17,7 @@ pub(crate) enum Definition {
     By(Completion),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Hazards {
     pub definition: Definition,
     pub is_frozen: bool,
@@ -30,12 +30,16 @@ impl Hazards {
         Self { definition, is_frozen: false, reads: SmallVec::new() }
     }
 
-    /// A leaf whose next write must also follow `earlier`.
-    pub fn after(definition: Definition, earlier: &[Completion]) -> Self {
-        Self { reads: earlier.iter().cloned().collect(), ..Self::new(definition) }
+    /// Makes `producer` its definition. The next write must also follow `earlier`.
+    #[inline]
+    pub fn redefine(&mut self, producer: &Completion, earlier: &[Completion]) {
+        self.definition = Definition::By(producer.clone());
+        self.reads.clear();
+        earlier.iter().for_each(|earlier| self.reads.push(earlier.clone()));
     }
 
     /// Drops the work that is known to have succeeded.
+    #[inline]
     pub fn forget_succeeded(&mut self) {
         if matches!(&self.definition, Definition::By(producer) if producer.has_succeeded()) {
             self.definition = Definition::Complete;
@@ -44,6 +48,7 @@ impl Hazards {
     }
 
     /// Whether both leaves have the same definition and the same reads.
+    #[inline]
     pub fn is(&self, other: &Self) -> bool {
         let same_definition = match (&self.definition, &other.definition) {
             (Definition::By(ours), Definition::By(theirs)) => ours.is(theirs),

@@ -346,11 +346,10 @@ impl BufferViewMut<'_> {
     ) {
         let mut run: Option<(_, Hazards)> = None;
         for hazards in &mut self.buffer.hazards.get_mut()[leaves] {
-            let mut old = std::mem::replace(hazards, Hazards::new(Definition::Undefined));
-            old.forget_succeeded();
-            run.take_if(|(_, last)| !last.is(&old));
+            hazards.forget_succeeded();
+            run.take_if(|(_, last)| !last.is(hazards));
             let ((new, earlier), _) = run.get_or_insert_with(|| {
-                let mut work = Dependencies::default();
+                let (old, mut work) = (hazards.clone(), Dependencies::default());
                 old.add_write_dependencies(&mut work);
                 let definition = if self.buffer.is_draft {
                     Definition::Undefined
@@ -359,7 +358,7 @@ impl BufferViewMut<'_> {
                 };
                 (define(definition, work), old)
             });
-            *hazards = Hazards::after(Definition::By(new.clone()), earlier);
+            hazards.redefine(new, earlier);
         }
     }
 
