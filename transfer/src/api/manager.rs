@@ -219,10 +219,8 @@ impl TransferManager {
             engine.allocate_literal(MemoryKind::UnpinnedHost, &shape, false, self.deadline)?;
         let mut plan = Plan::download(&engine.plans, &shape, literal.leaves_mut(), &side)?;
         // SAFETY: the literal is ours until this returns.
-        engine.start::<()>(
-            unsafe { Request::download(&from, PlanRef::Own(&mut plan), None) },
-            self.call(),
-        )?;
+        let request = unsafe { Request::download(&from, PlanRef::Own(&mut plan), None) };
+        engine.start::<()>(request, self.call())?;
         Ok(literal)
     }
 

@@ -97,7 +97,7 @@ pub(super) enum Part<'a> {
 
 impl Leg {
     /// Waits for the dependencies, and returns once the host side has been written.
-    pub async fn download(mut self, job: &mut Job, part: Part<'_>) -> Result<()> {
+    pub async fn download(&mut self, job: &mut Job, part: Part<'_>) -> Result<()> {
         job.wait_for_records().await?;
         // A caller who is blocked anyway does better to wait and copy once than to stage.
         if job.hold.is_none() && self.channel().host_addressable {
@@ -105,9 +105,9 @@ impl Leg {
         }
         let mut dynamic = self.plan.dynamic.take();
         if let Some(dynamic) = &mut dynamic {
+            let sizes = dynamic.plan_sizes();
             // SAFETY: the host side is in `dynamic`, which is left alone meanwhile and is not used directly.
-            let mut sizes =
-                unsafe { Self::new(&self.engine, DOWN, &self.tree, dynamic.plan_sizes()) };
+            let mut sizes = Box::new(unsafe { Self::new(&self.engine, DOWN, &self.tree, sizes) });
             sizes.fetch(job, Part::OfCopy { pinned: None }).await?;
             drop(sizes);
             job.mode.yield_if_async().await;
@@ -213,9 +213,12 @@ impl Readback {
         let literal = job.allocate_literal(&self.shape).await?;
         // The task may still be on its caller's thread.
         job.mode.yield_if_async().await;
-        let (plan, hold) = self.bind(literal);
-        job.hold = Some(hold);
-        // SAFETY: the job holds the literal, and the buffer that the template was made for.
-        unsafe { Leg::new(&job.engine, DOWN, &job.tree, plan) }.download(job, Part::Whole).await
+        let mut leg = {
+            let (plan, hold) = self.bind(literal);
+            job.hold = Some(hold);
+            // SAFETY: the job holds the literal, and the buffer that the template was made for.
+            Box::new(unsafe { Leg::new(&job.engine, DOWN, &job.tree, plan) })
+        };
+        leg.download(job, Part::Whole).await
     }
 }

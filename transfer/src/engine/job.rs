@@ -144,29 +144,31 @@ impl Job {
         Transfer::new(DefinitionEvent::new(device, completions).of_job(&self.cancel))
     }
 
-    /// Runs `body` as a task, until it ends or the job is cancelled.
-    pub async fn run(mut self, body: Body) {
+    /// Runs `body` as a task, until it ends or the job is cancelled. An `async fn` would hold the job twice.
+    pub fn run(mut self, body: Body) -> impl Future<Output = ()> {
         let (cancel, trace) = (self.cancel.clone(), self.trace.clone());
         self.hold.iter_mut().for_each(|hold| hold.accept(&self.engine.device));
-        let result = {
-            let mut work = pin!(body.run(&mut self));
-            unregister_on_drop(poll_fn(move |cx| {
-                let _entered = trace.enter();
-                if !cancel.is_cancelled() {
-                    if let Poll::Ready(result) = work.as_mut().poll(cx) {
-                        return Poll::Ready(result);
+        async move {
+            let result = {
+                let mut work = pin!(body.run(&mut self));
+                unregister_on_drop(poll_fn(move |cx| {
+                    let _entered = trace.enter();
+                    if !cancel.is_cancelled() {
+                        if let Poll::Ready(result) = work.as_mut().poll(cx) {
+                            return Poll::Ready(result);
+                        }
+                        cancel.register(cx.waker());
                     }
-                    cancel.register(cx.waker());
-                }
-                if cancel.is_cancelled() {
-                    Poll::Ready(Err(Error::Cancelled))
-                } else {
-                    Poll::Pending
-                }
-            }))
-            .await
-        };
-        self.finish(result);
+                    if cancel.is_cancelled() {
+                        Poll::Ready(Err(Error::Cancelled))
+                    } else {
+                        Poll::Pending
+                    }
+                }))
+                .await
+            };
+            self.finish(result);
+        }
     }
 
     /// Runs `body` on the caller's thread, and cancels the job at the deadline.

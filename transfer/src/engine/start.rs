@@ -127,10 +127,10 @@ impl std::ops::Deref for PlanRef<'_> {
     }
 }
 
-/// What a job does on a queue's thread.
+/// What a job does on a queue's thread. Each is boxed, since a future keeps a copy of what it is handed.
 pub(super) enum Body {
-    Upload(Leg),
-    Download(Leg),
+    Upload(Box<Leg>),
+    Download(Box<Leg>),
     Readback(Box<Readback>),
     Copy(Box<BufferCopy>),
 }
@@ -247,13 +247,15 @@ impl Engine {
                 if blocks {
                     let transfer = job.transfer();
                     // Any other failure goes to the leaves' definition events.
-                    return match job.run_blocking(deadline, async |job| leg.send_whole(job).await) {
+                    return match job
+                        .run_blocking(deadline, async move |job| leg.send_whole(job).await)
+                    {
                         Err(Error::TimedOut) => Err(Error::TimedOut),
                         _ => Ok(transfer),
                     };
                 }
                 let starts_here = leg.is_all_direct() || self.up.cost.is_cheap(&leg.plan);
-                (Body::Upload(leg), &self.up.queue, starts_here)
+                (Body::Upload(Box::new(leg)), &self.up.queue, starts_here)
             }
             Task::Host(Direction::FromDevice, plan) => {
                 // A task drains its staging on the queue's thread, but works in place wherever it starts.
@@ -262,16 +264,18 @@ impl Engine {
                 let starts_here =
                     !starts_in_place || plan.dynamic.is_none() && self.down.cost.is_cheap(&plan);
                 // SAFETY: as for an upload.
-                let leg =
+                let mut leg =
                     unsafe { Leg::new(self, Direction::FromDevice, &tree, plan.into_owned()) };
                 if job.hold.is_none() {
                     check_may_block(&self.device, || {
                         deadline.is_none() && job.dependencies.needs_user()
                     })?;
-                    job.run_blocking(deadline, async |job| leg.download(job, Part::Whole).await)?;
+                    job.run_blocking(deadline, async move |job| {
+                        leg.download(job, Part::Whole).await
+                    })?;
                     return Ok(Transfer::finished(&self.device));
                 }
-                (Body::Download(leg), &self.down.queue, starts_here)
+                (Body::Download(Box::new(leg)), &self.down.queue, starts_here)
             }
             Task::Readback(readback) => (Body::Readback(readback), &self.down.queue, true),
             Task::Copy(copy) => {
@@ -297,9 +301,8 @@ impl Body {
                 leg.acquire(job).await?;
                 leg.send_whole(job).await
             }
-            Self::Download(leg) => leg.download(job, Part::Whole).await,
-            // Boxed, since their states would otherwise make up most of every job's.
-            Self::Readback(readback) => Box::pin(readback.run(job)).await,
+            Self::Download(mut leg) => leg.download(job, Part::Whole).await,
+            Self::Readback(readback) => readback.run(job).await,
             Self::Copy(copy) => copy.run(job).await,
         }
     }

@@ -82,7 +82,7 @@ impl Leg {
     }
 
     /// Issues an upload that has been acquired, and defines each group of leaves as it goes.
-    pub async fn send_whole(mut self, job: &mut Job) -> Result<()> {
+    pub async fn send_whole(&mut self, job: &mut Job) -> Result<()> {
         let room: usize = self.batches.iter().map(room_for).sum();
         let mut in_flight = (room > self.channel().most_in_flight()).then(InFlight::default);
         for group in 0..self.groups.len() {
