@@ -23,6 +23,8 @@ use crate::engine::{HostHold, has_users_memory};
 /// A borrowed upload does the CPU's share of the work before it returns, and one that is larger than the staging
 /// memory also waits for the device, until its manager's [deadline](crate::TransferManager::with_deadline). The other
 /// forms never block.
+///
+/// A refused upload drops its source. To be able to try again, pass an `Arc` and keep a clone.
 pub struct Source<'a> {
     // Declared first, so that it is dropped before what it borrows from.
     view: View<'a>,

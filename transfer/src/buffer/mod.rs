@@ -101,6 +101,9 @@ impl ShapedBuffer {
     }
 
     /// Joins buffers of one device into a tuple, without copying.
+    ///
+    /// # Errors
+    /// If an element is on another device, or the tuple is not a valid [`Shape`]. The elements are then dropped.
     pub fn tuple(
         device: &Device,
         elements: impl IntoIterator<Item = ShapedBuffer>,
