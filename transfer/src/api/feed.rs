@@ -160,10 +160,8 @@ impl Infeed {
     #[doc(alias = "TransferLiteralToInfeed")]
     pub fn push<'a>(&self, source: impl Into<Source<'a>>, deadline: Option<Instant>) -> Result<()> {
         let (source, manager) = (source.into(), self.0.until(deadline));
-        manager.feeds.infeed.push(&manager, || {
-            let mut buffer = manager.allocate_for(&source, WhenFull::Wait(manager.deadline))?;
-            manager.to_device_into(source, &mut buffer).map(|_| buffer)
-        })
+        let upload = || manager.upload_new(source, WhenFull::Wait(manager.deadline));
+        manager.feeds.infeed.push(&manager, upload)
     }
 
     /// Waits for the oldest value. Its upload may still be running.

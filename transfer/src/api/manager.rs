@@ -159,6 +159,15 @@ impl TransferManager {
         let source = source.into();
         let when_full =
             if source.is_borrowed() { WhenFull::Wait(self.deadline) } else { WhenFull::TakeBusy };
+        self.upload_new(source, when_full)
+    }
+
+    #[inline(always)]
+    pub(super) fn upload_new(
+        &self,
+        source: Source<'_>,
+        when_full: WhenFull,
+    ) -> Result<ShapedBuffer> {
         let mut buffer = self.allocate_for(&source, when_full)?;
         self.upload::<()>(source, (&mut buffer).into(), self.call())?;
         Ok(buffer)

@@ -47,6 +47,7 @@ impl Engine {
         };
         let deadline = if let WhenFull::Wait(deadline) = when_full { deadline } else { None };
         let mut buffer = ShapedBuffer::allocate(&self.device, shape, self.packing, allocator);
+        // In place, since `map_err` would move the whole buffer on success.
         if let Err(error) = &mut buffer {
             *error = or_timed_out(error.clone(), deadline);
         }
