@@ -232,6 +232,12 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
     /// The event is live and has been recorded.
     unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault>;
 
+    /// Whether [`query`](Self::query) and [`synchronize`](Self::synchronize) ever give a fault that is not fatal.
+    /// If not, an event that has been reached answers for all earlier ones of its stream, and those are not asked.
+    fn reports_failed_work(&self) -> bool {
+        true
+    }
+
     /// Runs `calls`, exactly once. They are calls of this backend, so it may set up the thread once for all.
     fn enter(&self, calls: &mut dyn FnMut()) {
         calls();

@@ -4,6 +4,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
+use crate::bus::Bus;
 use crate::memory::PinnedRanges;
 use crate::runtime::{Mutex, Process, WorkQueue, log};
 use crate::timeline::Timeline;
@@ -27,6 +28,8 @@ pub(crate) struct Driver {
     /// Runs users' callbacks and destructors.
     pub callbacks: WorkQueue,
     pub pinned: PinnedRanges,
+    pub bus: Bus,
+    pub reports_failed_work: bool,
     pub waits_issued: AtomicU64,
     pub waits_skipped: AtomicU64,
     lost: OnceLock<Fault>,
@@ -40,6 +43,8 @@ impl Driver {
     pub fn new(backend: Arc<dyn Backend>, allocator: Option<Arc<dyn Allocator>>) -> Self {
         Self {
             info: backend.info().clone(),
+            reports_failed_work: backend.reports_failed_work(),
+            bus: Bus::default(),
             backend: ManuallyDrop::new(backend),
             allocator,
             callbacks: WorkQueue::new("bufferry-notify"),

@@ -182,6 +182,10 @@ unsafe impl Backend for HostBackend {
         Ok(())
     }
 
+    fn reports_failed_work(&self) -> bool {
+        false
+    }
+
     unsafe fn pin(&self, _: Address, _: usize) -> Result<(), Fault> {
         Ok(())
     }

@@ -9,6 +9,7 @@
 mod adopt;
 mod backend;
 mod bridge;
+mod bus;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
@@ -33,6 +34,7 @@ pub use backend::{
     Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, HostFn, MemoryKind, Op, Priority,
     RawEvent, RawStream,
 };
+pub use bus::BusUser;
 pub use device::{Device, DeviceStats, Platform};
 pub use error::{DeviceError, OutOfMemory};
 pub use event::{Event, Frontier};

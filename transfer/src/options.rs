@@ -74,6 +74,9 @@ pub(crate) type ChooseLayout =
 pub struct TransferOptions {
     pub(crate) staging_bytes: usize,
     chunk_bytes: usize,
+    pub(crate) lane_bytes: usize,
+    pub(crate) in_flight_bytes: usize,
+    pub(crate) streaming_bytes: usize,
     pub(crate) small_leaf_bytes: usize,
     pub(crate) spill_bytes: usize,
     threads: Option<usize>,
@@ -91,6 +94,9 @@ impl Default for TransferOptions {
         Self {
             staging_bytes: 64 << 20,
             chunk_bytes: 4 << 20,
+            lane_bytes: 1 << 20,
+            in_flight_bytes: 16 << 20,
+            streaming_bytes: 16 << 20,
             small_leaf_bytes: 256 << 10,
             spill_bytes: 64 << 20,
             threads: None,
@@ -116,6 +122,23 @@ impl TransferOptions {
     /// It is lowered to an eighth of the staging memory, and rounded down to a power of two.
     pub fn chunk_bytes(self, bytes: usize) -> Self {
         Self { chunk_bytes: bytes, ..self }
+    }
+
+    /// A staged transfer gets a lane, which is a thread that fills or drains chunks, for every this many bytes.
+    /// Its chunks shrink with it, down to a quarter of this. By default 1 MiB, and at least 4 KiB.
+    pub fn lane_bytes(self, bytes: usize) -> Self {
+        Self { lane_bytes: bytes, ..self }
+    }
+
+    /// The most that one transfer of pinned memory has queued on a pooled stream, in four pieces. Other copies
+    /// wait behind no more of it than this. By default 16 MiB, and at least 4 KiB.
+    pub fn in_flight_bytes(self, bytes: usize) -> Self {
+        Self { in_flight_bytes: bytes, ..self }
+    }
+
+    /// The size of transfer from which the CPU's plain copies bypass its caches. By default 16 MiB.
+    pub fn streaming_bytes(self, bytes: usize) -> Self {
+        Self { streaming_bytes: bytes, ..self }
     }
 
     /// The largest leaf that shares memory and a copy with its neighbours. By default 256 KiB.
@@ -145,7 +168,11 @@ impl TransferOptions {
         Self { pooled_streams: count, ..self }
     }
 
-    /// The priority of pooled streams.
+    /// How this manager's transfers rank against those of the device's other managers.
+    ///
+    /// A copy engine ignores a stream's priority. So while a large transfer is running, those of a lower rank in its
+    /// direction keep only one piece queued. A small transfer never waits for its turn. Pooled streams get this
+    /// priority too.
     pub fn priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
     }
@@ -180,6 +207,8 @@ impl TransferOptions {
         let minimums = [
             ("TransferOptions::staging_bytes", self.staging_bytes, FEWEST_CHUNKS * SMALLEST_CHUNK),
             ("TransferOptions::chunk_bytes", self.chunk_bytes, SMALLEST_CHUNK),
+            ("TransferOptions::lane_bytes", self.lane_bytes, 4 * SMALLEST_CHUNK),
+            ("TransferOptions::in_flight_bytes", self.in_flight_bytes, 4 * SMALLEST_CHUNK),
             ("TransferOptions::threads", self.threads.unwrap_or(1), 1),
             ("TransferOptions::pooled_streams", self.pooled_streams, 1),
             ("TransferOptions::feed_capacity", self.feed_capacity, 1),

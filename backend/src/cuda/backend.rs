@@ -238,6 +238,10 @@ unsafe impl Backend for CudaBackend {
         retry_until_fatal(sleep(), sleep)
     }
 
+    fn reports_failed_work(&self) -> bool {
+        false
+    }
+
     fn enter(&self, calls: &mut dyn FnMut()) {
         let entered = self.context.enter(|_| {
             calls();

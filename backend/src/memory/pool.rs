@@ -95,6 +95,18 @@ impl MemoryPool {
         Self::on(device.driver(), kind, limits)
     }
 
+    /// A pool for staging, whose owner bounds it. It holds exactly the powers of two that it is asked for.
+    #[doc(hidden)]
+    pub fn for_staging(device: &Device, kind: MemoryKind) -> Self {
+        let limits = MemoryLimits {
+            bytes: usize::MAX,
+            cached_bytes: usize::MAX,
+            patience: Duration::ZERO,
+            setting: "TransferOptions::staging_bytes",
+        };
+        Self::on(device.driver(), kind, limits)
+    }
+
     pub(crate) fn on(driver: &Arc<Driver>, kind: MemoryKind, limits: MemoryLimits) -> Self {
         Self(Arc::new(Pool { driver: Arc::clone(driver), kind, limits, state: Mutex::default() }))
     }

@@ -171,9 +171,26 @@ impl Plan {
         host: &mut [u8],
         workers: &Workers,
     ) -> Result<(), RelayoutError> {
+        // SAFETY: the slice is ours alone.
+        unsafe { self.decode_shared(range, input, host, workers) }
+    }
+
+    /// Like [`decode`](Self::decode), but other threads may decode other ranges into the same `host` meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// `host` is valid for writes, and nothing else uses the places of the elements in `range`.
+    #[doc(hidden)]
+    pub unsafe fn decode_shared(
+        &self,
+        range: Range<usize>,
+        input: &[u8],
+        host: *mut [u8],
+        workers: &Workers,
+    ) -> Result<(), RelayoutError> {
         self.check_chunk(&range, input.len())?;
         self.host.check_destination(host.len())?;
-        let (host, input) = (host.as_mut_ptr(), input.as_ptr().cast_mut());
+        let (host, input) = (host.cast::<u8>(), input.as_ptr().cast_mut());
         // SAFETY: both sides are checked, and decoding writes only disjoint elements of `host`.
         unsafe { self.pass(Direction::Decode, host, input, workers).run(range) };
         Ok(())

@@ -8,11 +8,10 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use bufferry_backend::runtime::{Mutex, WaitQueue, Wakers, contain_panic};
 use bufferry_backend::{
-    Address, Block, Device, DeviceError, Event, Frontier, MemoryKind, MemoryLimits, MemoryPool,
+    Address, Block, Device, DeviceError, Event, Frontier, MemoryKind, MemoryPool,
 };
 
 use crate::StagingStats;
@@ -58,14 +57,7 @@ impl Chunk {
 
 impl Ring {
     pub fn new(device: &Device, chunk_bytes: usize, max_chunks: usize) -> Arc<Self> {
-        let limits = MemoryLimits {
-            // The ring counts its own chunks, whose size is a pool's size class.
-            bytes: usize::MAX,
-            cached_bytes: usize::MAX,
-            patience: Duration::ZERO,
-            setting: "TransferOptions::staging_bytes",
-        };
-        let pool = |kind| MemoryPool::new(device, kind, limits);
+        let pool = |kind| MemoryPool::for_staging(device, kind);
         let (pinned, unpinned) = (pool(MemoryKind::PinnedHost), pool(MemoryKind::UnpinnedHost));
         Arc::new(Self {
             device: device.clone(),
