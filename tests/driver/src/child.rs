@@ -46,6 +46,15 @@ impl StandIn {
         self.variable(settings::SEED, seed)
     }
 
+    /// Makes the bus free, so that a program shows only its own cost on the CPU. There is then one device.
+    ///
+    /// Copies, fills, events, waits and changes of context succeed at once, with no lock and no allocation. They
+    /// move no bytes, and are not checked, counted, held or failed. Memory and streams are made and counted as ever.
+    #[must_use]
+    pub fn free_bus(self) -> Self {
+        self.variable(settings::FREE_BUS, 1)
+    }
+
     /// The version to report: 12000 is 12.0, which has no batch copy.
     #[must_use]
     pub fn driver_version(self, version: u32) -> Self {

@@ -14,7 +14,8 @@
 //!
 //! It has two devices whose memory the CPU cannot touch, and each stream is a thread. A dead handle, a range
 //! outside its allocation, a free of memory with queued work, or a call from a host function aborts the process.
-//! It runs no kernels, does not order the null stream with others, and says nothing about speed.
+//! It runs no kernels, does not order the null stream with others, and says nothing about a GPU's speed.
+//! [`StandIn::free_bus`] takes its own cost away, to show that of its caller.
 
 #![cfg(target_os = "linux")]
 

@@ -45,6 +45,26 @@ fn wasteful_calls_are_counted() {
 }
 
 #[test]
+fn a_free_bus_finishes_at_once_and_moves_nothing() {
+    StandIn::new().free_bus().rerun(|| unsafe {
+        let (device, mut host, mut event) = (start(), [7u8; 64], ptr::null_mut());
+        let (before, _hold) = (counters(), stand_in::hold());
+        assert_eq!((before.calls("cuMemAlloc"), before.live.device_bytes), (1, 64));
+        let codes = [
+            sys::cuEventCreate(&mut event, 0),
+            sys::cuMemsetD8Async(device, 0, 64, NULL_STREAM),
+            sys::cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), device, 64, NULL_STREAM),
+            sys::cuEventRecord(event, NULL_STREAM),
+            sys::cuStreamWaitEvent(NULL_STREAM, event, 0),
+            sys::cuEventQuery(event),
+            sys::cuStreamSynchronize(NULL_STREAM),
+        ];
+        assert_eq!((codes, host), ([CUDA_SUCCESS; 7], [7; 64]));
+        assert_eq!(counters().total_calls(), before.total_calls());
+    });
+}
+
+#[test]
 fn only_a_fatal_failure_sticks() {
     StandIn::new().rerun(|| {
         let device = start();

@@ -13,7 +13,7 @@ use cudarc::driver::sys::{
 
 use super::memory::{DEVICE_BYTES, Kind, Side};
 use super::streams::{Capture, Latch};
-use super::{DEVICES, Outcome, State, gate, require, settings, state, thread};
+use super::{DEVICES, Outcome, State, free_bus, gate, require, settings, state, thread};
 use crate::code;
 
 const NAME: &CStr = c"stand-in, not a GPU";
@@ -21,17 +21,25 @@ const NAME: &CStr = c"stand-in, not a GPU";
 /// Exports each function through the gate, and checks its signature against cudarc's.
 ///
 /// `ours as theirs` marks an argument where cudarc has an enum and we take the number behind it. `= unchecked`
-/// marks a function that cudarc's CUDA 12.0 bindings lack.
+/// marks a function that cudarc's CUDA 12.0 bindings lack. A `free` block is all that the function does on a free bus.
 macro_rules! exports {
     (@first $first:ty $(, $second:ty)?) => { $first };
     (@check $name:ident $signature:ty) => { const _: $signature = sys::$name; };
     (@check $name:ident $signature:ty, unchecked) => {};
-    ($state:ident; $(fn $name:ident $(= $mark:ident)? ($($argument:ident: $ours:ty $(as $theirs:ty)?),*) $body:block)*) => {
+    ($state:ident; $(
+        fn $name:ident $(= $mark:ident)? ($($argument:ident: $ours:ty $(as $theirs:ty)?),*) $body:block
+        $(free $free:block)?
+    )*) => {
         pub(crate) const FUNCTIONS: &[&str] = &[$(stringify!($name)),*];
         $(
             #[unsafe(no_mangle)]
             #[allow(unused_mut, unused_unsafe, unused_variables, reason = "varies with the body")]
             unsafe extern "C" fn $name($($argument: $ours),*) -> u32 {
+                $(if free_bus::is_on() {
+                    // SAFETY: as for the body.
+                    unsafe { $free };
+                    return 0;
+                })?
                 // SAFETY: a body only follows pointers that `cuda.h` makes its caller vouch for.
                 gate(stringify!($name), |mut $state| unsafe {
                     $body;
@@ -55,11 +63,12 @@ exports! {
         *text = c"reported by the stand-in driver".as_ptr()
     }
 
-    fn cuDeviceGetCount(count: *mut c_int) { *count = DEVICES as c_int }
+    fn cuDeviceGetCount(count: *mut c_int) { *count = DEVICES as c_int } free { *count = 1 }
     fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int) { *device = thread::device(ordinal)? as CUdevice }
     fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice) {
-        require(len as usize > NAME.count_bytes(), code::INVALID_VALUE)?;
-        name.copy_from(NAME.as_ptr(), NAME.count_bytes() + 1)
+        let text = if free_bus::is_on() { free_bus::NAME } else { NAME };
+        require(len as usize > text.count_bytes(), code::INVALID_VALUE)?;
+        name.copy_from(text.as_ptr(), text.count_bytes() + 1)
     }
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice) { *bytes = DEVICE_BYTES }
     // It claims no optional ability, such as memory pools.
@@ -76,29 +85,30 @@ exports! {
         let contexts = &mut driver.counters.live.contexts;
         *contexts = contexts.checked_sub(1).ok_or(code::INVALID_CONTEXT)?
     }
-    fn cuCtxPushCurrent_v2(context: CUcontext) { thread::push(thread::device_of(context)?) }
+    fn cuCtxPushCurrent_v2(context: CUcontext) { thread::push(thread::device_of(context)?) } free {}
     fn cuCtxPopCurrent_v2(context: *mut CUcontext) {
         let popped = thread::context_of(thread::pop()?);
         if !context.is_null() { *context = popped }
-    }
+    } free { if !context.is_null() { *context = thread::context_of(free_bus::DEVICE) } }
     fn cuCtxGetCurrent(context: *mut CUcontext) {
         *context = thread::current().map_or(ptr::null_mut(), thread::context_of)
-    }
+    } free { *context = thread::context_of(free_bus::DEVICE) }
     fn cuCtxSetCurrent(context: CUcontext) {
         _ = thread::pop();
         if !context.is_null() { thread::push(thread::device_of(context)?) }
-    }
+    } free {}
     fn cuCtxGetDevice(device: *mut CUdevice) { *device = thread::current()? as CUdevice }
+    free { *device = free_bus::DEVICE as CUdevice }
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) { (*least, *greatest) = (0, -5) }
     fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) {
         let (device, peer) = (thread::current()?, thread::device_of(peer)?);
         require(are_peers(device, peer), code::PEER_ACCESS_UNSUPPORTED)?;
         require(driver.peers.insert((device, peer)), code::PEER_ACCESS_ALREADY_ENABLED)?
     }
-    fn cuCtxSynchronize() { let tails = driver.tails()?; sleep(driver, tails)? }
+    fn cuCtxSynchronize() { let tails = driver.tails()?; sleep(driver, tails)? } free {}
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32 as *mut CUstreamCaptureMode) {
         *mode = thread::exchange_capture_mode(*mode)
-    }
+    } free {}
 
     fn cuMemAlloc_v2(address: *mut CUdeviceptr, len: usize) { *address = driver.allocate(Kind::Device, len)? }
     fn cuMemFree_v2(address: CUdeviceptr) { driver.free(Kind::Device, address)? }
@@ -116,11 +126,11 @@ exports! {
     fn cuStreamDestroy_v2(stream: CUstream) { driver.destroy_stream(stream)? }
     fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext) {
         *context = thread::context_of(driver.streams.get(stream)?.device)
-    }
+    } free { *context = thread::context_of(free_bus::DEVICE) }
     fn cuStreamGetFlags(stream: CUstream, flags: *mut c_uint) { *flags = driver.streams.get(stream)?.flags }
     fn cuStreamGetPriority(stream: CUstream, priority: *mut c_int) { *priority = driver.streams.get(stream)?.priority }
-    fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) { driver.wait(stream, event)? }
-    fn cuStreamSynchronize(stream: CUstream) { let tail = driver.tail(stream)?; sleep(driver, [tail])? }
+    fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) { driver.wait(stream, event)? } free {}
+    fn cuStreamSynchronize(stream: CUstream) { let tail = driver.tail(stream)?; sleep(driver, [tail])? } free {}
     fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void) {
         let (function, data) = (function.ok_or(code::INVALID_VALUE)?, data.expose_provenance());
         driver.enqueue(stream, move || {
@@ -128,7 +138,7 @@ exports! {
                 thread::run_host_function(|| function(ptr::with_exposed_provenance_mut(data)));
             }
         })?
-    }
+    } free { if let Some(function) = function { function(data) } }
 
     // Every capture is taken to be in global mode.
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: u32 as CUstreamCaptureMode) {
@@ -136,7 +146,7 @@ exports! {
     }
     fn cuStreamIsCapturing(stream: CUstream, status: *mut u32 as *mut CUstreamCaptureStatus) {
         *status = driver.streams.get(stream)?.capture as u32
-    }
+    } free { *status = Capture::Off as u32 }
     fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph) {
         match std::mem::replace(&mut driver.streams.get(stream)?.capture, Capture::Off) {
             Capture::Active => *graph = ptr::dangling_mut(),
@@ -147,29 +157,30 @@ exports! {
     fn cuGraphDestroy(graph: CUgraph) { require(!graph.is_null(), code::INVALID_VALUE)? }
 
     fn cuEventCreate(event: *mut CUevent, flags: c_uint) { *event = driver.create_event()? }
-    fn cuEventDestroy_v2(event: CUevent) { driver.destroy_event(event) }
-    fn cuEventRecord(event: CUevent, stream: CUstream) { driver.record(event, stream)? }
+    free { *event = free_bus::new_event() }
+    fn cuEventDestroy_v2(event: CUevent) { driver.destroy_event(event) } free {}
+    fn cuEventRecord(event: CUevent, stream: CUstream) { driver.record(event, stream)? } free {}
     fn cuEventQuery(event: CUevent) {
         require(driver.streams.watch(event)?.is_none_or(|latch| latch.get().is_some()), code::NOT_READY)?
-    }
-    fn cuEventSynchronize(event: CUevent) { let latch = driver.streams.watch(event)?; sleep(driver, latch)? }
+    } free {}
+    fn cuEventSynchronize(event: CUevent) { let latch = driver.streams.watch(event)?; sleep(driver, latch)? } free {}
 
     fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream) {
         driver.copy(stream, vec![(Side::Device(to), Side::Host(address(from)), len)])?
-    }
+    } free {}
     fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream) {
         driver.copy(stream, vec![(Side::Host(address(to)), Side::Device(from), len)])?
-    }
+    } free {}
     fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream) {
         driver.copy(stream, vec![(Side::Device(to), Side::Device(from), len)])?
-    }
+    } free {}
     fn cuMemcpyPeerAsync(
         to: CUdeviceptr, to_context: CUcontext, from: CUdeviceptr, from_context: CUcontext, len: usize,
         stream: CUstream
     ) {
         thread::device_of(to_context).and(thread::device_of(from_context))?;
         driver.copy(stream, vec![(Side::Device(to), Side::Device(from), len)])?
-    }
+    } free {}
     fn cuMemcpyBatchAsync_v2 = unchecked(
         to: *mut CUdeviceptr, from: *mut CUdeviceptr, lens: *mut usize, count: usize, attributes: *mut c_void,
         starts: *mut usize, attribute_count: usize, stream: CUstream
@@ -177,10 +188,10 @@ exports! {
         require(count > 0 && attribute_count > 0 && stream.addr() > 1, code::INVALID_VALUE)?;
         let entry = |at| (Side::infer(*to.add(at)), Side::infer(*from.add(at)), *lens.add(at));
         driver.copy(stream, (0..count).map(entry).collect())?
-    }
+    } free {}
     fn cuMemsetD8Async(to: CUdeviceptr, byte: c_uchar, len: usize, stream: CUstream) {
         driver.fill(stream, to, byte, len)?
-    }
+    } free {}
 }
 
 fn address(pointer: *const c_void) -> u64 {

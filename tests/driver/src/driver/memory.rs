@@ -13,7 +13,8 @@ use crate::code;
 pub const DEVICE_BYTES: usize = 16 << 30;
 /// Set in device addresses, so that the CPU faults if it touches one.
 const OUT_OF_REACH: u64 = 1 << 54;
-const ALIGNMENT: usize = 256;
+const DEVICE_ALIGNMENT: usize = 256;
+const PAGE: usize = 4096;
 /// What the start of fresh memory holds, so that reading it by mistake shows.
 const POISON: u8 = 0xA5;
 const POISONED_BYTES: usize = 1 << 20;
@@ -62,9 +63,10 @@ impl State {
         self.admit_size(len)?;
         let taken = if kind == Kind::Device { self.counters.live.device_bytes } else { 0 };
         require(len <= DEVICE_BYTES - taken, code::OUT_OF_MEMORY)?;
-        let mut storage = vec![0; len + ALIGNMENT];
-        storage[..len.min(POISONED_BYTES)].fill(POISON);
-        let start = storage.as_mut_ptr().expose_provenance().next_multiple_of(ALIGNMENT) as u64;
+        let alignment = if kind == Kind::Device { DEVICE_ALIGNMENT } else { PAGE };
+        let mut storage = vec![0; len + alignment];
+        storage[..len.min(POISONED_BYTES) + alignment].fill(POISON);
+        let start = storage.as_mut_ptr().expose_provenance().next_multiple_of(alignment) as u64;
         let start = if kind == Kind::Device { start | OUT_OF_REACH } else { start };
         self.add_region(start, Region { kind, len, _storage: storage });
         Ok(start)

@@ -2,6 +2,7 @@
 
 mod exports;
 mod faults;
+mod free_bus;
 mod memory;
 pub(crate) mod settings;
 mod streams;
@@ -62,6 +63,7 @@ pub(crate) fn function_index(name: &str) -> usize {
 }
 
 /// Counts a call, fails it if that is due, and otherwise runs it.
+#[inline(never)] // A call on a free bus then sets up no stack frame for it.
 fn gate(name: &str, call: impl FnOnce(MutexGuard<'static, State>) -> Outcome) -> u32 {
     static OWNER: LazyLock<u32> = LazyLock::new(std::process::id);
     if *OWNER != std::process::id() {

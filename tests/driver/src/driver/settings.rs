@@ -1,6 +1,7 @@
 //! The environment variables through which a parent configures its child's driver.
 
 pub const PEER_ACCESS: &str = "BUFFERRY_STAND_IN_PEER_ACCESS";
+pub const FREE_BUS: &str = "BUFFERRY_STAND_IN_FREE_BUS";
 pub const SEED: &str = "BUFFERRY_STAND_IN_SEED";
 pub const DRIVER_VERSION: &str = "BUFFERRY_STAND_IN_DRIVER_VERSION";
 

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 
 use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 
-use super::{DEVICES, Outcome, require, violation};
+use super::{DEVICES, Outcome, free_bus, require, violation};
 use crate::code;
 
 /// Each device has one context, its primary one.
@@ -34,6 +34,9 @@ pub fn device_of(context: CUcontext) -> Outcome<usize> {
 
 /// The device of the current context.
 pub fn current() -> Outcome<usize> {
+    if free_bus::is_on() {
+        return Ok(free_bus::DEVICE);
+    }
     let (stack, depth) = STACK.get();
     stack[..depth].last().copied().ok_or(code::INVALID_CONTEXT)
 }
