@@ -47,6 +47,7 @@ pub mod code {
     pub const ILLEGAL_ADDRESS: u32 = 700;
     pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
     pub const HOST_MEMORY_ALREADY_REGISTERED: u32 = 712;
+    pub const HOST_MEMORY_NOT_REGISTERED: u32 = 713;
     pub const STREAM_CAPTURE_UNSUPPORTED: u32 = 900;
     pub const STREAM_CAPTURE_INVALIDATED: u32 = 901;
 }

@@ -84,11 +84,14 @@ fn misuse_aborts_the_process() {
         let (device, _hold) = (start(), stand_in::hold());
         let len = if misuse == "not in one allocation" { 65 } else { 64 };
         unsafe { sys::cuMemsetD8Async(device, 0, len, NULL_STREAM) }.result().unwrap();
-        unsafe { sys::cuMemFree_v2(device) }.result().unwrap();
+        let offset = u64::from(misuse == "no Device memory starts at");
+        unsafe { sys::cuMemFree_v2(device + offset) }.result().unwrap();
         return;
     }
     let driver = StandIn::new();
-    for misuse in ["not in one allocation", "freed while queued work uses it"] {
+    for misuse in
+        ["not in one allocation", "freed while queued work uses it", "no Device memory starts at"]
+    {
         let mut child = driver.command(env::current_exe().unwrap());
         let output = child.arg("misuse_aborts").env(MISUSE, misuse).output().unwrap();
         assert_eq!(output.status.signal(), Some(SIGABRT));

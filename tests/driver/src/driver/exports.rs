@@ -117,6 +117,9 @@ exports! {
     }
     fn cuMemFreeHost(pointer: *mut c_void) { driver.free(Kind::Pinned, address(pointer))? }
     fn cuMemHostRegister_v2(pointer: *mut c_void, len: usize, flags: c_uint) { driver.register(address(pointer), len)? }
+    fn cuMemHostGetDevicePointer_v2(mapped: *mut CUdeviceptr, pointer: *mut c_void, flags: c_uint) {
+        *mapped = driver.mapped_address(address(pointer))?
+    }
     fn cuMemHostUnregister(pointer: *mut c_void) { driver.free(Kind::Registered, address(pointer))? }
 
     fn cuStreamCreate(stream: *mut CUstream, flags: c_uint) { *stream = driver.create_stream(flags, 0)? }

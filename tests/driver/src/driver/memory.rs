@@ -1,12 +1,13 @@
 //! Allocations, registrations, and the copies and fills that use them.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUstream};
 
-use super::{Outcome, State, require, state, violation};
+use super::{Outcome, State, require, settings, state, violation};
 use crate::code;
 
 /// The memory of both devices together. Only pages that get written cost real memory.
@@ -91,14 +92,25 @@ impl State {
 
     pub(super) fn free(&mut self, kind: Kind, start: u64) -> Outcome {
         self.streams.admit_unsafe_call()?;
-        let region = self.memory.remove(&start).filter(|region| region.kind == kind);
-        let region = region
-            .unwrap_or_else(|| violation(&format!("no {kind:?} memory starts at {start:#x}")));
+        let region = match self.memory.entry(start) {
+            Entry::Occupied(entry) if entry.get().kind == kind => entry.remove(),
+            _ if settings::read(settings::LENIENT) != Some(1) => {
+                violation(&format!("no {kind:?} memory starts at {start:#x}"))
+            }
+            _ if kind == Kind::Registered => return Err(code::HOST_MEMORY_NOT_REGISTERED),
+            _ => return Err(code::INVALID_VALUE),
+        };
         if Arc::strong_count(&region) > 1 {
             violation(&format!("{kind:?} memory at {start:#x} is freed while queued work uses it"));
         }
         *self.live_bytes(kind) -= region.len;
         Ok(())
+    }
+
+    /// Pinned memory has the same address on a device.
+    pub(super) fn mapped_address(&self, host: u64) -> Outcome<u64> {
+        let pinned = self.last_overlap(host, 1).filter(|(_, region)| region.kind != Kind::Device);
+        pinned.map(|_| host).ok_or(code::INVALID_VALUE)
     }
 
     /// Enqueues copies as one call. They run last first, since a batch promises no order.

@@ -2,6 +2,8 @@
 
 pub const PEER_ACCESS: &str = "BUFFERRY_STAND_IN_PEER_ACCESS";
 pub const FREE_BUS: &str = "BUFFERRY_STAND_IN_FREE_BUS";
+/// Makes a free of unknown memory an error, not the end of the process, for a program that asks on purpose.
+pub const LENIENT: &str = "BUFFERRY_STAND_IN_LENIENT";
 pub const SEED: &str = "BUFFERRY_STAND_IN_SEED";
 pub const DRIVER_VERSION: &str = "BUFFERRY_STAND_IN_DRIVER_VERSION";
 
