@@ -1,7 +1,7 @@
 //! A tree of host arrays, as a program that loads them one by one has it.
 
 use anyhow::{Result, ensure};
-use bufferry::{Literal, LiteralMut, Shape, ShapedBuffer, TransferManager};
+use bufferry::{Literal, LiteralMut, OwnedLiteral, Shape, ShapedBuffer, TransferManager};
 
 use crate::Bytes;
 
@@ -36,6 +36,15 @@ impl HostTree {
     /// The tree as a destination.
     pub fn literal_mut(&mut self) -> Result<LiteralMut<'_>> {
         Ok(LiteralMut::from_bytes(&self.shape, self.leaves.iter_mut().map(|leaf| &mut **leaf))?)
+    }
+
+    /// A copy of the tree in pinned memory.
+    pub fn pinned(&self, manager: &TransferManager) -> Result<OwnedLiteral> {
+        let mut pinned = manager.pinned_literal(&self.shape)?;
+        for (to, from) in pinned.leaves_mut().zip(&self.leaves) {
+            to.into_bytes().copy_from_slice(from);
+        }
+        Ok(pinned)
     }
 
     /// Fails unless downloading `buffer` gives this tree's bytes.

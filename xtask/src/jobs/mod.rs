@@ -11,6 +11,7 @@ mod lint;
 mod loom;
 mod mutate;
 mod outside;
+mod overhead;
 mod peers;
 mod python;
 mod sanitize;
@@ -39,6 +40,7 @@ pub const JOBS: &[Job] = &[
     outside::JOB,
     compatibility::JOB,
     bundle::JOB,
+    overhead::JOB,
     peers::JOB,
 ];
 

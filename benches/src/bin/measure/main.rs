@@ -5,13 +5,16 @@ mod driver;
 mod extra;
 mod gpu;
 mod int4;
+mod overhead;
 mod prepared;
+mod probe;
 mod race;
 mod raw;
 mod report;
 mod sweep;
 mod transfer;
 mod transpose;
+mod upload;
 
 use std::path::PathBuf;
 
@@ -92,9 +95,11 @@ enum Group {
     Extra,
     /// Prepared transfers, through Rust and through C.
     Prepared,
+    /// The library's own cost on the CUDA path. It needs a free bus, which `cargo xtask overhead` sets up.
+    Overhead,
     /// The goals for a GPU, each beside the raw driver. It needs CUDA.
     Gpu,
-    /// The effect of chunk size, thread count and the small-leaf threshold.
+    /// The best value of each setting whose default depends on the machine.
     Sweep,
     /// How the CUDA driver itself behaves and how fast it is.
     Driver,
@@ -111,6 +116,7 @@ fn main() -> Result<()> {
         Group::Transfer => transfer::run(&options),
         Group::Extra => extra::run(&options),
         Group::Prepared => prepared::run(&options),
+        Group::Overhead => overhead::run(&options),
         Group::Gpu => gpu::run(&options),
         Group::Sweep => sweep::run(&options),
         Group::Transpose => transpose::run(&options),

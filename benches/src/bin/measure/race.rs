@@ -48,6 +48,19 @@ impl<'a, S> Race<'a, S> {
         self.variants.push((name.into(), Box::new(sample)));
     }
 
+    /// Adds a variant that returns the seconds of the part of its work that counts.
+    pub fn add_self_timed(
+        &mut self,
+        name: impl Into<String>,
+        mut work: impl FnMut(&mut S) -> Result<f64> + 'a,
+    ) {
+        let sample = move |state: &mut S, repeats| {
+            let total: Result<f64> = (0..repeats).map(|_| work(state)).sum();
+            Ok(total? / f64::from(repeats))
+        };
+        self.variants.push((name.into(), Box::new(sample)));
+    }
+
     /// Times every variant, and prints and returns a row for each.
     pub fn run(mut self, state: &mut S, options: &Options) -> Result<Vec<Timing>> {
         let rounds = match self.bytes >> 20 {

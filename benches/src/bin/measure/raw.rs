@@ -1,5 +1,6 @@
 //! The CUDA driver with nothing in between: the yardstick on a GPU.
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
 use anyhow::Result;
@@ -7,16 +8,27 @@ use bufferry::Shape;
 use bufferry_benches::{Bytes, HostTree};
 use cudarc::driver::{result, sys};
 
-/// A non-blocking stream of the first device, whose primary context is current on this thread.
-pub struct Stream(pub sys::CUstream);
-
-impl Stream {
-    /// The context is never released, so it outlives everything else in this module.
-    pub fn new() -> Result<Self> {
+/// Makes the first device's primary context current on this thread, the first time that the thread asks.
+///
+/// The context is never released, so it outlives everything else in this module.
+pub fn make_context_current() -> Result<()> {
+    thread_local!(static IS_CURRENT: Cell<bool> = const { Cell::new(false) });
+    if !IS_CURRENT.get() {
         // cudarc would panic on a driver that is missing. This says what is wrong instead.
         bufferry::cuda::device_count()?;
         // SAFETY: the device has just been looked up, and its context is retained.
         unsafe { result::ctx::set_current(result::primary_ctx::retain(result::device::get(0)?)?)? };
+        IS_CURRENT.set(true);
+    }
+    Ok(())
+}
+
+/// A non-blocking stream of the first device, whose primary context is current on this thread.
+pub struct Stream(pub sys::CUstream);
+
+impl Stream {
+    pub fn new() -> Result<Self> {
+        make_context_current()?;
         Ok(Self(result::stream::create(result::stream::StreamKind::NonBlocking)?))
     }
 
@@ -149,7 +161,10 @@ pub struct RawTree {
     pageable: HostTree,
 }
 
-/// Which host memory a raw copy uses.
+// SAFETY: it owns its memory, and the driver's handles belong to a context, not to a thread.
+unsafe impl Send for RawTree {}
+
+/// Which host memory a copy uses.
 #[derive(Clone, Copy)]
 pub enum Memory {
     Pinned,

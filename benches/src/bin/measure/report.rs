@@ -23,6 +23,11 @@ impl Timing {
     pub fn median(&self) -> f64 {
         self.sorted[self.sorted.len() / 2]
     }
+
+    /// The least time that 99% of the samples are within.
+    pub fn p99(&self) -> f64 {
+        self.sorted[(self.sorted.len() * 99).div_ceil(100) - 1]
+    }
 }
 
 impl Options {
@@ -43,6 +48,30 @@ impl Options {
         Ok(())
     }
 
+    /// Prints the variants of a case whose slowest samples matter.
+    pub fn report_latencies(&self, case: &str, timings: &[Timing]) -> Result<()> {
+        self.heading(case, &format!("{:>12}{:>12}{:>12}{:>9}", "median", "99%", "most", "probes"))?;
+        timings.iter().try_for_each(|timing @ Timing { variant, sorted }| {
+            let count = sorted.len();
+            let (median, p99, most) = (timing.median(), timing.p99(), sorted[count - 1]);
+            let row = json!({
+                "case": case, "variant": variant, "quick": self.quick,
+                "median_s": median, "p99_s": p99, "max_s": most, "samples": count,
+            });
+            let [median, p99, most] = [median, p99, most].map(readable);
+            self.row(&row, &format!("{variant:42}{median:>12}{p99:>12}{most:>12}{count:9}"))
+        })
+    }
+
+    /// The word for a goal's outcome.
+    pub fn verdict(&self, is_met: bool) -> &'static str {
+        match is_met {
+            _ if self.quick => "not judged",
+            true => "met",
+            false => "SHORT",
+        }
+    }
+
     /// Prints questions and their answers.
     pub fn report_facts(
         &self,
@@ -57,14 +86,16 @@ impl Options {
         })
     }
 
-    fn heading(&self, case: &str, columns: &str) -> Result<()> {
+    /// Starts a table, unless the output is JSON.
+    pub fn heading(&self, case: &str, columns: &str) -> Result<()> {
         if !self.json {
             writeln!(stdout(), "\n{}", format!("{case:44}{columns}").trim_end())?;
         }
         Ok(())
     }
 
-    fn row(&self, json: &Value, text: &str) -> Result<()> {
+    /// Prints a row in one of its two forms.
+    pub fn row(&self, json: &Value, text: &str) -> Result<()> {
         if let Some(path) = &self.save {
             let file = OpenOptions::new().create(true).append(true).open(path);
             file.and_then(|mut file| file.write_all(format!("{json}\n").as_bytes()))
@@ -79,7 +110,7 @@ impl Options {
     }
 }
 
-fn readable(seconds: f64) -> String {
+pub fn readable(seconds: f64) -> String {
     match seconds {
         ..1e-6 => format!("{:.1} ns", seconds * 1e9),
         ..1e-3 => format!("{:.2} µs", seconds * 1e6),

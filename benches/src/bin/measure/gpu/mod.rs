@@ -1,6 +1,10 @@
 //! The `gpu` group: the goals for a GPU, each beside the raw driver.
 //!
-//! Uploads allocate their buffers, as the Python peers' do. A goal that is missed is not an error.
+//! Uploads allocate their buffers, as the Python peers' do.
+
+mod fairness;
+mod goal;
+mod pinning;
 
 use std::sync::Arc;
 
@@ -9,21 +13,11 @@ use bufferry::{LiteralMut, OwnedLiteral, Shape, ShapedBuffer, TransferManager};
 use bufferry_benches::HostTree;
 use bufferry_benches::shapes::{distilgpt2, vector, vectors};
 
-use self::Goal::{Speed, Within};
+use self::goal::Goal::{self, Speed, Within};
 use crate::Options;
 use crate::race::Race;
 use crate::raw::Memory::{Pageable, Pinned};
 use crate::raw::RawTree;
-use crate::report::Timing;
-
-/// How the `bufferry` variant should compare with the one that is named.
-#[derive(Clone, Copy)]
-enum Goal {
-    /// At least this many times as fast.
-    Speed(&'static str, f64),
-    /// At most this many microseconds slower.
-    Within(&'static str, f64),
-}
 
 struct Bench<'a> {
     manager: TransferManager,
@@ -40,18 +34,22 @@ pub fn run(options: &Options) -> Result<()> {
     let transposed = "f32[8192,8192]{0,1}".parse()?;
 
     bench.pinned("gpu 256MiB pinned", &large)?;
-    let goals = [Speed("raw_pageable", 3.0), Speed("raw_pinned", 0.75)];
+    let goals = [Speed("raw_pageable", 3.0), Speed("raw_pinned", 0.9)];
     bench.pageable("gpu 256MiB pageable", &large, &large, &goals)?;
+    let medium = vector(4 << 20)?;
+    bench.pageable("gpu 4MiB pageable", &medium, &medium, &[Speed("raw_pinned", 0.6)])?;
     bench.pageable("gpu 256MiB transposed", &large, &transposed, &[Speed("raw_pinned", 0.6)])?;
     let (small, model) = (vectors(1000, 256)?, distilgpt2()?);
     bench.pageable(
         "gpu 1000x256B",
         &small,
         &small,
-        &[Speed("raw_pageable", 20.0), Speed("raw_pinned", 20.0)],
+        &[Speed("raw_pageable", 50.0), Speed("raw_pinned", 50.0)],
     )?;
     bench.there_and_back("gpu 4B there and back", &vector(4)?)?;
-    bench.pageable("gpu distilgpt2", &model, &model, &[])
+    bench.pageable("gpu distilgpt2", &model, &model, &[])?;
+    fairness::run(options)?;
+    pinning::run(options)
 }
 
 struct PageableTargets<'a> {
@@ -73,12 +71,8 @@ impl Bench<'_> {
             return Ok(());
         }
         let shape = &options.shrink_shape(shape)?;
-        let (host, mut source) = (HostTree::random(shape, 0), manager.pinned_literal(shape)?);
-        source
-            .leaves_mut()
-            .zip(&host.leaves)
-            .for_each(|(to, from)| to.into_bytes().copy_from_slice(from));
-        let source = Arc::new(source);
+        let host = HostTree::random(shape, 0);
+        let source = Arc::new(host.pinned(manager)?);
         let upload = || manager.to_device(Arc::clone(&source));
         let buffer = upload()?;
         let download = |to: &mut PinnedTargets| {
@@ -166,47 +160,13 @@ impl Bench<'_> {
             drop(manager.to_device_into(&source, &mut to.buffer)?);
             Ok(manager.from_device_into(&to.buffer, &mut to.back)?)
         });
-        self.judge(race, targets, &[Within("raw_pinned", 3.0), Within("raw_pageable", 3.0)])?;
+        self.judge(race, targets, &[Within("raw_pinned", 2.0), Within("raw_pageable", 2.0)])?;
         ensure!(targets.back.as_literal() == source, "{case}: the bytes came back changed");
         Ok(())
     }
 
     fn judge<S>(&self, race: Race<S>, targets: &mut S, goals: &[Goal]) -> Result<()> {
-        let case = format!("{}: goals", race.case());
-        let timings = race.run(targets, self.options)?;
-        if goals.is_empty() {
-            return Ok(());
-        }
-        let verdicts: Result<Vec<_>> =
-            goals.iter().map(|goal| goal.judge(&timings, self.options)).collect();
-        self.options.report_facts(&case, verdicts?)
-    }
-}
-
-impl Goal {
-    fn judge(self, timings: &[Timing], options: &Options) -> Result<(String, String)> {
-        let median =
-            |name| timings.iter().find(|row| row.variant == name).map(Timing::median).context(name);
-        let verdict = |is_met| match is_met {
-            _ if options.quick => "not judged",
-            true => "met",
-            false => "SHORT",
-        };
-        Ok(match self {
-            Speed(other, least) => {
-                let ratio = median(other)? / median("bufferry")?;
-                (
-                    format!("{least} times the speed of {other}"),
-                    format!("{ratio:.2}, {}", verdict(ratio >= least)),
-                )
-            }
-            Within(other, most) => {
-                let extra = (median("bufferry")? - median(other)?) * 1e6;
-                (
-                    format!("within {most} µs of {other}"),
-                    format!("{extra:+.2}, {}", verdict(extra <= most)),
-                )
-            }
-        })
+        let case = race.case().to_owned();
+        goal::judge(&case, goals, &race.run(targets, self.options)?, self.options)
     }
 }
