@@ -3,10 +3,11 @@ use std::path::{self, Path};
 use anyhow::{Context, Result, bail, ensure};
 use xshell::cmd;
 
+use super::overhead::{offer_driver, stand_in};
 use super::{Job, Usage};
 use crate::cargo::Program::{self, Bin, Example, Test};
 use crate::cargo::{self, LIBRARY, Profile};
-use crate::project::{Project, seconds};
+use crate::project::{Project, seconds, step};
 
 pub const JOB: Job = Job {
     name: "bundle",
@@ -48,12 +49,14 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
         strip(built.program(program)?, program.name())?;
     }
     strip(built.library()?, LIBRARY)?;
+    offer_driver(project, &stand_in(&built)?, &bundle.join("drivers/stand-in"))?;
+    add_answers(project, bundle)?;
 
     // unittest would find the tests of an earlier bundle, even those that have since been removed.
     let earlier = project.files(sh.create_dir(bundle.join("python"))?, "py")?;
     earlier.iter().try_for_each(|file| sh.remove_path(file))?;
     for (folder, files) in [
-        ("", vec!["benches/bundle/run".into()]),
+        ("", vec!["benches/bundle/run".into(), "benches/bundle/answers".into()]),
         ("peers", vec!["benches/peers/frameworks.py".into()]),
         ("python", project.files("tests/python", "py")?),
         ("python", vec!["tests/python/requirements.txt".into()]),
@@ -70,4 +73,25 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
     println!("built {shown} ({size} MB) in {} s", seconds());
     println!("copy it to a machine with a GPU and start its ./run");
     Ok(())
+}
+
+/// Adds a program that asks a driver about the edges of its contract, and the strict stand-in to compare with.
+fn add_answers(project: &Project, bundle: &Path) -> Result<()> {
+    let sh = &project.sh;
+    let (program, driver) = (bundle.join("bin/answers"), bundle.join("drivers/strict-cuda"));
+    sh.remove_path(&program)?;
+    sh.remove_path(&driver)?;
+    let (Some(source), Some(strict)) =
+        (project.shared("gpu-probes/answers.cpp"), project.strict_cuda())
+    else {
+        return Ok(());
+    };
+    let folder = |name| strict().args(["printenv", name]).read();
+    let (include, lib) = (folder("STRICT_CUDA_INCLUDE")?, folder("STRICT_CUDA_LIB")?);
+    // It records only the name `libcuda.so.1`, so it runs on whichever driver its machine offers.
+    step(cmd!(
+        sh,
+        "c++ -std=c++17 -O1 -s -pthread -static-libstdc++ -isystem {include} {source} -L{lib} -lcuda -o {program}"
+    ))?;
+    offer_driver(project, &Path::new(&lib).join("libcuda.so.1"), &driver)
 }
