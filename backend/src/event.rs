@@ -4,16 +4,20 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::runtime::Waiter;
-use crate::timeline::{Point, Timeline};
+use crate::runtime::{Waiter, poll_for};
+use crate::timeline::{FaultSlot, Timeline};
 use crate::{Fault, StreamId};
 
-/// How long a wait polls before it sleeps: about what a sleep and a wake-up cost.
-const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 50 });
+/// How long any wait polls before it sleeps: about what a sleep and a wake-up cost.
+const SHORTEST_POLL: Duration = Duration::from_micros(50);
+/// Beside a longer wait than this, a wake-up costs too little to keep a core busy for.
+const LONGEST_POLL: Duration = Duration::from_millis(2);
+/// 10 GB/s, the speed of a slow bus.
+const BYTES_PER_NANOSECOND: u64 = 10;
 
 /// A point on a stream: it is reached when all work submitted before it has stopped.
 ///
@@ -21,28 +25,43 @@ const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 50 });
 /// Its outcome is that of the one submission that made it. It can be polled, waited on or awaited.
 #[derive(Clone)]
 pub struct Event {
-    point: Arc<Point>,
+    timeline: Arc<Timeline>,
     pub(crate) seq: u64,
+    slot: Option<FaultSlot>,
     waiter: Waiter,
 }
 
 impl Event {
-    pub(crate) fn new(point: Arc<Point>, seq: u64) -> Self {
-        Self { point, seq, waiter: Waiter::default() }
+    #[inline]
+    pub(crate) fn new(timeline: &Arc<Timeline>, seq: u64, slot: Option<FaultSlot>) -> Self {
+        Self { timeline: Arc::clone(timeline), seq, slot, waiter: Waiter::default() }
     }
 
     #[inline]
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {
-        &self.point.timeline
+        &self.timeline
     }
 
     /// Adds the fault of this point's own work to what the timeline says of it.
+    #[inline]
     fn outcome(&self, reached: Result<(), Fault>) -> Result<(), Fault> {
         reached?;
-        self.point.fault.get().cloned().map_or(Ok(()), Err)
+        let fault = match &self.slot {
+            Some(slot) => slot.get().cloned(),
+            None => self.timeline.fault(self.seq),
+        };
+        fault.map_or(Ok(()), Err)
+    }
+
+    /// Whether it is `other`, or a later point of the same stream.
+    #[doc(hidden)]
+    #[inline]
+    pub fn covers(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.timeline, &other.timeline) && self.seq >= other.seq
     }
 
     /// The stream that it was recorded on.
+    #[inline]
     pub fn stream_id(&self) -> StreamId {
         self.timeline().id
     }
@@ -56,27 +75,30 @@ impl Event {
     }
 
     /// The outcome, if there is one yet. It never blocks.
+    #[inline]
     pub fn status(&self) -> Option<Result<(), Fault>> {
         self.timeline().poll(self.seq).map(|reached| self.outcome(reached))
     }
 
-    /// Blocks until there is an outcome.
+    /// Blocks until there is an outcome. It polls for about as long as the copies ahead should take, and then sleeps.
+    #[inline]
     pub fn wait(&self) -> Result<(), Fault> {
-        let mut spin_until = None;
-        loop {
-            if let Some(outcome) = self.status() {
-                return outcome;
-            }
-            let now = Instant::now();
-            if now >= *spin_until.get_or_insert(now + SPIN) {
-                return self.outcome(self.timeline().wait(self.seq));
-            }
-            std::thread::yield_now();
-        }
+        self.poll_briefly().unwrap_or_else(|| self.outcome(self.timeline.wait(self.seq)))
+    }
+
+    /// The part of [`wait`](Self::wait) that comes before the sleep.
+    #[doc(hidden)]
+    pub fn poll_briefly(&self) -> Option<Result<(), Fault>> {
+        self.status().or_else(|| {
+            let nanos = self.timeline.bytes_until(self.seq) / BYTES_PER_NANOSECOND;
+            let time = (SHORTEST_POLL + Duration::from_nanos(nanos)).min(LONGEST_POLL);
+            poll_for(time, || self.status())
+        })
     }
 
     /// The outcome, if the host has already seen it. It asks the device nothing.
     #[doc(hidden)]
+    #[inline]
     pub fn known_status(&self) -> Option<Result<(), Fault>> {
         self.timeline().outcome(self.seq).map(|reached| self.outcome(reached))
     }
@@ -117,9 +139,9 @@ impl Future for Event {
         if let Some(outcome) = self.status() {
             return Poll::Ready(outcome);
         }
-        let Self { point, seq, waiter } = self.get_mut();
+        let Self { timeline, seq, waiter, .. } = self.get_mut();
         waiter.poll(cx, |cx| {
-            point.timeline.watch(*seq, cx.waker());
+            timeline.watch(*seq, cx.waker());
             Poll::Pending
         })
     }
@@ -137,12 +159,15 @@ pub struct Frontier(SmallVec<[Event; 2]>);
 
 impl Frontier {
     /// Adds an event, unless it has been reached or a later one of its stream is here.
+    #[inline]
     pub fn insert(&mut self, event: &Event) {
         if event.is_reached() {
             return;
         }
         match self.0.iter_mut().find(|known| known.stream_id() == event.stream_id()) {
-            Some(known) if known.seq < event.seq => *known = event.clone(),
+            Some(known) if known.seq < event.seq => {
+                (known.seq, known.slot) = (event.seq, event.slot.clone());
+            }
             Some(_) => {}
             None => {
                 self.0.retain(|known| !known.is_reached());
@@ -151,7 +176,13 @@ impl Frontier {
         }
     }
 
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.0.clear();
+    }
+
     /// Adds all of another frontier.
+    #[inline]
     pub fn merge(&mut self, other: &Self) {
         other.iter().for_each(|event| self.insert(event));
     }
@@ -172,11 +203,11 @@ impl Frontier {
         self.0.iter().any(|event| event.timeline().driver.lost().is_some() && !event.is_reached())
     }
 
-    /// Asks the device about each, without blocking, and says whether all have been reached.
+    /// Asks the device how far each one's stream has got, without blocking, and says whether all have been reached.
     #[inline]
     #[doc(hidden)]
     pub fn refresh(&self) -> bool {
-        self.0.iter().for_each(|event| _ = event.status());
+        self.0.iter().for_each(|event| _ = event.timeline.catch_up(event.seq));
         self.is_reached()
     }
 
@@ -194,7 +225,10 @@ impl Frontier {
 }
 
 impl From<Event> for Frontier {
+    #[inline]
     fn from(event: Event) -> Self {
-        Self(smallvec::smallvec![event])
+        let mut events = SmallVec::new();
+        events.push(event);
+        Self(events)
     }
 }

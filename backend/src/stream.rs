@@ -1,8 +1,8 @@
 //! An ordered queue of work on a device.
 //!
 //! Waiting, enqueueing, recording and numbering happen under one lock, so the order of the numbers is the
-//! order of the work. That issue lock spans backend calls. Under it we take any timeline's lock, the stream's tail,
-//! the driver's lists and the backend's own locks, but never another issue lock. The only user code that runs
+//! order of the work. That issue lock spans backend calls. Under it we take any timeline's lock, the driver's
+//! lists and the backend's own locks, but never another issue lock. The only user code that runs
 //! under it is a `tracing` subscriber, when a driver call fails.
 
 use std::fmt;
@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use crate::bridge::Bridge;
 use crate::driver::{Driver, PooledEvent};
 use crate::runtime::{Mutex, contain_panic};
-use crate::timeline::{PanicSlot, Timeline};
+use crate::timeline::{FaultSlot, Timeline};
 use crate::{
     DeviceError, EnqueueFault, Event, Fault, FaultKind, Frontier, Op, Priority, RawStream,
 };
@@ -78,8 +78,6 @@ struct Inner {
     priority: Priority,
     timeline: Arc<Timeline>,
     issue: Mutex<Issue>,
-    /// The newest point. It has a lock of its own, so that reading it never waits for a backend call.
-    tail: Mutex<Event>,
     /// Other code has the handle, so it may add work or begin a capture behind our back.
     exposed: AtomicBool,
     origin: Origin,
@@ -101,6 +99,8 @@ pub(crate) type Owner = Box<dyn Send + Sync>;
 struct Issue {
     covered: Covered,
     deferred: Vec<Deferred>,
+    /// The event for the next point, if an earlier one has been retired.
+    spare: Option<Arc<PooledEvent>>,
 }
 
 /// A closure given to [`Stream::on_next_point`]. It is run or leaked, never dropped.
@@ -150,8 +150,7 @@ impl Stream {
     fn over(driver: &Arc<Driver>, raw: RawStream, priority: Priority, origin: Origin) -> Self {
         let timeline = Arc::new(Timeline::new(Arc::clone(driver)));
         let exposed = (!matches!(origin, Origin::Created)).into();
-        let (issue, tail) = (Mutex::default(), Mutex::new(timeline.start()));
-        Self(Arc::new(Inner { raw, priority, timeline, issue, tail, exposed, origin }))
+        Self(Arc::new(Inner { raw, priority, timeline, issue: Mutex::default(), exposed, origin }))
     }
 
     fn check_foreign(self) -> Result<Self, DeviceError> {
@@ -175,6 +174,7 @@ impl Stream {
     }
 
     /// The stream's name within this process.
+    #[inline]
     pub fn id(&self) -> StreamId {
         self.0.timeline.id
     }
@@ -188,11 +188,13 @@ impl Stream {
     }
 
     /// The priority that it was created with. An adopted stream counts as having the default.
+    #[inline]
     pub fn priority(&self) -> Priority {
         self.0.priority
     }
 
     /// Whether any work on it is known to have failed.
+    #[inline]
     pub fn has_failed(&self) -> bool {
         self.0.timeline.has_failed() || self.driver().lost().is_some()
     }
@@ -203,14 +205,21 @@ impl Stream {
         if self.driver().process.has_forked() {
             return self.0.timeline.never();
         }
-        self.0.tail.lock().clone()
+        self.0.timeline.tail()
+    }
+
+    /// Whether the host has seen every event recorded on it reached. It asks the device nothing.
+    #[inline]
+    pub(crate) fn is_drained(&self) -> bool {
+        self.0.timeline.recorded() <= self.0.timeline.reached()
     }
 
     /// Whether every event recorded on it has been reached. It never blocks.
     pub fn is_idle(&self) -> bool {
         let timeline = &self.0.timeline;
         let tail = timeline.recorded();
-        tail <= timeline.reached() || (timeline.poll(tail).is_some() && tail <= timeline.reached())
+        tail <= timeline.reached()
+            || (timeline.catch_up(tail).is_some() && tail <= timeline.reached())
     }
 
     /// Whether the device itself can make this stream wait for `event`. If not, the host has to.
@@ -226,7 +235,7 @@ impl Stream {
             // Only a point carries the waits over to the outer stream.
             return self
                 .0
-                .submit_with(after, None, || Ok(()))
+                .submit_with(after, None, 0, || Ok(()))
                 .map(drop)
                 .map_err(|error| error.cause);
         }
@@ -289,7 +298,7 @@ impl Stream {
         after: &Frontier,
         calls: impl FnOnce(RawStream) -> Result<(), Fault>,
     ) -> Result<Event, SubmitError> {
-        self.0.submit_with(after, None, || {
+        self.0.submit_with(after, None, 0, || {
             calls(self.0.raw).map_err(|fault| EnqueueFault { position: 0, fault })
         })
     }
@@ -301,7 +310,7 @@ impl Stream {
     /// event, or [`SubmitError::enqueued`], [is reached](Event::is_reached).
     pub unsafe fn submit(&self, after: &Frontier, ops: &[Op]) -> Result<Event, SubmitError> {
         // SAFETY: the stream is live, and the caller vouches for the operations.
-        self.0.submit_with(after, None, || unsafe {
+        self.0.submit_with(after, None, ops.iter().map(bytes_moved).sum(), || unsafe {
             self.driver().backend().enqueue(self.0.raw, ops)
         })
     }
@@ -320,7 +329,7 @@ impl Stream {
         // Shared, so that a closure that never runs is dropped here, outside the issue lock.
         let code = Arc::new(Mutex::new(Some(code)));
         let queued = Arc::clone(&code);
-        let panic = PanicSlot::default();
+        let panic = FaultSlot::default();
         let slot = Arc::clone(&panic);
         let function = Box::new(move || {
             let code = queued.lock().take();
@@ -328,7 +337,7 @@ impl Stream {
                 _ = slot.set(fault);
             }
         });
-        self.0.submit_with(after, Some(panic), || {
+        self.0.submit_with(after, Some(panic), 0, || {
             // SAFETY: the stream is live.
             let enqueued = unsafe { self.driver().backend().enqueue_host_fn(self.0.raw, function) };
             enqueued.map_err(|fault| EnqueueFault { position: 0, fault })
@@ -358,7 +367,7 @@ impl Inner {
     }
 
     fn record(&self) -> Result<Event, SubmitError> {
-        self.submit_with(&Frontier::default(), None, || Ok(()))
+        self.submit_with(&Frontier::default(), None, 0, || Ok(()))
     }
 
     /// Tries to record the point that [`Stream::on_next_point`] is waiting for.
@@ -373,7 +382,8 @@ impl Inner {
     fn submit_with(
         &self,
         after: &Frontier,
-        panic: Option<PanicSlot>,
+        panic: Option<FaultSlot>,
+        bytes: usize,
         enqueue: impl FnOnce() -> Result<(), EnqueueFault>,
     ) -> Result<Event, SubmitError> {
         let (driver, timeline) = (self.driver(), &self.timeline);
@@ -381,12 +391,19 @@ impl Inner {
         driver.check().map_err(refused)?;
         let recorded = timeline.recorded();
         if recorded >= timeline.reached() + RETIRE_AFTER {
-            timeline.poll(recorded);
+            timeline.catch_up(recorded);
         }
-        // Taken first: once work is enqueued, nothing must stand between it and its point.
-        let event = driver.take_event().map_err(|fault| refused(fault.into()))?;
-
         let mut issue = self.issue.lock();
+        // Taken first: once work is enqueued, nothing must stand between it and its point.
+        let event = match issue.spare.take() {
+            Some(event) => event,
+            None => {
+                drop(issue);
+                let event = driver.take_event().map_err(|fault| refused(fault.into()))?;
+                issue = self.issue.lock();
+                Arc::new(event)
+            }
+        };
         let issued = driver.enter(|| {
             self.refuse_capture()?;
             if let Some(bridge) = self.bridge() {
@@ -412,11 +429,13 @@ impl Inner {
                 return Err(refused(cause));
             }
         };
-        let point = timeline.push(event, panic);
-        *self.tail.lock() = point.clone();
+        let (point, spare) = timeline.push(event, panic, bytes);
+        let displaced = std::mem::replace(&mut issue.spare, spare);
         let deferred = std::mem::take(&mut issue.deferred);
-        drop(issue);
-        run_deferred(deferred, &point);
+        drop((issue, displaced));
+        if !deferred.is_empty() {
+            run_deferred(deferred, &point);
+        }
 
         match outcome {
             Ok(()) => Ok(point),
@@ -486,6 +505,16 @@ impl Inner {
         }
         Ok(())
     }
+}
+
+#[inline]
+fn bytes_moved(op: &Op) -> usize {
+    let (Op::Upload { len, .. }
+    | Op::Download { len, .. }
+    | Op::Copy { len, .. }
+    | Op::PeerCopy { len, .. }
+    | Op::Fill { len, .. }) = *op;
+    len
 }
 
 fn run_deferred(deferred: Vec<Deferred>, point: &Event) {

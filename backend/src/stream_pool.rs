@@ -8,6 +8,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use smallvec::SmallVec;
+
 use crate::driver::Driver;
 use crate::runtime::{Mutex, MutexGuard, Wakers, block_on};
 use crate::{Device, DeviceError, Event, Frontier, Priority, Stream, StreamId};
@@ -86,7 +88,7 @@ enum Found {
 
 impl Entry {
     fn is_free(&self) -> bool {
-        self.leases == 0 && self.stream.tail().is_reached() && !self.stream.has_failed()
+        self.leases == 0 && self.stream.is_drained() && !self.stream.has_failed()
     }
 
     fn is_shareable(&self, priority: Priority) -> bool {
@@ -150,7 +152,7 @@ impl StreamPool {
             let idle = self.take_idle(priority, Claim::Shared, after)?;
             return Ok(idle.or_else(|| {
                 self.join(priority, |entry| {
-                    entry.stalled_by.is_reached() && entry.stream.tail().is_reached()
+                    entry.stalled_by.is_reached() && entry.stream.is_drained()
                 })
             }));
         };
@@ -228,15 +230,6 @@ impl StreamPool {
             .any(|entry| entry.stream.id() == stream && !entry.stalled_by.is_reached())
     }
 
-    /// Follows all work so far on the pool's streams.
-    fn frontier(&self) -> Frontier {
-        let mut frontier = Frontier::default();
-        if let Some(state) = self.state() {
-            state.entries.iter().for_each(|entry| frontier.insert(&entry.stream.tail()));
-        }
-        frontier
-    }
-
     /// What the pool holds and has done. In a forked child that is nothing.
     pub fn stats(&self) -> StreamPoolStats {
         let Some(state) = self.state() else { return StreamPoolStats::default() };
@@ -304,7 +297,8 @@ impl StreamPool {
         }
         let fits = |entry: &&mut Entry| entry.stream.priority() == priority && entry.is_free();
         if let Some(entry) = state.entries.iter_mut().rfind(fits) {
-            entry.stalled_by.clone_from(after);
+            entry.stalled_by.clear();
+            entry.stalled_by.merge(after);
             return Some(Found::Stream(entry.lend(claim)));
         }
         if !may_create {
@@ -345,9 +339,15 @@ impl StreamPool {
 
     /// Learns which streams have drained, and discards those that failed or wait for a lost device.
     fn refresh(&self) {
-        let mut unfinished = self.frontier();
-        self.0.state.lock().entries.iter().for_each(|entry| unfinished.merge(&entry.stalled_by));
-        unfinished.refresh();
+        let (mut busy, mut awaited) = (SmallVec::<[Stream; 8]>::new(), Frontier::default());
+        for entry in &self.0.state.lock().entries {
+            if !entry.stream.is_drained() {
+                busy.push(entry.stream.clone());
+            }
+            awaited.merge(&entry.stalled_by);
+        }
+        busy.into_iter().for_each(|stream| _ = stream.is_idle());
+        awaited.refresh();
         let mut state = self.0.state.lock();
         let failed: Vec<_> = state
             .entries
@@ -414,13 +414,14 @@ impl Drop for StreamLease {
         else {
             return;
         };
-        let mut entry = state.entries.remove(ours);
+        let entry = &mut state.entries[ours];
         entry.leases -= 1;
         entry.exclusive = false;
         if untracked || entry.stream.has_failed() {
+            state.entries.remove(ours);
             state.discarded += 1;
-        } else {
-            state.entries.push(entry);
+        } else if ours + 1 < state.entries.len() {
+            state.entries[ours..].rotate_left(1);
         }
         let wakers = state.wakers.take();
         drop(state);

@@ -2,18 +2,20 @@
 //!
 //! Points are numbered from 1 and retired in order, by whichever thread asks. `reached` moves only when the
 //! backend has said that the work has stopped, so on a lost device it stands still and memory stays quarantined.
-//! A point's fault is kept by its events, not here, so that it goes when they do.
 //! The waiter thread runs only while somebody has left a waker. No backend call is made under the lock, and
 //! wakers are cloned under it but never woken. The one lock taken under it is the driver's list of watched timelines.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock, Weak};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use crate::driver::{Driver, PooledEvent};
 use crate::runtime::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::runtime::{Mutex, Wakers, WorkQueue};
 use crate::{Event, Fault, FaultKind, StreamId};
+
+/// Retired events that a stream keeps for its next points. The rest go back to the device's pool.
+const MOST_SPARE_EVENTS: usize = 32;
 
 #[derive(Debug)]
 pub(crate) struct Timeline {
@@ -30,29 +32,39 @@ pub(crate) struct Timeline {
 struct State {
     /// The points after `reached`, oldest first.
     pending: VecDeque<Mark>,
+    /// The bytes that the work up to `recorded`, and up to `reached`, moves.
+    recorded_bytes: u64,
+    reached_bytes: u64,
+    /// The newest point's slot.
+    last_slot: Option<FaultSlot>,
+    /// The faults of points that have no slot. Only those made before the stream's first failure can get here.
+    faults: BTreeMap<u64, Fault>,
+    spare_events: Vec<Arc<PooledEvent>>,
     /// The newest point that has a waker, while the waiter thread is on duty.
     watched: Option<u64>,
     /// Whether the driver will tell this timeline of a loss.
     enrolled: bool,
 }
 
-/// Where a host closure leaves its panic, before its point is reached.
-pub(crate) type PanicSlot = Arc<OnceLock<Fault>>;
-
-/// What the events of one point share.
-#[derive(Debug)]
-pub(crate) struct Point {
-    pub timeline: Arc<Timeline>,
-    /// Set before the point counts as reached, if its work failed.
-    pub fault: OnceLock<Fault>,
-}
+/// Where a point's fault is kept, so that it goes when the point's events do.
+///
+/// It costs an allocation, so only points that may well fail have one: host closures, and work on a failed stream.
+pub(crate) type FaultSlot = Arc<OnceLock<Fault>>;
 
 #[derive(Debug)]
 struct Mark {
-    point: Weak<Point>,
-    panic: Option<PanicSlot>,
+    slot: Option<FaultSlot>,
     event: Arc<PooledEvent>,
+    /// `recorded_bytes` when it was made.
+    bytes: u64,
     wakers: Wakers,
+}
+
+/// Which of the unfinished points up to the wanted one the backend is asked about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ask {
+    Wanted,
+    OldestFirst,
 }
 
 impl Timeline {
@@ -68,6 +80,7 @@ impl Timeline {
         }
     }
 
+    #[inline]
     pub fn recorded(&self) -> u64 {
         self.recorded.load(Ordering::Acquire)
     }
@@ -77,6 +90,7 @@ impl Timeline {
         self.reached.load(Ordering::Acquire)
     }
 
+    #[inline]
     pub fn has_failed(&self) -> bool {
         self.failed.load(Ordering::Acquire)
     }
@@ -85,29 +99,52 @@ impl Timeline {
         self.failed.store(true, Ordering::Release);
     }
 
-    /// Adds a point. The caller holds the stream's issue lock.
-    pub fn push(self: &Arc<Self>, event: PooledEvent, panic: Option<PanicSlot>) -> Event {
-        let (point, event, wakers) = (self.new_point(), Arc::new(event), Wakers::default());
+    /// Adds a point behind work that moves `bytes`, and gives a spare event for the next. The caller holds the
+    /// stream's issue lock.
+    #[inline]
+    pub fn push(
+        self: &Arc<Self>,
+        event: Arc<PooledEvent>,
+        slot: Option<FaultSlot>,
+        bytes: usize,
+    ) -> (Event, Option<Arc<PooledEvent>>) {
+        let slot = slot.or_else(|| self.has_failed().then(FaultSlot::default));
         let mut state = self.state.lock();
-        state.pending.push_back(Mark { point: Arc::downgrade(&point), panic, event, wakers });
-        Event::new(point, self.recorded.fetch_add(1, Ordering::AcqRel) + 1)
+        state.recorded_bytes += bytes as u64;
+        let (bytes, wakers) = (state.recorded_bytes, Wakers::default());
+        state.pending.push_back(Mark { slot: slot.clone(), event, bytes, wakers });
+        state.last_slot.clone_from(&slot);
+        let seq = self.recorded() + 1;
+        self.recorded.store(seq, Ordering::Release);
+        (Event::new(self, seq, slot), state.spare_events.pop())
     }
 
-    /// An event that comes before all work.
-    pub fn start(self: &Arc<Self>) -> Event {
-        Event::new(self.new_point(), 0)
+    /// The newest point, or one that comes before all work.
+    pub fn tail(self: &Arc<Self>) -> Event {
+        let state = self.state.lock();
+        Event::new(self, self.recorded(), state.last_slot.clone())
     }
 
     /// An event that is never reached, for work on a lost device.
     pub fn never(self: &Arc<Self>) -> Event {
-        Event::new(self.new_point(), u64::MAX)
+        Event::new(self, u64::MAX, None)
     }
 
-    fn new_point(self: &Arc<Self>) -> Arc<Point> {
-        Arc::new(Point { timeline: Arc::clone(self), fault: OnceLock::new() })
+    /// The fault of a point that has been reached, and has no slot.
+    #[inline]
+    pub fn fault(&self, seq: u64) -> Option<Fault> {
+        self.has_failed().then(|| self.state.lock().faults.get(&seq).cloned())?
+    }
+
+    /// The bytes that the stream has to move before it reaches a point, as far as the host knows.
+    pub fn bytes_until(&self, seq: u64) -> u64 {
+        let state = self.state.lock();
+        let mark = self.position(seq).and_then(|position| state.pending.get(position));
+        mark.map_or(0, |mark| mark.bytes - state.reached_bytes)
     }
 
     /// `Ok` if a point is known to be reached, even by work that failed, and an error if it never will be.
+    #[inline]
     pub fn outcome(&self, seq: u64) -> Option<Result<(), Fault>> {
         if self.driver.process.has_forked() {
             return Some(Err(Fault::new(
@@ -132,20 +169,36 @@ impl Timeline {
         seq.checked_sub(self.reached() + 1).map(|position| position as usize)
     }
 
-    /// Retires the points up to `seq` that have been reached, and gives its [`outcome`](Self::outcome).
+    /// Asks whether `seq` has been reached, and gives its [`outcome`](Self::outcome).
+    #[inline]
     pub fn poll(&self, seq: u64) -> Option<Result<(), Fault>> {
-        // SAFETY: a pending event has been recorded, and the reference keeps it out of the pool.
-        self.advance(seq, |event| unsafe { self.driver.backend().query(event.raw) })
+        self.outcome(seq).or_else(|| self.query(seq, Ask::Wanted))
+    }
+
+    /// Like [`poll`](Self::poll), but if `seq` has not been reached it retires the earlier points that have.
+    #[inline]
+    pub fn catch_up(&self, seq: u64) -> Option<Result<(), Fault>> {
+        let has_earlier = || !self.driver.reports_failed_work && seq > self.reached() + 1;
+        self.poll(seq).or_else(|| has_earlier().then(|| self.query(seq, Ask::OldestFirst))?)
     }
 
     /// Sleeps in the backend until `seq` has an outcome.
     pub fn wait(&self, seq: u64) -> Result<(), Fault> {
+        self.synchronize(seq, Ask::Wanted)
+    }
+
+    fn query(&self, seq: u64, ask: Ask) -> Option<Result<(), Fault>> {
+        // SAFETY: a pending event has been recorded, and the reference keeps it from being reused.
+        self.advance(seq, ask, |event| unsafe { self.driver.backend().query(event.raw) })
+    }
+
+    fn synchronize(&self, seq: u64, ask: Ask) -> Result<(), Fault> {
         loop {
             let sleep = |event: &PooledEvent| {
-                // SAFETY: as in `poll`.
+                // SAFETY: as in `query`.
                 unsafe { self.driver.backend().synchronize(event.raw) }.map(|()| true)
             };
-            if let Some(outcome) = self.advance(seq, sleep) {
+            if let Some(outcome) = self.advance(seq, ask, sleep) {
                 return outcome;
             }
         }
@@ -154,38 +207,53 @@ impl Timeline {
     fn advance(
         &self,
         seq: u64,
-        ask: impl Fn(&PooledEvent) -> Result<bool, Fault>,
+        ask: Ask,
+        is_reached: impl Fn(&PooledEvent) -> Result<bool, Fault>,
     ) -> Option<Result<(), Fault>> {
+        // Skipping a point would skip its fault.
+        let skips = ask == Ask::Wanted && !self.driver.reports_failed_work;
         loop {
-            let oldest = self.reached() + 1;
+            let asked = if skips { seq } else { self.reached() + 1 };
             if let Some(outcome) = self.outcome(seq) {
                 return Some(outcome);
             }
-            let Some(event) = self.pending_event(oldest) else { continue };
-            match ask(&event) {
-                Ok(false) => return None,
-                Ok(true) => self.retire(oldest, None),
-                Err(fault) if fault.is_fatal() => _ = self.driver.observe(fault),
-                Err(fault) => self.retire(oldest, Some(fault)),
+            match self.pending_event(asked).map(|event| is_reached(&event)) {
+                None => {}
+                Some(Ok(false)) => return None,
+                Some(Ok(true)) => self.retire(asked, None),
+                Some(Err(fault)) if fault.is_fatal() => _ = self.driver.observe(fault),
+                Some(Err(fault)) => self.retire(asked, Some(fault)),
             }
         }
     }
 
+    /// Retires the points up to `seq`, whose own work ended with `fault`.
     fn retire(&self, seq: u64, fault: Option<Fault>) {
-        let mut state = self.state.lock();
-        if self.reached() >= seq {
-            return;
-        }
-        let mark = state.pending.pop_front();
-        if let Some(fault) = fault.or_else(|| mark.as_ref()?.panic.as_ref()?.get().cloned()) {
-            if let Some(point) = mark.as_ref().and_then(|mark| mark.point.upgrade()) {
-                _ = point.fault.set(fault);
+        let mut guard = self.state.lock();
+        let (state, Some(last)) = (&mut *guard, self.position(seq)) else { return };
+        if let Some(fault) = fault {
+            match &state.pending[last].slot {
+                Some(slot) => _ = slot.set(fault),
+                None => _ = state.faults.insert(seq, fault),
             }
             self.mark_failed();
         }
+        // What must not be done under the lock: waking, and giving an event back.
+        let mut unfinished = Vec::new();
+        for _ in 0..=last {
+            let Some(mut mark) = state.pending.pop_front() else { break };
+            state.reached_bytes = mark.bytes;
+            if mark.slot.as_ref().is_some_and(|slot| slot.get().is_some()) {
+                self.mark_failed();
+            }
+            let is_spare = mark.wakers.is_empty()
+                && state.spare_events.len() < MOST_SPARE_EVENTS
+                && Arc::get_mut(&mut mark.event).is_some();
+            if is_spare { state.spare_events.push(mark.event) } else { unfinished.push(mark) }
+        }
         self.reached.store(seq, Ordering::Release);
-        drop(state);
-        if let Some(Mark { event, wakers, .. }) = mark {
+        drop(guard);
+        for Mark { event, wakers, .. } in unfinished {
             drop(event);
             wakers.wake();
         }
@@ -224,7 +292,8 @@ impl Timeline {
             state.watched.filter(|seq| *seq > self.reached() && self.driver.lost().is_none())
         {
             drop(state);
-            _ = self.wait(seq);
+            // Somebody may come to watch an earlier point meanwhile.
+            _ = self.synchronize(seq, Ask::OldestFirst);
             state = self.state.lock();
         }
         state.watched = None;

@@ -12,7 +12,7 @@ pub use queue::WorkQueue;
 #[cfg(feature = "testing")]
 pub use sync::without_new_threads;
 pub use sync::{Condvar, Mutex, MutexGuard, atomic};
-pub use task::{block_on, block_on_until, yield_now};
+pub use task::{block_on, block_on_until, poll_for, yield_now};
 pub use wait_queue::{Ticket, WaitQueue};
 pub use wakers::{Waiter, Wakers};
 

@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::sync::thread_local;
 use super::{Condvar, Mutex, WorkQueue, contain_panic};
@@ -93,6 +93,23 @@ pub async fn yield_now() {
         Poll::Pending
     })
     .await;
+}
+
+/// Asks again and again, for at most `time`. That answers sooner than a sleep, but keeps a core busy.
+pub fn poll_for<T>(time: Duration, mut ask: impl FnMut() -> Option<T>) -> Option<T> {
+    /// After this long it yields between two asks, in case the thread that it waits for needs this core.
+    const SPIN: Duration = Duration::from_micros(20);
+    let started = Instant::now();
+    loop {
+        if let Some(answer) = ask() {
+            return Some(answer);
+        }
+        match started.elapsed() {
+            waited if waited >= time || cfg!(loom) => return None,
+            waited if waited >= SPIN => std::thread::yield_now(),
+            _ => std::hint::spin_loop(),
+        }
+    }
 }
 
 /// Counts wake-ups, so that nested waits on one thread cannot steal each other's.

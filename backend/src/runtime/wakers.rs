@@ -42,7 +42,14 @@ impl Wakers {
         self.0.reserve(self.0.len());
     }
 
+    /// Whether nobody waits.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Takes all wakers out.
+    #[inline]
     #[must_use]
     pub fn take(&mut self) -> Self {
         std::mem::take(self)
