@@ -29,7 +29,7 @@ fn check_a_thousand_leaves(driver: StandIn) {
             assert_eq!((counters.copies, counters.pageable_copies), (1, 0), "{calls:?}");
             let made =
                 [counters.events_created, counters.streams_created, counters.pinned_allocations];
-            assert_eq!(made, [0; 3], "{calls:?}");
+            assert_eq!((made, counters.calls("cuMemHostRegister")), ([0; 3], 0), "{calls:?}");
         }
     });
 }

@@ -281,6 +281,13 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
     /// Takes back one [`note_foreign`](Self::note_foreign) with the same arguments.
     fn forget_foreign(&self, _kind: MemoryKind, _start: Address, _len: usize) {}
 
+    /// Tells apart backends that have the same platform and ordinal, and yet do not draw on the same memory.
+    ///
+    /// When one that does is refused memory, the pools of all such backends give back what they can.
+    fn memory_domain(&self) -> u64 {
+        0
+    }
+
     /// What an [`Op::PeerCopy`] calls this device's memory.
     fn address_space(&self) -> AddressSpace {
         AddressSpace::default()

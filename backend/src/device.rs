@@ -1,10 +1,11 @@
 //! An open device with its pools.
 
+use std::any::Any;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use crate::driver::Driver;
 use crate::memory::pages;
@@ -129,6 +130,7 @@ pub(crate) struct Inner {
     host: MemoryPool,
     pub event_streams: StreamPool,
     pub patience: Duration,
+    shared: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Device {
@@ -179,6 +181,7 @@ impl Device {
             ),
             event_streams: StreamPool::on(&driver, EVENT_STREAMS),
             patience: options.allocation_patience,
+            shared: OnceLock::new(),
             driver,
         }))
     }
@@ -263,9 +266,26 @@ impl Device {
         self.0.driver.backend().host_view(address)
     }
 
-    /// Frees the idle memory of every pool, and returns the bytes freed. On CUDA this may wait for the device.
+    /// [Trims](MemoryPool::trim) every pool, and returns the bytes freed. On CUDA this may wait for the device.
     pub fn trim(&self) -> usize {
         self.0.memory.trim() + self.0.pinned.trim() + self.0.host.trim()
+    }
+
+    /// Like [`trim`](Self::trim), but it says whether that ended by the deadline. If not, the frees go on.
+    #[doc(hidden)]
+    pub fn trim_until(&self, deadline: Instant) -> bool {
+        let pools = [&self.0.memory, &self.0.pinned, &self.0.host];
+        pools.map(|pool| pool.trim_until(Some(deadline))).iter().all(Option::is_some)
+    }
+
+    /// The one value that the layer above keeps for all its users of this device. It must not own the device.
+    ///
+    /// # Panics
+    /// If it was first asked for as another type.
+    #[doc(hidden)]
+    pub fn shared<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let shared = self.0.shared.get_or_init(|| Arc::new(T::default()));
+        Arc::clone(shared).downcast().expect("a device has one shared value")
     }
 
     /// What the pools hold and have done.

@@ -75,6 +75,8 @@ pub struct OutOfMemory {
     pub requested: usize,
     /// The bytes that were held by live blocks and by unfinished work.
     pub in_use: usize,
+    /// The bytes that were idle, but in pieces between those, none of them large enough.
+    pub scattered: usize,
     /// The pool's limit.
     pub limit: usize,
     /// The option that sets the limit.
@@ -86,9 +88,13 @@ pub struct OutOfMemory {
 impl OutOfMemory {
     fn advice(&self) -> String {
         let Self { limit, setting, .. } = self;
-        match &self.refusal {
+        let advice = match &self.refusal {
             Some(fault) => format!("that is within the limit of {limit} ({setting}), but {fault}"),
             None => format!("the limit is {limit} ({setting})"),
+        };
+        match self.scattered {
+            0 => advice,
+            bytes => format!("{bytes} more are idle in smaller pieces; {advice}"),
         }
     }
 }

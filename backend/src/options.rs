@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use crate::{Allocator, MemoryKind, MemoryLimits};
 
+/// A new segment is larger than its first block by at most this fraction of the limit.
+const SPARE_SHARE: usize = 16;
+
 /// The bounds of a [`Device`](crate::Device)'s pools.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -49,6 +52,8 @@ impl DeviceOptions {
     }
 
     /// The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB.
+    ///
+    /// The free part of a segment that still holds a live block cannot be given back, and does not count.
     pub fn cache_limit(self, bytes: usize) -> Self {
         Self { cache_limit: Some(bytes), ..self }
     }
@@ -80,6 +85,13 @@ impl DeviceOptions {
         let borrowed = kind == MemoryKind::Device && self.allocator.is_some();
         let cached_bytes =
             self.cache_limit.unwrap_or(if borrowed { 0 } else { (bytes / 8).max(1 << 30) });
-        MemoryLimits { bytes, cached_bytes, patience: self.allocation_patience, setting }
+        let spare_bytes = cached_bytes.min(bytes / SPARE_SHARE);
+        MemoryLimits {
+            bytes,
+            cached_bytes,
+            spare_bytes,
+            patience: self.allocation_patience,
+            setting,
+        }
     }
 }

@@ -182,6 +182,34 @@ fn flags_are_as_documented() {
 }
 
 #[test]
+fn large_pinned_memory_is_registered_even_without_the_optional_functions() {
+    let source =
+        "int cuMemHostRegister_v2(void *p, size_t len, unsigned flags) { return flags != 3; }
+        int cuMemHostAlloc(void) { return 1; }";
+    with_driver(source, || {
+        let backend = open();
+        let start = backend.allocate(MemoryKind::PinnedHost, 4 << 20).expect("portable and mapped");
+        assert_eq!(unsafe { backend.free(MemoryKind::PinnedHost, start, 4 << 20) }, Ok(()));
+    });
+}
+
+#[test]
+fn memory_that_the_device_sees_at_another_address_is_not_registered_twice() {
+    let source = "static int registered, unregistered;
+        int cuDeviceGetAttribute(int *value) { *value = 999; return 0; }
+        int cuMemHostRegister_v2(void) { registered++; return 0; }
+        int cuMemHostUnregister(void) { unregistered++; return 0; }
+        int cuMemHostGetDevicePointer_v2(size_t *address) { *address = 4096; return 0; }
+        int cuMemHostAlloc(size_t *p) { *p = 256; return registered != 1 || unregistered != 1; }";
+    with_driver(source, || {
+        let backend = open();
+        for _ in 0..2 {
+            assert_eq!(backend.allocate(MemoryKind::PinnedHost, 4 << 20), Ok(Address(256)));
+        }
+    });
+}
+
+#[test]
 fn misaligned_memory_is_refused() {
     with_driver("int cuMemAlloc_v2(unsigned long long *p) { *p = 4096 + 16; return 0; }", || {
         let fault = open().allocate(MemoryKind::Device, 1).unwrap_err();

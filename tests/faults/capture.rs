@@ -48,7 +48,10 @@ fn check(guard: impl Fn(&Rig, &Stream, &ShapedBuffer, &mut [u8])) {
         overwrite.into_iter().for_each(|overwrite| overwrite.wait().unwrap());
         others.extend(input);
         let kept = others.len() * LEN;
-        eventually(|| (rig.trim(), rig.stats().device.memory.reserved).1 == kept);
+        eventually(|| {
+            let (_, memory) = (rig.trim(), rig.stats().device.memory);
+            (memory.in_use, memory.busy) == (kept, 0)
+        });
         assert!(ManuallyDrop::into_inner(seen) == old, "the kernel's input changed under it");
         assert!(others.iter().all(|other| rig.read(other) == new), "the kernel wrote to another");
     }

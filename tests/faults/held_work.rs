@@ -82,7 +82,7 @@ fn a_stream_behind_a_lost_peer_stops_neither_deadlines_nor_uploads() {
     rig.to_device_into(zeros("u8[1]"), &mut buffer).unwrap();
     eventually(|| rig.calls(Call::Enqueue) == issued + 1);
     peer.backend.inject(Call::AllocateDevice, 1, FaultKind::Lost);
-    peer.allocate(&shape("u8[100000]")).unwrap_err();
+    peer.allocate(&shape("u8[100000000]")).unwrap_err();
     // The other is busy.
     let _busy = (rig.backend.hold_next(), rig.to_device(zeros("u8[1]")).unwrap());
     eventually(|| rig.calls(Call::Enqueue) == issued + 2);

@@ -12,6 +12,7 @@ mod full_pool;
 mod held_work;
 mod host_kernels;
 mod layouts;
+mod out_of_memory;
 #[cfg(target_os = "linux")]
 mod panics;
 mod pinned_failures;
@@ -22,6 +23,7 @@ mod refusals;
 mod rig;
 mod shutdown;
 mod sizes;
+mod slabs;
 mod staging;
 mod stalls;
 mod sweep;

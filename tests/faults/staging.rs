@@ -126,7 +126,9 @@ fn a_file_is_loaded_by_plain_reads_that_overlap_with_its_upload() {
 
 #[test]
 fn trimming_frees_what_is_idle_and_spares_a_held_transfers_memory() {
-    let (rig, data) = (Rig::tiny(), pattern(KIB, 1));
+    // Under so small a limit each block is a segment of its own.
+    let rig = Rig::with(DeviceOptions::default().memory_limit(MIB), tiny_staging());
+    let data = pattern(KIB, 1);
     let (source, idle) = (rig.holding(&data), rig.holding(&[0; 3 * KIB]));
     let (hold, copy) = (rig.backend.hold_all(), rig.copy(&source).to(&rig).unwrap());
     drop((source, idle));
@@ -163,6 +165,10 @@ fn a_range_is_pinned_in_place_and_unpinned_once_after_its_last_copy() {
 #[cfg(target_os = "linux")]
 fn no_pinned_memory_is_write_combined() {
     stand_in::StandIn::new().rerun(|| {
+        // Registered memory never is, so have the driver allocate all of it.
+        (1..=3).for_each(|nth| {
+            stand_in::fail("cuMemHostRegister_v2", nth, stand_in::code::INVALID_VALUE)
+        });
         let manager = bufferry::TransferManager::new(bufferry::Device::open_default().unwrap());
         manager.from_device(&manager.to_device(row(&[1; 8])).unwrap()).unwrap();
         manager.pinned_literal(&shape("u8[8]")).unwrap();

@@ -9,6 +9,7 @@ use super::api::{Api, Refusal, code};
 use super::context::{ATTEMPTS, Context, cu_context, relaxed};
 use super::driver::CudaDriver;
 use super::peers::Peers;
+use super::pinned::PinnedMemory;
 use super::{Unavailable, enqueue};
 use crate::{
     Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, MemoryKind,
@@ -20,8 +21,6 @@ const STREAM_FLAGS: c_uint = CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint;
 /// Timing slows every record, and without blocking sync a waiter spins.
 const EVENT_FLAGS: c_uint = CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint
     | CUevent_flags::CU_EVENT_BLOCKING_SYNC as c_uint;
-/// Pinned for every device. Never write-combined, which the CPU reads very slowly.
-const PINNED_FLAGS: c_uint = sys::CU_MEMHOSTALLOC_PORTABLE;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD_STREAM: RawStream = RawStream(2);
 
@@ -37,6 +36,7 @@ pub struct CudaBackend {
     lowest_priority: c_int,
     highest_priority: c_int,
     peers: Peers,
+    pinned: PinnedMemory,
 }
 
 impl CudaBackend {
@@ -96,7 +96,8 @@ impl CudaBackend {
         context.enter(|api| unsafe {
             api.cuCtxGetStreamPriorityRange(&mut lowest_priority, &mut highest_priority)
         })?;
-        Ok(Self { context, info, lowest_priority, highest_priority, peers: Peers::default() })
+        let (peers, pinned) = Default::default();
+        Ok(Self { context, info, lowest_priority, highest_priority, peers, pinned })
     }
 
     /// The newest CUDA version that the driver supports: 12080 is 12.8.
@@ -116,7 +117,7 @@ impl fmt::Debug for CudaBackend {
 
 // SAFETY: CUDA streams run in order, and a batch reorders only copies that the trait calls independent.
 // An event counts as reached only when the driver says so: every other answer is fatal. Alignment is
-// checked. Pinned pages come mapped from the driver, so their bytes, though arbitrary, are initialised.
+// checked. Pinned pages come mapped from the driver or the system, so their bytes, though arbitrary, are initialised.
 unsafe impl Backend for CudaBackend {
     fn info(&self) -> &DeviceInfo {
         &self.info
@@ -131,14 +132,7 @@ unsafe impl Backend for CudaBackend {
                 self.context.enter_relaxed(allocate)?;
                 Address(address)
             }
-            MemoryKind::PinnedHost => {
-                let mut pointer = ptr::null_mut();
-                // SAFETY: it writes one pointer.
-                self.context.enter_relaxed(|api| unsafe {
-                    api.cuMemHostAlloc(&mut pointer, len, PINNED_FLAGS)
-                })?;
-                Address::of_host(pointer.cast())
-            }
+            MemoryKind::PinnedHost => self.pinned.allocate(&self.context, len)?,
             MemoryKind::UnpinnedHost => return Err(not_ours(kind)),
         };
         // `cuda.h` itself promises no particular alignment.
@@ -153,16 +147,14 @@ unsafe impl Backend for CudaBackend {
         Ok(address)
     }
 
-    unsafe fn free(&self, kind: MemoryKind, address: Address, _len: usize) -> Result<(), Fault> {
+    unsafe fn free(&self, kind: MemoryKind, address: Address, len: usize) -> Result<(), Fault> {
         match kind {
             MemoryKind::Device => {
                 // SAFETY: the caller says that the allocation is live and idle.
                 self.context.release(|api| unsafe { api.cuMemFree_v2(address.0) })
             }
-            MemoryKind::PinnedHost => {
-                // SAFETY: as above.
-                self.context.release(|api| unsafe { api.cuMemFreeHost(address.as_ptr().cast()) })
-            }
+            // SAFETY: as above.
+            MemoryKind::PinnedHost => unsafe { self.pinned.free(&self.context, address, len) },
             MemoryKind::UnpinnedHost => Err(not_ours(kind)),
         }
     }

@@ -10,6 +10,7 @@ use cudarc::driver::sys::CUdevice;
 use super::Unavailable;
 use super::api::{Api, GetVersion, Library, Refusal, check, code};
 use super::batch::BatchCopy;
+use super::pinned::Queries;
 use super::process::{self, ExitGuard};
 use crate::{Fault, FaultKind};
 
@@ -19,6 +20,7 @@ const OLDEST_VERSION: u32 = 12_000;
 pub(super) struct CudaDriver {
     pub api: Api,
     pub batch: Option<BatchCopy>,
+    pub queries: Queries,
     pub version: u32,
 }
 
@@ -50,7 +52,8 @@ impl CudaDriver {
         }
 
         let api = Api::resolve(library)?;
-        let driver = Self { api, batch: BatchCopy::resolve(library, version), version };
+        let (batch, queries) = (BatchCopy::resolve(library, version), Queries::resolve(library));
+        let driver = Self { api, batch, queries, version };
         // SAFETY: zero is the only flag value.
         let init = || unsafe { driver.api.cuInit(0) };
         if let Err(refusal) = check("cuDriverGetVersion", status).and_then(|()| init()) {

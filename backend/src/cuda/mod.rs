@@ -18,6 +18,7 @@ mod enqueue;
 #[cfg(feature = "cudarc-interop")]
 mod interop;
 mod peers;
+mod pinned;
 mod process;
 mod unavailable;
 

@@ -1,8 +1,8 @@
 //! A range of memory, the work that uses it, and whom it goes back to.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::cache::Extent;
+use super::arena::Extent;
 use super::foreign::Foreign;
 use super::pool::Pool;
 use crate::driver::Driver;
@@ -34,23 +34,25 @@ pub(super) struct Loan {
     len: usize,
     uses: Mutex<Frontier>,
     lender: Lender,
+    /// Once it has been split, these go back to the pool in its place. It keeps them until its own uses are known.
+    parts: OnceLock<Box<[Arc<Block>]>>,
 }
 
 #[derive(Debug)]
 pub(super) enum Lender {
-    Pool { pool: Arc<Pool>, reserved: usize },
+    Pool { pool: Arc<Pool>, reserved: usize, segment: u32 },
     Foreign(Box<Foreign>),
 }
 
 impl Block {
+    #[inline]
     pub(super) fn new(start: Address, len: usize, lender: Lender) -> Self {
-        let loan = Loan { start, len, uses: Mutex::default(), lender };
-        Self { share: Share::Sole(loan), listed: false }
+        Self { share: Share::Sole(Loan::new(start, len, lender)), listed: false }
     }
 
     /// A block of pinned memory that [`Device::pinned_block`] finds, unless another covers some of it already.
     pub(super) fn pinned(start: Address, len: usize, lender: Lender) -> Self {
-        let loan = Arc::new(Loan { start, len, uses: Mutex::default(), lender });
+        let loan = Arc::new(Loan::new(start, len, lender));
         let ranges = &loan.driver().pinned;
         let listed = ranges.list(start, len, Arc::downgrade(&loan), loan.has_claim());
         Self { share: Share::Findable(loan), listed }
@@ -76,15 +78,22 @@ impl Block {
         self.loan().len
     }
 
+    /// What its address, and each offset at which it is [split](Self::split), is a multiple of.
+    #[doc(hidden)]
+    pub fn alignment(&self) -> usize {
+        self.loan().driver().info.alignment
+    }
+
     /// The kind of memory.
     pub fn kind(&self) -> MemoryKind {
         match &self.loan().lender {
-            Lender::Pool { pool, .. } => pool.kind,
+            Lender::Pool { pool, .. } => pool.store.kind,
             Lender::Foreign(foreign) => foreign.kind,
         }
     }
 
     /// Keeps the memory from being reused or freed before `event` has been reached.
+    #[inline]
     pub fn note_use(&self, event: &Event) {
         let loan = self.loan();
         if !loan.driver().process.has_forked() {
@@ -96,6 +105,44 @@ impl Block {
     #[doc(hidden)]
     pub fn uses(&self) -> Frontier {
         self.loan().uses.lock().clone()
+    }
+
+    /// Cuts it at these rising offsets into parts that go back to the pool one by one, each once both it and this
+    /// block have been dropped and the uses of both have stopped.
+    ///
+    /// Only the first call cuts: later ones give the same parts. Only a pool's device memory has parts.
+    ///
+    /// # Panics
+    /// If an offset is out of order, not inside the block, or not a multiple of the device's alignment.
+    #[doc(hidden)]
+    pub fn split(&self, offsets: &[usize]) -> &[Arc<Self>] {
+        let loan = self.loan();
+        let (Lender::Pool { pool, reserved, segment }, MemoryKind::Device) =
+            (&loan.lender, self.kind())
+        else {
+            return &[];
+        };
+        loan.parts.get_or_init(|| {
+            let bounds = || {
+                let starts = std::iter::once(0).chain(offsets.iter().copied());
+                starts.zip(offsets.iter().copied().chain([loan.len]))
+            };
+            let alignment = self.alignment();
+            assert!(bounds().all(|(start, end)| start < end && start.is_multiple_of(alignment)));
+            let part = |(start, end): (usize, usize)| {
+                let reserved = if end == loan.len { *reserved } else { end } - start;
+                let lender = Lender::Pool { pool: Arc::clone(pool), reserved, segment: *segment };
+                Arc::new(Self::new(loan.start.offset(start), end - start, lender))
+            };
+            bounds().map(part).collect()
+        })
+    }
+
+    /// What it has been [split](Self::split) into, in the order of their addresses.
+    #[doc(hidden)]
+    #[inline]
+    pub fn parts(&self) -> &[Arc<Self>] {
+        self.loan().parts.get().map_or(&[], |parts| parts)
     }
 
     /// Whether it came from a [`MemoryPool`](crate::MemoryPool), and so may hold an earlier block's bytes.
@@ -112,6 +159,7 @@ impl Block {
 }
 
 impl Drop for Block {
+    #[inline]
     fn drop(&mut self) {
         let loan = self.loan();
         if self.listed && !loan.driver().process.has_forked() {
@@ -122,9 +170,15 @@ impl Drop for Block {
 }
 
 impl Loan {
+    #[inline]
+    fn new(start: Address, len: usize, lender: Lender) -> Self {
+        Self { start, len, uses: Mutex::default(), lender, parts: OnceLock::new() }
+    }
+
+    #[inline]
     fn driver(&self) -> &Driver {
         match &self.lender {
-            Lender::Pool { pool, .. } => &pool.driver,
+            Lender::Pool { pool, .. } => &pool.store.driver,
             Lender::Foreign(foreign) => &foreign.driver,
         }
     }
@@ -138,9 +192,14 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         let (start, uses) = (self.start, std::mem::take(self.uses.get_mut()));
+        if let Some(parts) = self.parts.get() {
+            return parts
+                .iter()
+                .for_each(|part| uses.iter().for_each(|event| part.note_use(event)));
+        }
         match &mut self.lender {
-            Lender::Pool { pool, reserved } => {
-                pool.take_back(Extent { start, len: *reserved }, uses)
+            Lender::Pool { pool, reserved, segment } => {
+                pool.store.take_back(Extent { start, len: *reserved, segment: *segment }, uses)
             }
             Lender::Foreign(foreign) => foreign.give_back(start, self.len, uses),
         }

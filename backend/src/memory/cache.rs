@@ -1,127 +1,201 @@
-//! The blocks that a pool keeps for reuse. It makes no backend call.
+//! The memory that a pool holds and has not lent. It makes no backend call.
 //!
-//! A block is busy until the host has seen all its uses reached, and idle from then on. Only idle blocks leave.
+//! A range is busy until the host has seen all its uses reached, and idle from then on. Small idle ranges wait
+//! unmerged in lists of one size, so that a loop of small buffers never reaches the arena.
 
-use std::collections::{BTreeMap, VecDeque};
+use super::arena::{Arena, Extent};
+use super::sizing::{GRANULE, Request};
+use crate::Frontier;
 
-use crate::{Address, Frontier};
+/// There is a list for each multiple of the granule up to 16 KiB.
+const LISTS: usize = 64;
+/// The most ranges in one list.
+const LONGEST_LIST: usize = 128;
+/// The device is asked about busy ranges once this many have come back, or this many bytes.
+const BATCH: usize = 16;
+const BATCH_BYTES: usize = 1 << 20;
 
-const SMALLEST_CLASS: usize = 256;
-const LARGEST_STEP: usize = 2 << 20;
-
-/// The size that a request is rounded up to: by at most an eighth, or 256 bytes if that is more, and under 2 MiB.
-pub(super) fn size_class(len: usize) -> Option<usize> {
-    let len = len.max(1);
-    let step = ((1 << len.ilog2()) / 8).clamp(SMALLEST_CLASS, LARGEST_STEP);
-    len.checked_add(step - 1).map(|padded| padded & !(step - 1))
-}
-
-/// One backend allocation.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Extent {
-    pub start: Address,
-    pub len: usize,
+#[derive(Debug)]
+pub(super) struct Cache {
+    pub arena: Arena,
+    lists: [Vec<Extent>; LISTS],
+    busy: Vec<(Extent, Frontier)>,
+    busy_bytes: usize,
+    /// What has happened since the busy ranges were last looked at.
+    news: News,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Cache {
-    /// Starts by size, each with the time that it came back. The newest is last.
-    idle: BTreeMap<usize, VecDeque<(Address, u64)>>,
-    busy: Vec<(Extent, Frontier)>,
-    clock: u64,
-    /// Misses since the busy blocks were last looked at.
+struct News {
+    ranges: usize,
+    bytes: usize,
     misses: usize,
-    pub idle_bytes: usize,
-    pub busy_bytes: usize,
+}
+
+/// A free range, with its position among the busy ones if it is one of them.
+type Piece = (Extent, Option<usize>);
+
+impl Default for Cache {
+    fn default() -> Self {
+        let (arena, busy, busy_bytes, news) = Default::default();
+        Self { arena, lists: [const { Vec::new() }; LISTS], busy, busy_bytes, news }
+    }
+}
+
+#[inline]
+fn list_for(lists: &mut [Vec<Extent>], len: usize) -> Option<&mut Vec<Extent>> {
+    lists.get_mut((len / GRANULE).wrapping_sub(1)).filter(|_| len.is_multiple_of(GRANULE))
+}
+
+#[inline]
+fn make_idle(lists: &mut [Vec<Extent>], arena: &mut Arena, extent: Extent) {
+    match list_for(lists, extent.len) {
+        Some(list) if list.len() < LONGEST_LIST => list.push(extent),
+        _ => arena.insert(extent),
+    }
 }
 
 impl Cache {
-    pub fn bytes(&self) -> usize {
-        self.idle_bytes + self.busy_bytes
+    pub fn busy_bytes(&self) -> usize {
+        self.busy_bytes
     }
 
+    #[inline]
     pub fn insert(&mut self, extent: Extent, uses: Frontier) {
         if uses.is_reached() {
-            self.clock += 1;
-            self.idle_bytes += extent.len;
-            self.idle.entry(extent.len).or_default().push_back((extent.start, self.clock));
+            make_idle(&mut self.lists, &mut self.arena, extent);
         } else {
+            self.news.ranges += 1;
+            self.news.bytes = self.news.bytes.saturating_add(extent.len);
             self.busy_bytes += extent.len;
             self.busy.push((extent, uses));
         }
     }
 
-    /// The idle block of this size that was used last, and so is likeliest to be in a CPU cache.
-    pub fn take(&mut self, len: usize) -> Option<Extent> {
-        let (start, _) = self.idle.get_mut(&len)?.pop_back()?;
-        self.idle_bytes -= len;
-        Some(Extent { start, len })
+    /// The small range of just this size that was used last, and so is likeliest to be in a CPU cache.
+    #[inline]
+    pub fn take_listed(&mut self, request: Request) -> Option<Extent> {
+        list_for(&mut self.lists, request.rounded)?.pop()
     }
 
-    /// The smallest busy block of at least this size that can still become idle, and what it waits for.
-    pub fn take_busy(&mut self, len: usize) -> Option<(Extent, Frontier)> {
-        let fits = self
-            .busy
-            .iter()
-            .enumerate()
-            .filter(|(_, (extent, uses))| extent.len >= len && !uses.is_stranded());
-        let (position, _) = fits.min_by_key(|(_, (extent, _))| extent.len)?;
-        let (extent, uses) = self.busy.remove(position);
-        self.busy_bytes -= extent.len;
-        Some((extent, uses))
+    /// An idle range. An empty segment is split only if it has at most `largest` bytes.
+    pub fn take(&mut self, request: Request, largest: usize) -> Option<Extent> {
+        self.take_listed(request).or_else(|| {
+            let found = self.arena.find(request.len, largest)?;
+            self.arena.remove(found);
+            Some(self.cut(found, request))
+        })
     }
 
-    /// The block that has been idle longest.
-    pub fn evict(&mut self) -> Option<Extent> {
-        self.idle.retain(|_, starts| !starts.is_empty());
-        let (&len, starts) = self
-            .idle
-            .iter_mut()
-            .min_by_key(|(_, starts)| starts.front().map(|(_, since)| *since))?;
-        let (start, _) = starts.pop_front()?;
-        self.idle_bytes -= len;
-        Some(Extent { start, len })
+    /// The start of an idle range that is in no list. The rest stays here.
+    pub fn cut(&mut self, extent: Extent, request: Request) -> Extent {
+        let (taken, rest) = extent.split(request.rounded);
+        rest.into_iter().for_each(|rest| self.arena.insert(rest));
+        taken
     }
 
-    /// Counts a miss, and says whether the busy blocks are due a look. A long list gets one less often.
+    /// Merges the listed ranges with their neighbours.
+    pub fn merge(&mut self) {
+        let listed = self.lists.iter_mut().flat_map(|list| list.drain(..));
+        listed.for_each(|extent| self.arena.insert(extent));
+    }
+
+    /// Whether there will be a range of `len` bytes once the busy ones are idle. Empty segments do not count.
+    pub fn will_have(&mut self, len: usize) -> bool {
+        self.find_run(len).is_some()
+    }
+
+    /// A range made of busy and idle neighbours, and what it waits for.
+    pub fn take_busy(&mut self, request: Request) -> Option<(Extent, Frontier)> {
+        let mut run = self.find_run(request.len)?;
+        let (&(first, _), &(last, last_position)) = (run.first()?, run.last()?);
+        let whole = Extent { len: (last.end().0 - first.start.0) as usize, ..first };
+        let (taken, rest) = whole.split(request.rounded);
+        let last_uses = last_position.map(|position| self.busy[position].1.clone());
+        // From the back, so that the other positions stay right.
+        run.sort_unstable_by_key(|(_, position)| std::cmp::Reverse(*position));
+        let mut all = Frontier::default();
+        for (extent, position) in run {
+            match position {
+                Some(position) => {
+                    all.merge(&self.busy.swap_remove(position).1);
+                    self.busy_bytes -= extent.len;
+                }
+                None => self.arena.remove(extent),
+            }
+        }
+        rest.into_iter().for_each(|rest| self.insert(rest, last_uses.clone().unwrap_or_default()));
+        Some((taken, all))
+    }
+
+    /// The tightest run of neighbours with at least `len` bytes, among the ranges that are or can become idle.
+    fn find_run(&mut self, len: usize) -> Option<Vec<Piece>> {
+        self.merge();
+        let busy = self.busy.iter().enumerate().filter(|(_, (_, uses))| !uses.is_stranded());
+        let mut pieces: Vec<Piece> = busy.map(|(at, (extent, _))| (*extent, Some(at))).collect();
+        pieces.extend(self.arena.holes().map(|hole| (hole, None)));
+        pieces.sort_unstable_by_key(|(extent, _)| extent.start);
+        let (mut best, mut first, mut bytes) = (None::<(usize, &[Piece])>, 0, 0);
+        for (last, (extent, _)) in pieces.iter().enumerate() {
+            if last > first && !pieces[last - 1].0.adjoins(*extent) {
+                (first, bytes) = (last, 0);
+            }
+            bytes += extent.len;
+            while bytes >= len {
+                if best.is_none_or(|(least, _)| bytes < least) {
+                    best = Some((bytes, &pieces[first..=last]));
+                }
+                bytes -= pieces[first].0.len;
+                first += 1;
+            }
+        }
+        best.map(|(_, run)| run.to_vec())
+    }
+
+    /// Whether the list of busy ranges is short, and the oldest is already known to be idle.
+    pub fn has_stopped_range(&self) -> bool {
+        self.busy.len() < BATCH && self.busy.first().is_some_and(|(_, uses)| uses.is_reached())
+    }
+
+    /// Whether enough has come back to be worth asking the device. A long list is looked at less often.
+    pub fn has_batch(&self) -> bool {
+        let News { ranges, bytes, .. } = self.news;
+        ranges >= BATCH.max(self.busy.len() / 4)
+            || (bytes >= BATCH_BYTES && ranges > self.busy.len() / 64)
+    }
+
+    /// Counts a request that found no idle range, and says whether the busy ones are due a look.
     pub fn note_miss(&mut self) -> bool {
-        self.misses += 1;
-        !self.busy.is_empty() && self.misses > self.busy.len() / 64
+        self.news.misses += 1;
+        !self.busy.is_empty() && self.news.misses > self.busy.len() / 64
     }
 
-    /// What each busy block waits for.
-    pub fn busy_uses(&self) -> impl Iterator<Item = &Frontier> {
-        self.busy.iter().map(|(_, uses)| uses)
+    /// What all the busy ranges wait for.
+    pub fn newest_uses(&self) -> Frontier {
+        let mut all = Frontier::default();
+        // Newest first, so that few events are cloned.
+        self.busy.iter().rev().for_each(|(_, uses)| all.merge(uses));
+        all
     }
 
-    /// The same, for the busy blocks that can still become idle.
+    /// What each busy range that can still become idle waits for.
     pub fn awaited_uses(&self) -> impl Iterator<Item = &Frontier> {
-        self.busy_uses().filter(|uses| !uses.is_stranded())
+        self.busy.iter().map(|(_, uses)| uses).filter(|uses| !uses.is_stranded())
     }
 
-    /// Makes idle the busy blocks whose uses have been seen to end.
-    pub fn promote(&mut self) {
-        self.misses = 0;
-        let finished: Vec<_> = self.busy.extract_if(.., |(_, uses)| uses.is_reached()).collect();
-        for (extent, uses) in finished {
-            self.busy_bytes -= extent.len;
-            self.insert(extent, uses);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn classes_waste_little() {
-        assert_eq!(size_class(0), Some(256));
-        assert_eq!(size_class(65 << 20), Some(66 << 20));
-        assert_eq!(size_class(usize::MAX), None);
-        for len in (1..1 << 30).step_by(999_983).chain(1..5000) {
-            let waste = size_class(len).unwrap() - len;
-            assert!(waste < (len / 8).clamp(SMALLEST_CLASS, LARGEST_STEP), "{len} wastes {waste}");
-        }
+    /// Makes idle the busy ranges whose uses have been seen to end, and says whether there were any.
+    pub fn promote(&mut self) -> bool {
+        let Self { arena, lists, busy, busy_bytes, news } = self;
+        let before = busy.len();
+        *news = News::default();
+        busy.retain(|(extent, uses)| {
+            let has_stopped = uses.is_reached();
+            if has_stopped {
+                *busy_bytes -= extent.len;
+                make_idle(lists, arena, *extent);
+            }
+            !has_stopped
+        });
+        busy.len() < before
     }
 }

@@ -5,7 +5,8 @@ use std::alloc::Layout;
 use crate::{Address, Fault, FaultKind};
 
 const ALIGNMENT: usize = 256;
-/// Blocks from this size up are mapped on huge pages, which makes their first touch several times cheaper.
+/// Blocks from this size up are mapped on huge pages, which makes their first touch several times cheaper. What is
+/// left at the end gets small pages, so that no more is resident than was asked for.
 #[cfg(target_os = "linux")]
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -39,7 +40,9 @@ pub(crate) fn allocate(len: usize) -> Result<Address, Fault> {
 fn map_huge(len: usize) -> Option<Address> {
     use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE};
 
-    let len = len.checked_next_multiple_of(HUGE_PAGE)?;
+    // SAFETY: `sysconf` has no preconditions.
+    let page = usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).ok()?;
+    let len = len.checked_next_multiple_of(page)?;
     let padded = len.checked_add(HUGE_PAGE)?;
     // SAFETY: this maps fresh memory, and unmaps only the parts of it that lie before and after the aligned block.
     unsafe {
@@ -65,13 +68,37 @@ fn map_huge(len: usize) -> Option<Address> {
     }
 }
 
+/// Memory to pin: every page is there, on the `node` if that has room. `None` if `len` is too small to gain by it,
+/// or the system refuses.
+///
+/// A forked child does not inherit it. Otherwise a write could move the parent's page from under a DMA engine.
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+pub(crate) fn allocate_resident(
+    len: usize,
+    node: impl FnOnce() -> Option<usize>,
+) -> Option<Address> {
+    let start = (len >= HUGE_PAGE).then(|| map_huge(len))??;
+    // SAFETY: the range was mapped just now, and nothing else knows of it.
+    unsafe {
+        libc::madvise(start.as_ptr().cast(), len, libc::MADV_DONTFORK);
+        node().into_iter().for_each(|node| super::resident::prefer_node(start, len, node));
+        super::resident::touch(start, len);
+    }
+    Some(start)
+}
+
+#[cfg(all(feature = "cuda", not(target_os = "linux")))]
+pub(crate) fn allocate_resident(_: usize, _: impl FnOnce() -> Option<usize>) -> Option<Address> {
+    None
+}
+
 /// # Safety
-/// `allocate(len)` returned `start`, and nothing uses that memory any more.
+/// `allocate(len)` or `allocate_resident(len)` returned `start`, and nothing uses that memory any more.
 pub(crate) unsafe fn free(start: Address, len: usize) {
     #[cfg(target_os = "linux")]
     if len >= HUGE_PAGE {
         // SAFETY: this is the range that `map_huge` left mapped.
-        unsafe { libc::munmap(start.as_ptr().cast(), len.next_multiple_of(HUGE_PAGE)) };
+        unsafe { libc::munmap(start.as_ptr().cast(), len) };
         return;
     }
     // SAFETY: `allocate` made the block with this layout, having checked it.

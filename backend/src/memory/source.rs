@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use super::cache::Extent;
 use super::pages;
 use crate::driver::Driver;
 use crate::{Address, Fault, FaultKind, MemoryKind};
@@ -45,7 +44,7 @@ fn borrow(driver: &Driver, allocator: &dyn Allocator, len: usize) -> Result<Addr
     driver.backend().note_foreign(MemoryKind::Device, start, len);
     if !start.0.is_multiple_of(alignment as u64) {
         // SAFETY: it was allocated just now, and never used.
-        unsafe { release(driver, MemoryKind::Device, Extent { start, len }) };
+        unsafe { release(driver, MemoryKind::Device, start, len) };
         let why = format!("the allocator gave {:#x}, not aligned to {alignment} bytes", start.0);
         return Err(Fault::new(FaultKind::Failed, why));
     }
@@ -53,10 +52,10 @@ fn borrow(driver: &Driver, allocator: &dyn Allocator, len: usize) -> Result<Addr
 }
 
 /// # Safety
-/// `acquire` gave the extent for this kind, and nothing uses it any more.
-pub(super) unsafe fn release(driver: &Driver, kind: MemoryKind, Extent { start, len }: Extent) {
+/// `acquire` gave the range for this kind, and nothing uses it any more.
+pub(super) unsafe fn release(driver: &Driver, kind: MemoryKind, start: Address, len: usize) {
     match (kind, &driver.allocator) {
-        // SAFETY: the caller vouches for the extent.
+        // SAFETY: the caller vouches for the range.
         (MemoryKind::UnpinnedHost, _) => unsafe { pages::free(start, len) },
         (MemoryKind::Device, Some(allocator)) => {
             driver.backend().forget_foreign(kind, start, len);

@@ -155,17 +155,20 @@ impl Ledger {
         }
     }
 
+    /// Whether a range is not empty, and lies within one allocation.
+    pub fn holds(&self, kind: MemoryKind, start: Address, len: usize) -> bool {
+        let found = self.allocations.range(..=start).next_back();
+        let found = found.map(|(&base, &(of, size))| (of, base, size));
+        len > 0
+            && found.iter().chain(&self.foreign).any(|&(of, base, size)| {
+                of == kind && base <= start && start.offset(len) <= base.offset(size)
+            })
+    }
+
     /// Counts an operation's bytes, and refuses one that is empty or leaves the memory that it may use.
     pub fn admit(&mut self, op: Op) -> Result<(), Fault> {
         use MemoryKind::{Device, PinnedHost};
-        let within = |kind, start: Address, len| {
-            let found = self.allocations.range(..=start).next_back();
-            let found = found.map(|(&base, &(of, size))| (of, base, size));
-            len > 0
-                && found.iter().chain(&self.foreign).any(|&(of, base, size)| {
-                    of == kind && base <= start && start.offset(len) <= base.offset(size)
-                })
-        };
+        let within = |kind, start, len| self.holds(kind, start, len);
         let valid = match op {
             Op::Upload { to, len, .. } => within(Device, to, len),
             Op::Download { from, len, .. } => within(Device, from, len),

@@ -32,6 +32,7 @@ pub struct TestBackend {
     address_mask: u64,
     seed: Option<u64>,
     peer_access: bool,
+    capacity: usize,
     state: Mutex<State>,
     /// Each hold and closure that a stream has yet to get past has a clone.
     blockers: Arc<()>,
@@ -44,6 +45,7 @@ struct State {
     late_on_stream: HashMap<RawStream, Fault>,
     late_on_event: HashMap<RawEvent, Fault>,
     holds: Vec<PendingHold>,
+    held_frees: Option<Arc<Latch>>,
     capturing: HashSet<RawStream>,
 }
 
@@ -63,6 +65,7 @@ impl TestBackend {
             address_mask: 0,
             seed: None,
             peer_access: true,
+            capacity: usize::MAX,
             state: Mutex::default(),
             blockers: Arc::default(),
         }
@@ -92,6 +95,12 @@ impl TestBackend {
         Self { peer_access: allowed, ..self }
     }
 
+    /// Refuses to allocate more device memory than this, as a full GPU would, whatever the limits of its pools.
+    #[must_use]
+    pub fn capacity(self, bytes: usize) -> Self {
+        Self { capacity: bytes, ..self }
+    }
+
     /// Makes a stream claim, or stop claiming, that it is capturing a graph.
     pub fn set_capturing(&self, stream: RawStream, capturing: bool) {
         let streams = &mut self.state.lock().capturing;
@@ -116,6 +125,16 @@ impl TestBackend {
     /// Pauses the next stream that is given an operation, ahead of that operation.
     pub fn hold_next(&self) -> Hold {
         self.hold(1)
+    }
+
+    /// Pauses each free from now on, as a driver may while its device is busy. It is counted before the pause.
+    pub fn hold_frees(&self) -> Hold {
+        Hold(Arc::clone(self.state.lock().held_frees.insert(Arc::default())))
+    }
+
+    /// Whether a range lies within one live allocation, as those of an operation must.
+    pub fn is_allocated(&self, kind: MemoryKind, start: Address, len: usize) -> bool {
+        self.state.lock().ledger.holds(kind, start, len)
     }
 
     /// What it has seen so far.
@@ -219,6 +238,10 @@ unsafe impl Backend for TestBackend {
         } else {
             Call::AllocatePinned
         })?;
+        let taken = self.state.lock().ledger.counters.live_device_bytes;
+        if kind == MemoryKind::Device && len > self.capacity.saturating_sub(taken) {
+            return Err(Fault::new(FaultKind::OutOfMemory, "the device is full"));
+        }
         let start = self.inner.allocate(kind, len)?;
         if self.inner.info().host_addressable {
             // SAFETY: the block is fresh, and the CPU may address it.
@@ -232,6 +255,8 @@ unsafe impl Backend for TestBackend {
 
     unsafe fn free(&self, kind: MemoryKind, address: Address, len: usize) -> Result<(), Fault> {
         self.count(Call::Free)?;
+        let hold = self.state.lock().held_frees.clone();
+        hold.iter().for_each(|latch| latch.wait());
         self.state.lock().ledger.freed(address);
         // SAFETY: the caller vouches for the allocation, which is the inner backend's.
         unsafe { self.inner.free(kind, self.unmask(address), len) }
@@ -374,6 +399,14 @@ unsafe impl Backend for TestBackend {
         let foreign = &mut self.state.lock().ledger.foreign;
         if let Some(found) = foreign.iter().position(|range| *range == (kind, start, len)) {
             foreign.swap_remove(found);
+        }
+    }
+
+    /// Over a host backend it is a device of its own, so that a refusal injected here leaves other tests alone.
+    fn memory_domain(&self) -> u64 {
+        match (&*self.inner as &dyn Any).is::<HostBackend>() {
+            true => Arc::as_ptr(&self.inner).addr() as u64,
+            false => self.inner.memory_domain(),
         }
     }
 

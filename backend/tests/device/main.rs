@@ -8,8 +8,10 @@
 
 mod adoption;
 mod foreign_memory;
+mod memory_model;
 mod memory_pool;
 mod peers;
+mod segments;
 mod stream_pool;
 mod streams;
 mod thread_shortage;

@@ -53,19 +53,26 @@ fn a_block_is_reused_only_after_all_its_uses() {
 #[test]
 fn trim_spares_a_busy_block_and_the_statistics_add_up() {
     let (backend, device) = open();
-    let (stream, busy, _live) = (stream(&device), block(&device, 1024), block(&device, 256));
-    let hold = stream.hold().unwrap();
+    let (stream, _live) = (stream(&device), block(&device, 256));
+    let (busy, hold) = (block(&device, 2 * MIB), stream.hold().unwrap());
     let filled = fill(&stream, &busy, 1);
-    drop((block(&device, 4096), busy));
-    drop(block(&device, 4096));
-    let stats = device.stats().memory;
-    assert_eq!((stats.in_use, stats.busy, stats.idle, stats.reserved), (256, 1024, 4096, 5376));
-    assert_eq!((stats.allocations, stats.backend_allocations, stats.peak_in_use), (4, 3, 5376));
-    assert_eq!(device.trim(), 4096);
-    assert_eq!((device.stats().memory.idle, backend.counters().live_device_bytes), (0, 1280));
+    drop((block(&device, 100 * MIB), busy));
+    drop(block(&device, 100 * MIB));
+    let (stats, reserved) = (device.stats().memory, backend.counters().live_device_bytes);
+    assert_eq!((stats.in_use, stats.busy, stats.reserved), (256, 2 * MIB, reserved));
+    assert_eq!(stats.in_use + stats.busy + stats.idle, reserved);
+    assert_eq!((stats.allocations, stats.backend_allocations), (4, 3));
+    assert_eq!(stats.peak_in_use, 102 * MIB + 256);
+    assert_eq!(device.trim(), 100 * MIB);
+    assert_eq!(backend.counters().live_device_bytes, reserved - 100 * MIB);
     hold.release();
     filled.wait().unwrap();
-    assert_eq!((device.trim(), device.stats().memory.peak_reserved), (1024, 5376));
+    assert_eq!(device.trim(), reserved - 102 * MIB);
+    let stats = device.stats().memory;
+    assert_eq!(
+        (stats.idle, stats.reserved, stats.peak_reserved),
+        (2 * MIB - 256, 2 * MIB, reserved)
+    );
 }
 
 /// A device whose whole memory is in one dropped block, which a held stream still uses.
@@ -96,15 +103,14 @@ fn a_full_pool_does_not_wait_for_ever() {
 
 #[test]
 fn the_drivers_refusal_empties_the_cache_before_it_is_passed_on() {
-    let (backend, device) = open();
+    let backend = Arc::new(TestBackend::discrete_host(0).capacity(4 * MIB));
+    let device = Device::new(backend.clone(), DeviceOptions::default());
     drop(block(&device, 256));
-    backend.inject(Call::AllocateDevice, 1, FaultKind::OutOfMemory);
-    let _kept = block(&device, 512);
-    assert_eq!(backend.counters().live_device_bytes, 512);
-    backend.inject(Call::AllocateDevice, 1, FaultKind::OutOfMemory);
-    let refusal = device.memory(MemoryKind::Device).allocate(512).unwrap_err().to_string();
-    assert!(refusal.contains("within the limit") && refusal.contains("injected"), "{refusal}");
-    assert_eq!(device.stats().memory.reserved, 512);
+    let _kept = block(&device, 4 * MIB);
+    assert_eq!(backend.counters().live_device_bytes, 4 * MIB);
+    let refusal = device.memory(MemoryKind::Device).allocate(2 * MIB).unwrap_err().to_string();
+    assert!(refusal.contains("within the limit") && refusal.contains("is full"), "{refusal}");
+    assert_eq!(device.stats().memory.reserved, 4 * MIB);
 }
 
 #[test]
@@ -136,7 +142,8 @@ fn memory_that_a_lost_device_may_touch_is_leaked_with_its_backend() {
     let (backend, device) = open();
     let hold = backend.hold_next();
     let filled = fill(&stream(&device), &block(&device, 1024), 1);
-    drop(block(&device, 256));
+    // In a segment of its own.
+    drop(block(&device, 2 * MIB));
     backend.inject(Call::Poll, 1, FaultKind::Lost);
     assert!(filled.wait().unwrap_err().is_fatal());
     drop((filled, device));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use bufferry_backend::runtime::WorkQueue;
 use bufferry_backend::{Block, Device, Event, MemoryKind, Released};
 use bufferry_literal::{LiteralMut, OwnedLiteral};
 use bufferry_shape::Shape;
@@ -15,7 +16,7 @@ use crate::buffer::{BufferView, BufferViewMut, ShapedBuffer};
 use crate::engine::{Call, Engine, Handle, PlanRef, Request, Wait, WhenFull, check_stream};
 use crate::order::Transfer;
 use crate::plan::{Plan, check_transferable};
-use crate::{Result, TransferOptions, TransferStats};
+use crate::{Error, Result, TransferOptions, TransferStats};
 
 /// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
 ///
@@ -330,8 +331,10 @@ impl TransferManager {
             .map_or_else(|_| Vec::new(), |()| self.engine.running.waits())
     }
 
-    /// Frees the idle staging memory and the device's idle pools, and returns the bytes freed.
-    /// On CUDA this may wait for the device.
+    /// Frees the idle staging memory and the device's idle pools, and returns the bytes freed. They are free
+    /// when it returns, for which it may wait for the device on CUDA.
+    ///
+    /// A pool's segment that still holds a live buffer stays, and its idle part with it.
     pub fn trim(&self) -> usize {
         let engine = &*self.engine;
         engine
@@ -341,14 +344,27 @@ impl TransferManager {
     }
 
     /// Refuses new work, closes the feeds, fails parked work, and waits for the rest and for the manager's threads.
-    /// That includes copies to and from its device, whichever manager began them.
+    /// That includes copies to and from its device, whichever manager began them. Then it [trims](Self::trim).
     ///
     /// # Errors
     /// [`Error::TimedOut`](crate::Error::TimedOut) if work is left at the deadline. It goes on, and this may be called again.
     pub fn shutdown(&self, deadline: Instant) -> Result<()> {
         self.device().check_process()?;
         self.feeds.close();
-        self.engine.shut_down(deadline)
+        self.engine.shut_down(deadline)?;
+        let in_time = self.trim_staging(deadline) && self.device().trim_until(deadline);
+        if in_time { Ok(()) } else { Err(Error::TimedOut) }
+    }
+
+    /// On a thread of its own, since a driver's free may wait for the device past any deadline.
+    fn trim_staging(&self, deadline: Instant) -> bool {
+        let rings = [&self.engine.up.ring, &self.engine.down.ring].map(Arc::clone);
+        if rings.iter().all(|ring| ring.stats().reserved == 0) {
+            return true;
+        }
+        let queue = WorkQueue::new("bufferry-trim");
+        queue.push(move || rings.iter().for_each(|ring| _ = ring.trim()));
+        queue.drain(deadline)
     }
 }
 

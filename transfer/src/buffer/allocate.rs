@@ -19,7 +19,10 @@ pub const PINNED_HOST_SPACE: u32 = 5;
 /// The memory space, `S(6)`, in which XLA's layouts put a leaf in ordinary host memory.
 pub const UNPINNED_HOST_SPACE: u32 = 6;
 
-/// How leaves are placed. One live leaf keeps its whole slab alive, hence both bounds.
+/// A slab is at most this many times the one before it.
+const SLAB_GROWTH: usize = 64;
+
+/// How leaves are placed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Packing {
     /// The largest leaf that shares a slab.
@@ -79,19 +82,46 @@ impl Packing {
         len <= self.small_leaf && kind == MemoryKind::Device
     }
 
-    /// The size of the slab that takes the first of `leaves` and as many later small ones as fit.
-    fn measure(self, leaves: &[Shape], alignment: usize) -> usize {
+    /// The size of the slab that takes the first of `leaves`, and as many later small ones as fit in `most` bytes.
+    fn measure(self, leaves: &[Shape], alignment: usize, most: usize) -> usize {
         let mut end = 0usize;
         for (len, _) in
             leaves.iter().filter_map(storage_for).filter(|&(len, kind)| self.shares(len, kind))
         {
             let next = align(end, alignment) + len;
-            if end > 0 && next > self.slab_bytes {
+            if end > 0 && next > most {
                 break;
             }
             end = next;
         }
         end
+    }
+
+    /// A slab for the first of `leaves` and later small ones, and its size, which is at most `most` or that leaf's.
+    ///
+    /// A leaf that was kept from an earlier slab leaves holes that are just too small for another, so a slab gives
+    /// way to what the pool has.
+    fn slab(
+        self,
+        device: &Device,
+        leaves: &[Shape],
+        most: usize,
+        mut allocate: impl FnMut(usize) -> Result<Arc<Block>>,
+    ) -> Result<(Arc<Block>, usize)> {
+        let measure = |most| self.measure(leaves, device.info().alignment, most);
+        let (least, mut size) = (measure(0), measure(most));
+        let piece = device.memory(MemoryKind::Device).first_piece(size);
+        if (least..size).contains(&piece) {
+            size = measure(piece);
+        }
+        loop {
+            match allocate(size) {
+                Err(error) if size > least && error.out_of_memory().is_some() => {
+                    size = measure(size / 2);
+                }
+                result => return result.map(|block| (block, size)),
+            }
+        }
     }
 }
 
@@ -143,6 +173,7 @@ impl ShapedBuffer {
         let mut memory = SmallVec::<[LeafMemory; 1]>::with_capacity(leaves.len());
         // The slab being filled, and the part of it that is still free.
         let mut slab: Option<(Arc<Block>, Range<usize>)> = None;
+        let mut most = packing.slab_bytes;
         for (position, leaf) in leaves.iter().enumerate() {
             let Some((len, kind)) = storage_for(leaf) else {
                 memory.push(LeafMemory::default());
@@ -152,8 +183,12 @@ impl ShapedBuffer {
                 let (slab, free) = match &mut slab {
                     Some(slab) if len <= slab.1.len() => slab,
                     _ => {
-                        let size = packing.measure(&leaves[position..], alignment);
-                        slab.insert((allocate(position, kind, size)?, 0..size))
+                        let allocate = |size| allocate(position, kind, size);
+                        let (block, size) =
+                            packing.slab(device, &leaves[position..], most, allocate)?;
+                        // After a small piece the next will be small too, and measuring a whole slab would be wasted.
+                        most = packing.slab_bytes.min(size.saturating_mul(SLAB_GROWTH));
+                        slab.insert((block, 0..size))
                     }
                 };
                 let next = align(free.start + len, alignment);

@@ -6,7 +6,7 @@ use bufferry_backend::runtime::WorkQueue;
 use bufferry_backend::{Address, Device, DeviceError, Frontier, Stream, SubmitError};
 use bufferry_shape::Shape;
 
-use super::{Blocks, BufferView};
+use super::{Blocks, BufferView, slab};
 use crate::Result;
 use crate::order::{DefinitionEvent, Dependencies, Label, Promise, Work};
 
@@ -48,8 +48,7 @@ impl BufferView<'_> {
         self.add_read_dependencies(&mut Default::default())?;
         let promise = Promise::by_user(Label::new(Work::Export));
         self.note_read(promise.completion());
-        let mut memory = Blocks::new();
-        self.retain(&mut memory);
+        let memory = slab::blocks_of(&self.buffer().memory, self.leaves());
         Ok(Export {
             shape: self.shape().clone(),
             addresses: self.addresses().collect(),

@@ -4,6 +4,7 @@ mod allocate;
 mod export;
 mod hazards;
 mod import;
+mod slab;
 mod table;
 mod view;
 
@@ -168,6 +169,7 @@ impl ShapedBuffer {
         }
         let take = |hazards| std::mem::replace(hazards, Hazards::new(Definition::Taken));
         let hazards = hazards.iter_mut().map(take).collect();
+        slab::separate(&mut self.memory, leaves.clone());
         let memory = self.memory[leaves].iter_mut().map(std::mem::take).collect();
         Ok(Self::from_parts(&self.device, shape, memory, hazards))
     }
@@ -186,6 +188,7 @@ impl ShapedBuffer {
         }
         let leaves = self.shape.leaf_range(index)?;
         self.hazards.get_mut()[leaves.clone()].swap_with_slice(other.hazards.get_mut());
+        slab::separate(&mut self.memory, leaves.clone());
         self.memory[leaves].swap_with_slice(&mut other.memory);
         Ok(())
     }
@@ -215,6 +218,10 @@ impl ShapedBuffer {
             dependencies.reads(producer);
         }
         hazards.add_write_dependencies(dependencies);
+        // While the buffer holds the slab whole, cutting it would free nothing.
+        if self.memory[leaf].block.as_ref().is_some_and(|block| !block.parts().is_empty()) {
+            slab::separate(&mut self.memory, leaf..leaf + 1);
+        }
         self.memory[leaf].block = None;
     }
 }

@@ -186,7 +186,7 @@ impl<'r> Request<'r, '_> {
         let pool = engine.device.memory(MemoryKind::UnpinnedHost);
         let block = OwnedLiteral::byte_size_for(&readback.shape)
             .ok()
-            .and_then(|len| pool.try_allocate(len).ok());
+            .and_then(|len| pool.allocate_at_once(len).ok());
         if let Some(literal) =
             block.and_then(|block| literal_in(block, &readback.shape, false).ok())
         {

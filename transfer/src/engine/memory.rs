@@ -4,20 +4,21 @@
 //! as in use there, so a full pool is not the last word.
 
 use std::any::Any;
+use std::cell::OnceCell;
 use std::future::poll_fn;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bufferry_backend::runtime::block_on_until;
-use bufferry_backend::{Block, DeviceError, MemoryKind};
+use bufferry_backend::{Block, DeviceError, MemoryKind, MemoryPool};
 use bufferry_literal::{HostMemory, OwnedLiteral};
 use bufferry_shape::{Shape, ShapeIndex};
 
 use super::Engine;
 use super::job::Job;
-use super::running::Registration;
+use super::running::{Dropped, Registration};
 use crate::buffer::{Allocation, ShapedBuffer};
 use crate::order::{Completion, Label, Work, unregister_on_drop};
 use crate::{Error, Result};
@@ -31,21 +32,52 @@ pub(crate) enum WhenFull {
     /// It waits for dropped memory to become idle, for the pool's patience or until the deadline.
     Wait(Option<Instant>),
     /// It takes dropped memory that is still busy. The buffer's first write follows that memory's last work.
+    /// Failing that, it gives the driver a moment to free idle segments that are each too small.
     TakeBusy,
+}
+
+/// When one call stops waiting, however many blocks it asks for. The clock starts at its first wait.
+#[derive(Default)]
+struct Patience {
+    deadline: Option<Instant>,
+    for_work: OnceCell<Option<Instant>>,
+    for_driver: OnceCell<Option<Instant>>,
+}
+
+impl Patience {
+    #[inline]
+    fn until(deadline: Option<Instant>) -> Self {
+        Self { deadline, ..Self::default() }
+    }
+
+    fn end(&self, patience: Duration) -> Option<Instant> {
+        Instant::now().checked_add(patience).into_iter().chain(self.deadline).min()
+    }
+
+    fn for_work(&self, pool: &MemoryPool) -> Option<Instant> {
+        *self.for_work.get_or_init(|| self.end(pool.limits().patience))
+    }
+
+    fn for_driver(&self) -> Option<Instant> {
+        *self.for_driver.get_or_init(|| self.end(MemoryPool::DRIVER_PATIENCE))
+    }
 }
 
 impl Engine {
     /// A buffer of exactly this shape, whose leaves nothing has written.
     #[inline]
     pub fn allocate(&self, shape: Shape, when_full: WhenFull) -> Result<ShapedBuffer> {
-        let allocator = |kind, len| match when_full {
-            WhenFull::Wait(deadline) => self.block(kind, len, deadline).map(Allocation::idle),
-            WhenFull::TakeBusy => match self.device.memory(kind).try_allocate(len) {
-                Err(DeviceError::OutOfMemory(_)) => self.take_busy(kind, len),
-                result => result.map(Allocation::idle),
-            },
-        };
         let deadline = if let WhenFull::Wait(deadline) = when_full { deadline } else { None };
+        let patience = Patience::until(deadline);
+        let allocator = |kind, len| match self.device.memory(kind).allocate_at_once(len) {
+            Err(DeviceError::OutOfMemory(_)) => match when_full {
+                WhenFull::Wait(_) => {
+                    self.block_for_memory(kind, len, &patience).map(Allocation::idle)
+                }
+                WhenFull::TakeBusy => self.take_busy(kind, len, &patience),
+            },
+            result => result.map(Allocation::idle),
+        };
         let mut buffer = ShapedBuffer::allocate(&self.device, shape, self.packing, allocator);
         // In place, since `map_err` would move the whole buffer on success.
         if let Err(error) = &mut buffer {
@@ -65,7 +97,11 @@ impl Engine {
     ) -> Result<OwnedLiteral> {
         let len = OwnedLiteral::byte_size_for(shape)?;
         let refused = |cause| or_timed_out(refusal(shape, cause), deadline);
-        literal_in(self.block(kind, len, deadline).map_err(refused)?, shape, zeroed)
+        literal_in(
+            self.block(kind, len, &Patience::until(deadline)).map_err(refused)?,
+            shape,
+            zeroed,
+        )
     }
 
     /// An idle block, for which it waits if the pool is full.
@@ -74,10 +110,10 @@ impl Engine {
         &self,
         kind: MemoryKind,
         len: usize,
-        deadline: Option<Instant>,
+        patience: &Patience,
     ) -> Result<Block, DeviceError> {
-        match self.device.memory(kind).try_allocate(len) {
-            Err(DeviceError::OutOfMemory(_)) => self.block_for_memory(kind, len, deadline),
+        match self.device.memory(kind).allocate_at_once(len) {
+            Err(DeviceError::OutOfMemory(_)) => self.block_for_memory(kind, len, patience),
             result => result,
         }
     }
@@ -87,13 +123,12 @@ impl Engine {
         &self,
         kind: MemoryKind,
         len: usize,
-        deadline: Option<Instant>,
+        patience: &Patience,
     ) -> Result<Block, DeviceError> {
         let pool = self.device.memory(kind);
-        let patience = Instant::now().checked_add(pool.limits().patience);
         let waiting = unregister_on_drop(self.wait_for_memory(kind, len, self.running.arrivals()));
-        block_on_until(waiting, patience.into_iter().chain(deadline).min())
-            .unwrap_or_else(|| pool.try_allocate(len))
+        block_on_until(waiting, patience.for_work(pool))
+            .unwrap_or_else(|| pool.try_allocate_until(len, patience.for_driver()))
     }
 
     /// Asks the pool again each time that memory comes back, while one of the first `jobs` may still let go of some.
@@ -120,28 +155,34 @@ impl Engine {
     }
 
     #[cold]
-    fn take_busy(&self, kind: MemoryKind, len: usize) -> Result<Allocation, DeviceError> {
+    fn take_busy(
+        &self,
+        kind: MemoryKind,
+        len: usize,
+        patience: &Patience,
+    ) -> Result<Allocation, DeviceError> {
         let pool = self.device.memory(kind);
-        let mut looks = 0;
-        loop {
+        let earlier_use = |uses| Completion::at(Label::new(Work::EarlierUse), uses);
+        for _ in 0..MOST_LOOKS {
             let seen = self.running.releases();
-            let (block, mut busy_with) = match pool.allocate_busy(len) {
-                Ok(block) => (Arc::new(block), Vec::new()),
-                Err(error) => match self.running.find_dropped_block(kind, len) {
-                    Some(found) => found,
-                    None if looks == MOST_LOOKS || self.running.is_settled_at(seen) => {
-                        return Err(error);
-                    }
-                    None => {
-                        looks += 1;
-                        std::thread::yield_now();
-                        continue;
-                    }
-                },
-            };
-            busy_with.push(Completion::at(Label::new(Work::EarlierUse), block.uses()));
-            return Ok(Allocation { block, busy_with });
+            if let Some(block) = pool.allocate_busy(len) {
+                return Ok(Allocation {
+                    busy_with: vec![earlier_use(block.uses())],
+                    block: Arc::new(block),
+                });
+            }
+            if let Some(Dropped { block, mut jobs, uses }) =
+                self.running.find_dropped_block(kind, len)
+            {
+                jobs.push(earlier_use(uses));
+                return Ok(Allocation { block, busy_with: jobs });
+            }
+            if self.running.is_settled_at(seen) {
+                break;
+            }
+            std::thread::yield_now();
         }
+        pool.try_allocate_until(len, patience.for_driver()).map(Allocation::idle)
     }
 }
 

@@ -128,7 +128,7 @@ impl Engine {
             plans: PlanCache::default(),
             workers: Workers::new(options.thread_count()),
             spill: SpillBudget::new(options.spill_bytes),
-            running: Running::default(),
+            running: Running::new(&device),
             counters: Arc::default(),
             registry: Registry::default(),
             device,

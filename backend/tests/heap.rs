@@ -1,0 +1,53 @@
+//! A warm pool lends and takes back small blocks without the heap.
+
+#![cfg(not(loom))]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::mpsc;
+
+use bufferry_backend::{Device, Event, Frontier, MemoryKind, Platform, Priority};
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: it passes each call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static HEAP: Counting = Counting;
+
+#[test]
+fn a_loop_of_blocks_that_are_dropped_while_busy_allocates_nothing() {
+    let device = Device::open(Platform::Host, 0).unwrap();
+    let stream = device.create_stream(Priority::Default).unwrap();
+    let pool = device.memory(MemoryKind::Device);
+    let round = || {
+        // The work has stopped, but nobody has asked yet.
+        let (hold, (done, has_run)) = (stream.hold().unwrap(), mpsc::channel());
+        let events: Vec<Event> = (0..28).map(|_| stream.record().unwrap()).collect();
+        stream.run_on_host(&Frontier::default(), move || done.send(()).unwrap()).unwrap();
+        hold.release();
+        has_run.recv().unwrap();
+        assert!(!events[0].is_reached());
+
+        let before = ALLOCATIONS.get();
+        events.iter().for_each(|event| pool.allocate(4).unwrap().note_use(event));
+        ALLOCATIONS.get() - before
+    };
+    assert_eq!([(); 16].map(|()| round())[8..], [0; 8]);
+}
