@@ -63,7 +63,7 @@ pub(crate) fn function_index(name: &str) -> usize {
 }
 
 /// Counts a call, fails it if that is due, and otherwise runs it.
-#[inline(never)] // A call on a free bus then sets up no stack frame for it.
+#[inline(never)] // Keeps a call on a free bus down to a few instructions.
 fn gate(name: &str, call: impl FnOnce(MutexGuard<'static, State>) -> Outcome) -> u32 {
     static OWNER: LazyLock<u32> = LazyLock::new(std::process::id);
     if *OWNER != std::process::id() {
