@@ -3,20 +3,29 @@
 //! Memory is fast only in long runs, so a block is shaped to have them on both sides. While one
 //! block is copied, the source of the next is prefetched. A block whose destination is far apart
 //! is put together in scratch memory and then written out run by run, in whole cache lines.
+//! One whose runs already make whole lines goes straight from the source past the cache.
 
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::copy::Ends;
-use super::kernels::{LINE, Lookahead, Loop};
+use super::kernels::{LINE, Lookahead, Loop, prefetch_near};
 use super::nest::{Kernel, Loops, Nest, for_each_step};
 use super::tuning::Runner;
 
 /// From this length, the partial lines at the ends of a run no longer matter.
 const LONG_RUN: usize = 32 * LINE;
+/// From this length, a run is worth moving on its own, without a stage.
+const MEDIUM_RUN: usize = 4 * LINE;
 /// This many runs can be written at once without their lines evicting each other.
 const FEW_RUNS: usize = 8;
+/// The smallest page of memory.
+const PAGE: usize = 4096;
+/// A block spreads over no more pages than this, so that it and the next fit the TLB.
+const MANY_PAGES: usize = 256;
+/// A line that a run writes only part of is fetched this many runs ahead.
+const RUNS_AHEAD: isize = 16;
 
 /// One number for each loop of the nest.
 type PerLoop = SmallVec<[usize; 8]>;
@@ -30,14 +39,12 @@ pub(super) struct Blocks<'a> {
     /// The number of blocks along each loop.
     counts: PerLoop,
     route: Route,
-    /// Offsets that touch each source line of a block.
+    /// Offsets that touch each source line of a block, if it is to be prefetched.
     lines: Vec<isize>,
 }
 
 enum Route {
     Direct(Kernel),
-    /// Long runs, from the source straight past the cache.
-    Streamed,
     Staged(Kernel, Stage),
 }
 
@@ -77,19 +84,22 @@ impl<'a> Blocks<'a> {
         let mut counts: PerLoop =
             nest.loops.iter().zip(&extents).map(|(each, &n)| each.extent.div_ceil(n)).collect();
         let kernel = Kernel::choose(nest.width, &typical, runner.tuning.kernels);
-        let route = match nest.dense_run() {
-            Some(LONG_RUN..) if runner.stream => Route::Streamed,
-            _ => match Stage::new(nest, &extents, runner.stream) {
-                None => Route::Direct(kernel),
-                Some(stage) => {
-                    let (cut, extent) = (stage.cut, nest.loops[stage.cut].extent);
-                    counts[cut] = (extent - stage.shift).div_ceil(extents[cut]);
-                    typical[cut].extent += stage.overlap;
-                    Route::Staged(kernel, stage)
-                }
-            },
+        let route = if runner.stream && fills_lines(nest, &typical) {
+            Route::Direct(Kernel::streaming(runner.tuning.kernels))
+        } else if let Some(stage) = Stage::new(nest, &extents, runner.stream) {
+            let (cut, extent) = (stage.cut, nest.loops[stage.cut].extent);
+            counts[cut] = (extent - stage.shift).div_ceil(extents[cut]);
+            typical[cut].extent += stage.overlap;
+            Route::Staged(kernel, stage)
+        } else {
+            Route::Direct(kernel)
         };
-        Self { nest, runner, extents, counts, route, lines: source_lines(nest.width, typical) }
+        let lines = if reads_in_order(nest, &typical) {
+            Vec::new()
+        } else {
+            source_lines(nest.width, typical)
+        };
+        Self { nest, runner, extents, counts, route, lines }
     }
 
     /// Copies every block.
@@ -127,7 +137,6 @@ impl<'a> Blocks<'a> {
             unsafe {
                 match &self.route {
                     Route::Direct(kernel) => kernel.copy(block.ends, &block.loops, ahead),
-                    Route::Streamed => self.stream(&block, ahead),
                     Route::Staged(kernel, stage) => {
                         let mut loops = block.loops.clone();
                         loops.iter_mut().zip(&stage.strides).for_each(|(l, &s)| l.dst = s as isize);
@@ -159,14 +168,6 @@ impl<'a> Blocks<'a> {
         block
     }
 
-    unsafe fn stream(&self, block: &Block, ahead: &mut Lookahead) {
-        let len = block.loops[0].extent * self.nest.width;
-        for_each_step(block.ends, &block.loops[1..], &mut |Ends { src, dst }| {
-            // SAFETY: this is one run of the block.
-            unsafe { (self.runner.tuning.kernels.stream)(src, dst, len, ahead) }
-        });
-    }
-
     /// Moves the runs of a block from `scratch` to the destination.
     unsafe fn write_out(
         &self,
@@ -180,7 +181,17 @@ impl<'a> Blocks<'a> {
         let step = stage.strides[stage.cut];
         let (own, gathered) = (along_cut.len() * step, loops[stage.cut].extent * step);
         let runs = &loops[stage.cut + 1..];
+        let later = runs.first().map_or(0, |each| each.dst.wrapping_mul(RUNS_AHEAD));
+        // At the edges of the nest no other block finishes the line, so it has to be read in.
+        let is_last = along_cut.end == self.nest.loops[stage.cut].extent;
+        let edges = [(along_cut.start == 0).then_some(0), is_last.then_some(own)];
         for_each_step(Ends { src: scratch, ..ends }, runs, &mut |Ends { src, dst }| {
+            for &edge in edges.iter().flatten() {
+                let edge = dst.wrapping_offset(later).wrapping_add(edge);
+                if !edge.addr().is_multiple_of(LINE) {
+                    prefetch_near(edge);
+                }
+            }
             let boundary = |at: usize| gathered.min(at + (dst.addr() + at).wrapping_neg() % LINE);
             let start = if stage.overlap > 0 && along_cut.start > 0 { boundary(0) } else { 0 };
             let len = boundary(own) - start;
@@ -218,7 +229,10 @@ impl Stage {
         // A few long runs, such as the planes of an image, are written faster side by side.
         let runs: usize = extents[cut + 1..].iter().product();
         let is_planes = run >= LONG_RUN && (2..=FEW_RUNS).contains(&runs);
-        if run < 2 * LINE || is_planes || !(stream || is_scattered) {
+        // A single line is worth staging only if the next is so far off that nothing prefetches it.
+        let is_far = loops.get(cut + 1).is_some_and(|next| next.dst as usize >= PAGE);
+        let is_short = run < if is_far { LINE } else { 2 * LINE };
+        if is_short || is_planes || !(stream || is_scattered) {
             return None;
         }
 
@@ -245,6 +259,24 @@ impl Stage {
     }
 }
 
+/// Whether a block has dense runs that, end to end, are long in the destination.
+fn fills_lines(nest: &Nest, block: &[Loop]) -> bool {
+    nest.dense_run().is_some_and(|run| {
+        let adjacent = block.get(1).filter(|next| next.dst == run as isize);
+        run >= MEDIUM_RUN && run * adjacent.map_or(1, |next| next.extent) >= LONG_RUN
+    })
+}
+
+/// Whether a block takes dense runs in turn from a few long rows, as tiling does. The hardware
+/// follows those by itself, and prefetches would only compete with the stores.
+fn reads_in_order(nest: &Nest, block: &[Loop]) -> bool {
+    let (Some(run), [_, rows, along, ..]) = (nest.dense_run(), block) else { return false };
+    run >= MEDIUM_RUN
+        && rows.extent <= FEW_RUNS
+        && along.src == run as isize
+        && run * along.extent > PAGE
+}
+
 /// Grows a block to at least `bytes`, each time doubling the run of the side that has the shorter.
 fn block_extents(nest: &Nest, bytes: usize) -> PerLoop {
     let loops = &nest.loops;
@@ -264,6 +296,14 @@ fn block_extents(nest: &Nest, bytes: usize) -> PerLoop {
         // A run of several short loops ends in the middle of lines, so it has to be longer.
         let is_ragged = run > extents[i] && run * nest.width < LONG_RUN;
         if nest.width * extents.iter().product::<usize>() >= bytes << u32::from(is_ragged) {
+            break;
+        }
+        let spreads_too_far = |stride: fn(&Loop) -> isize| {
+            let is_far = |&i: &usize| stride(&loops[i]).unsigned_abs() >= PAGE;
+            let pages: usize = (0..loops.len()).filter(is_far).map(|i| extents[i]).product();
+            is_far(&i) && pages >= MANY_PAGES
+        };
+        if spreads_too_far(|each| each.src) || spreads_too_far(|each| each.dst) {
             break;
         }
         // Taking a little more is better than leaving a sliver.

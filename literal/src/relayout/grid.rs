@@ -142,6 +142,20 @@ impl Grid {
         }
     }
 
+    /// How many consecutive slots it takes to reach runs of `bytes` on the host, or the longest
+    /// runs that it has.
+    pub fn slots_for_host_runs(&self, width: usize, bytes: usize) -> usize {
+        let (mut run, mut slots) = (width, 1);
+        while run < bytes
+            && let Some(axis) = self.axes.iter().find(|axis| axis.host.unsigned_abs() == run)
+        {
+            let indices = axis.extent.min(bytes.div_ceil(run));
+            slots = slots.max(indices * axis.slots);
+            run *= indices;
+        }
+        slots
+    }
+
     /// Covers `slots` with disjoint regions, each all elements or all padding.
     pub fn for_each_region(&self, slots: Range<usize>, mut visit: impl FnMut(&Region, Content)) {
         let mut pending: SmallVec<[Region; 4]> = SmallVec::new();

@@ -142,6 +142,11 @@ impl Kernel {
         Self { run: STRIDED[by_width], inner, outer: longest_but(inner) }
     }
 
+    /// Takes dense runs past the cache, in the order of the destination.
+    pub fn streaming(kernels: &Kernels) -> Self {
+        Self { run: kernels.stream_runs, inner: 0, outer: 1 }
+    }
+
     /// Copies the elements that `loops` reach from `ends`.
     ///
     /// # Safety

@@ -149,7 +149,9 @@ impl Pass<'_> {
     /// Reorders and packs in two steps, through a buffer that stays in the cache.
     unsafe fn move_packed_in_pieces(&self, range: Range<usize>) {
         let (plan, per_byte) = (self.plan, self.plan.per_byte);
-        let most = range.len().min(self.runner.tuning.unpacked / per_byte);
+        // Long runs on the host are worth more than a buffer in the nearest cache.
+        let usual = self.runner.tuning.unpacked / per_byte;
+        let most = plan.efficient_chunk_len().clamp(usual, 4 * usual).min(range.len());
         let next = |&start: &usize| match range.end - start {
             0 => None,
             left if left <= most => Some(range.end),

@@ -140,6 +140,18 @@ impl Plan {
         ends.find(well_filled).unwrap_or((limit - limit % self.width).max(start))
     }
 
+    /// The length from which chunks cost about as much for each byte as the whole array.
+    ///
+    /// A shorter chunk of a transposed array has only a few elements from each row of the host, and
+    /// memory is slow in such short runs.
+    #[doc(hidden)]
+    pub fn efficient_chunk_len(&self) -> usize {
+        const HOST_RUN: usize = 4 * LINE;
+        let slots =
+            self.grid.as_ref().map_or(1, |grid| grid.slots_for_host_runs(self.width, HOST_RUN));
+        slots.div_ceil(self.per_byte) * self.width
+    }
+
     /// Writes the device bytes in `range` to `out`. Padding and unused packed bits become zeros.
     ///
     /// `range` may be any whole elements of the payload, or any bytes if they are packed. `out` is

@@ -17,7 +17,8 @@ pub(super) struct Tuning {
     pub task: usize,
     /// The size from which an array would push itself out of the cache, so writes bypass it.
     pub stream_from: usize,
-    /// The most sub-byte elements that are held unpacked between reordering and packing.
+    /// How many sub-byte elements are held unpacked between reordering and packing. A transpose
+    /// may hold four times as many.
     pub unpacked: usize,
 }
 

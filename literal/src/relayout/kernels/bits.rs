@@ -1,8 +1,12 @@
 //! Packing of `N` elements into each byte, first element in the low bits, and unpacking.
+//!
+//! The loops take a line of packed bytes at a time. They keep pace with the cache only if they have
+//! nothing to decide, so each is compiled once for each kind of store.
 
 use std::ops::Range;
 
-use super::lookahead::read_ahead;
+use super::LINE;
+use super::lookahead::fetch_ahead;
 use super::vector::Wide;
 
 /// A [`super::BitsKernel`] that ignores the high bits of each element.
@@ -13,29 +17,53 @@ pub(super) unsafe fn pack<V: Wide, const N: usize>(
     len: usize,
     stream: bool,
 ) {
-    let body = whole_vectors::<V>(dst.addr().wrapping_neg() % V::BYTES, len);
+    let body = whole_lines(dst.addr().wrapping_neg() % V::BYTES, len);
     // SAFETY: packed byte `at` is below `len`, and its elements start at `at * N`. The vectors of
     // `body` are aligned in `dst`.
     unsafe {
-        for at in (0..body.start).chain(body.end..len) {
-            let mut byte = 0;
-            for i in 0..N {
-                byte |= (*src.add(at * N + i) & mask(N)) << (i * 8 / N);
-            }
-            *dst.add(at) = byte;
-        }
-        for at in body.step_by(V::BYTES) {
-            read_ahead(src.add(at * N), N * V::BYTES);
-            let mut parts = [V::load(src.add(at * N)); N];
-            for (i, part) in parts.iter_mut().enumerate() {
-                *part = V::load(src.add(at * N + i * V::BYTES));
-            }
-            for level in (0..N.ilog2()).rev() {
-                for i in 0..1 << level {
-                    parts[i] = parts[2 * i].join(parts[2 * i + 1], 4 >> level);
+        for edge in [0..body.start, body.end..len] {
+            for at in edge {
+                let mut byte = 0;
+                for i in 0..N {
+                    byte |= (*src.add(at * N + i) & mask(N)) << (i * 8 / N);
                 }
+                *dst.add(at) = byte;
             }
-            put(parts[0], dst.add(at), stream);
+        }
+        let (src, dst, lines) = (src.add(body.start * N), dst.add(body.start), body.len() / LINE);
+        match stream {
+            true => pack_lines::<V, N, true>(src, dst, lines),
+            false => pack_lines::<V, N, false>(src, dst, lines),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn pack_lines<V: Wide, const N: usize, const STREAM: bool>(
+    mut src: *const u8,
+    mut dst: *mut u8,
+    lines: usize,
+) {
+    for _ in 0..lines {
+        fetch_ahead(src, N * LINE);
+        if !STREAM {
+            fetch_ahead(dst, LINE);
+        }
+        for _ in 0..LINE / V::BYTES {
+            // SAFETY: the caller vouches for the lines, their elements and the alignment of `dst`.
+            unsafe {
+                let mut parts = [V::load(src); N];
+                for (i, part) in parts.iter_mut().enumerate() {
+                    *part = V::load(src.add(i * V::BYTES));
+                }
+                for level in (0..N.ilog2()).rev() {
+                    for i in 0..1 << level {
+                        parts[i] = parts[2 * i].join(parts[2 * i + 1], 4 >> level);
+                    }
+                }
+                put(parts[0], dst, STREAM);
+                (src, dst) = (src.add(N * V::BYTES), dst.add(V::BYTES));
+            }
         }
     }
 }
@@ -50,25 +78,50 @@ pub(super) unsafe fn unpack<V: Wide, const N: usize>(
 ) {
     let to_aligned = dst.addr().wrapping_neg() % V::BYTES;
     let stream = stream && to_aligned.is_multiple_of(N);
-    let body = whole_vectors::<V>(to_aligned / N, len);
+    let body = whole_lines(to_aligned / N, len);
     // SAFETY: packed byte `at` is below `len`, and its elements start at `at * N`. If `stream`
     // is still set, the vectors of `body` are aligned in `dst`.
     unsafe {
-        for at in (0..body.start).chain(body.end..len) {
-            for i in 0..N {
-                *dst.add(at * N + i) = *src.add(at) >> (i * 8 / N) & mask(N);
-            }
-        }
-        for at in body.step_by(V::BYTES) {
-            read_ahead(src.add(at), V::BYTES);
-            let mut parts = [V::load(src.add(at)); N];
-            for level in 0..N.ilog2() {
-                for i in (0..1 << level).rev() {
-                    [parts[2 * i], parts[2 * i + 1]] = parts[i].split(4 >> level);
+        for edge in [0..body.start, body.end..len] {
+            for at in edge {
+                for i in 0..N {
+                    *dst.add(at * N + i) = *src.add(at) >> (i * 8 / N) & mask(N);
                 }
             }
-            for (i, part) in parts.iter().enumerate() {
-                put(*part, dst.add(at * N + i * V::BYTES), stream);
+        }
+        let (src, dst, lines) = (src.add(body.start), dst.add(body.start * N), body.len() / LINE);
+        match stream {
+            true => unpack_lines::<V, N, true>(src, dst, lines),
+            false => unpack_lines::<V, N, false>(src, dst, lines),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn unpack_lines<V: Wide, const N: usize, const STREAM: bool>(
+    mut src: *const u8,
+    mut dst: *mut u8,
+    lines: usize,
+) {
+    for _ in 0..lines {
+        fetch_ahead(src, LINE);
+        if !STREAM {
+            fetch_ahead(dst, N * LINE);
+        }
+        for _ in 0..LINE / V::BYTES {
+            // SAFETY: the caller vouches for the lines and their elements, and for the alignment of
+            // `dst` if it streams.
+            unsafe {
+                let mut parts = [V::load(src); N];
+                for level in 0..N.ilog2() {
+                    for i in (0..1 << level).rev() {
+                        [parts[2 * i], parts[2 * i + 1]] = parts[i].split(4 >> level);
+                    }
+                }
+                for (i, part) in parts.iter().enumerate() {
+                    put(*part, dst.add(i * V::BYTES), STREAM);
+                }
+                (src, dst) = (src.add(V::BYTES), dst.add(N * V::BYTES));
             }
         }
     }
@@ -78,11 +131,11 @@ const fn mask(per_byte: usize) -> u8 {
     (1 << (8 / per_byte)) - 1
 }
 
-/// The bytes from `start` to `len` that fill whole vectors.
+/// The bytes from `start` to `len` that are a whole number of lines long.
 #[inline(always)]
-fn whole_vectors<V: Wide>(start: usize, len: usize) -> Range<usize> {
+fn whole_lines(start: usize, len: usize) -> Range<usize> {
     let start = start.min(len);
-    start..len - (len - start) % V::BYTES
+    start..len - (len - start) % LINE
 }
 
 #[inline(always)]

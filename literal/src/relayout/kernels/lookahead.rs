@@ -34,29 +34,49 @@ impl<'a> Lookahead<'a> {
         self.owed &= (1 << FRACTION) - 1;
         self.lines = later;
         for &line in due {
-            prefetch(self.base.wrapping_offset(line));
+            prefetch::<2>(self.base.wrapping_offset(line));
         }
     }
 }
 
-/// Prefetches for a loop that reads straight on, and is about to take `len` bytes at `src`.
+/// Prefetches for a loop that goes straight on, and is about to use `len` bytes at `address`.
 ///
-/// Hardware prefetchers stop at the end of each page, and this does not.
+/// Hardware prefetchers stop at the end of each page, and some do not follow stores.
 #[inline(always)]
-pub(super) fn read_ahead(src: *const u8, len: usize) {
-    const DISTANCE: usize = 2048;
+pub(super) fn fetch_ahead(address: *const u8, len: usize) {
+    const DISTANCE: usize = 1024;
     for line in 0..len.div_ceil(super::LINE) {
-        prefetch(src.wrapping_add(DISTANCE + line * super::LINE));
+        prefetch_near(address.wrapping_add(DISTANCE + line * super::LINE));
     }
 }
 
+/// Prefetches a line that is about to be used. Any address will do.
 #[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch(address: *const u8) {
+pub(in crate::relayout) fn prefetch_near(address: *const u8) {
+    prefetch::<1>(address);
+}
+
+/// Asks for a line to be brought into the first or the second level of the cache.
+#[inline(always)]
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_variables))]
+fn prefetch<const LEVEL: u8>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match LEVEL {
+            1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            _ => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes no memory, register or flag.
+    unsafe {
+        std::arch::asm!(
+            "prfm pldl{level}keep, [{address}]",
+            level = const LEVEL,
+            address = in(reg) address,
+            options(readonly, nostack, preserves_flags),
+        );
     }
 }

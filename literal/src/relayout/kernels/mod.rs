@@ -1,5 +1,7 @@
 //! The innermost loops, written once over [`vector::Vector`] and compiled for each instruction set.
 
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod bits;
 mod lookahead;
 mod moves;
@@ -9,7 +11,7 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub(super) use lookahead::Lookahead;
+pub(super) use lookahead::{Lookahead, prefetch_near};
 pub(super) use moves::STRIDED;
 pub(super) use transpose::suits_vectors;
 
@@ -56,6 +58,8 @@ pub(super) struct Kernels {
     pub runs: PlaneKernel,
     /// `copy_nonoverlapping`, but whole lines bypass the cache.
     pub stream: unsafe fn(*const u8, *mut u8, usize, &mut Lookahead),
+    /// `runs`, but whole lines bypass the cache, as does a line that two adjacent runs share.
+    pub stream_runs: PlaneKernel,
     /// By log2 of the bits in an element.
     pub pack: [BitsKernel; 3],
     /// By log2 of the bits in an element.
@@ -67,7 +71,9 @@ impl Kernels {
     pub fn available() -> impl Iterator<Item = &'static Self> {
         #[cfg(target_arch = "x86_64")]
         let native = x86::available();
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        let native = arm::available();
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let native = std::iter::empty();
         native.chain([&portable::KERNELS])
     }
@@ -107,6 +113,11 @@ macro_rules! kernels {
             unsafe { moves::stream::<$vector>(src, dst, len, ahead) }
         }
         $(#[target_feature(enable = $features)])?
+        unsafe fn stream_runs(plane: &Plane, ahead: &mut Lookahead) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { moves::stream_runs::<$vector>(*plane, ahead) }
+        }
+        $(#[target_feature(enable = $features)])?
         unsafe fn pack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, stream: bool) {
             // SAFETY: the caller's duties are the same.
             unsafe { bits::pack::<$vector, N>(src, dst, len, stream) }
@@ -120,6 +131,7 @@ macro_rules! kernels {
             transpose: [tiles::<1, 16>, tiles::<2, 8>, tiles::<4, 4>, tiles::<8, 2>, tiles::<16, 1>],
             runs,
             stream,
+            stream_runs,
             pack: [pack::<8>, pack::<4>, pack::<2>],
             unpack: [unpack::<8>, unpack::<4>, unpack::<2>],
         }

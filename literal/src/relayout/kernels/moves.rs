@@ -79,12 +79,47 @@ pub(super) unsafe fn stream<V: Wide>(
             let end = tail.min(at + BURST);
             ahead.advance(end - at);
             while at < end {
-                V::load(src.add(at)).stream(dst.add(at));
-                at += V::BYTES;
+                stream_line::<V>(src.add(at), dst.add(at));
+                at += LINE;
             }
         }
         if tail < len {
             copy_nonoverlapping(src.add(tail), dst.add(tail), len - tail);
         }
+    }
+}
+
+/// See [`super::Kernels::stream_runs`].
+#[inline(always)]
+pub(super) unsafe fn stream_runs<V: Wide>(plane: Plane, ahead: &mut Lookahead) {
+    let Plane { mut src, mut dst, inner, outer } = plane;
+    let len = inner.extent * inner.dst as usize;
+    let are_adjacent = outer.dst == len as isize && len >= LINE;
+    // The bytes of this run that went out with the last of the run before.
+    let mut start = 0;
+    for left in (0..outer.extent).rev() {
+        let next = src.wrapping_offset(outer.src);
+        let in_joint = if are_adjacent && left > 0 { (dst.addr() + len) % LINE } else { 0 };
+        // SAFETY: a joint is the line of the destination in which this run ends and the next starts.
+        // Both are at least a line long, so they fill it, and a line can be read from either end.
+        unsafe {
+            stream::<V>(src.add(start), dst.add(start), len - in_joint - start, ahead);
+            if in_joint > 0 {
+                let ends = [src.add(len - LINE), next].map(|at| at.cast::<[u8; LINE]>().read());
+                let joint = ends.as_flattened()[LINE - in_joint..].as_ptr();
+                stream_line::<V>(joint, dst.add(len - in_joint));
+                ahead.advance(LINE);
+            }
+        }
+        start = in_joint.wrapping_neg() % LINE;
+        (src, dst) = (next, dst.wrapping_offset(outer.dst));
+    }
+}
+
+#[inline(always)]
+unsafe fn stream_line<V: Wide>(src: *const u8, dst: *mut u8) {
+    for i in 0..LINE / V::BYTES {
+        // SAFETY: the caller vouches for a line on each side, and that it is aligned in `dst`.
+        unsafe { V::load(src.add(i * V::BYTES)).stream(dst.add(i * V::BYTES)) }
     }
 }

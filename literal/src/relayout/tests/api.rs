@@ -69,6 +69,22 @@ fn the_cache_is_bounded_and_keeps_what_is_in_use() {
 }
 
 #[test]
+fn an_efficient_chunk_has_long_runs_on_the_host() {
+    for (host, layout, len) in [
+        ("f32[4096,4096]", "{1,0}", 256),
+        ("f32[4096,4096]", "{1,0:T(8,128)}", 256),
+        ("f32[4096,4096]", "{0,1}", 64 * 4096 * 4),
+        ("s4[8192,8192]", "{0,1:E(4)}", 256 * 8192 / 2),
+        ("f32[32,224,224,3]", "{2,1,3,0}", 224 * 224 * 3 * 4),
+        ("f32[2,3]", "{0,1}", 24),
+        ("f32[]", "", 4),
+    ] {
+        let plan = Plan::new(&shape(host), None, &shape(&format!("{host}{layout}"))).unwrap();
+        assert_eq!(plan.efficient_chunk_len(), len, "{host}{layout}");
+    }
+}
+
+#[test]
 fn copies_on_both_sides_of_each_threshold() {
     let source = Random::new(0).bytes((9 << 20) + 1);
     for len in [0, 100, 65_537, 600_001, (3 << 20) + 7, 9 << 20] {

@@ -4,6 +4,7 @@
 mod api;
 mod cases;
 mod reference;
+mod sharing;
 mod workers;
 
 use std::ops::Range;
@@ -143,6 +144,34 @@ fn long_runs_of_elements_and_of_padding() {
             check(&mut Random::new(seed), &host.parse().unwrap(), None, &device.parse().unwrap());
         }
     }
+}
+
+#[test]
+fn runs_that_meet_within_a_line() {
+    for (host, device) in [
+        ("f32[17,700]", "f32[17,700]{1,0:T(8,128)}"),
+        ("u8[20,2500]", "u8[20,2500]{1,0:T(16,259)}"),
+        ("u16[19,18,131]", "u16[19,18,131]{2,0,1}"),
+    ] {
+        for seed in 0..8 {
+            check(&mut Random::new(seed), &host.parse().unwrap(), None, &device.parse().unwrap());
+        }
+    }
+}
+
+#[test]
+fn blocks_that_spread_over_many_pages() {
+    let host = ArrayShape::new(PrimitiveType::F32, [600, 17]).unwrap();
+    let (device, strides) = ("f32[600,17]{0,1}".parse().unwrap(), Strides::new(0, [4100, 4]));
+    for seed in 0..8 {
+        check(&mut Random::new(seed), &host, Some(&strides), &device);
+    }
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn arm_has_a_set_besides_the_portable_one() {
+    assert_eq!(Kernels::available().count(), 2);
 }
 
 #[test]
