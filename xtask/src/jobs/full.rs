@@ -1,7 +1,7 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use super::{Job, builds, bundle, choose, compatibility, fuzz, loom, mutate};
+use super::{Job, arm, builds, bundle, choose, compatibility, fuzz, loom, mutate};
 use super::{outside, sanitize, soak, xla_abi};
 use crate::project::{Project, seconds, step};
 
@@ -9,8 +9,8 @@ pub const JOB: Job = Job {
     name: "full",
     arguments: "[PART...]",
     about: "The checks that are too slow for `ci`
-The parts are slow, soak, loom, address, thread, mutants, fuzz, abi, bundle, builds, outside and
-compatibility. By default it runs them all.",
+The parts are slow, soak, loom, address, thread, mutants, fuzz, abi, bundle, builds, arm, outside
+and compatibility. By default it runs them all.",
     run,
 };
 
@@ -27,6 +27,7 @@ const PARTS: &[Part] = &[
     ("abi", |project| (xla_abi::JOB.run)(project, &[])),
     ("bundle", try_bundle),
     ("builds", |project| (builds::JOB.run)(project, &[])),
+    ("arm", |project| (arm::JOB.run)(project, &[])),
     ("outside", |project| (outside::JOB.run)(project, &[])),
     ("compatibility", |project| (compatibility::JOB.run)(project, &[])),
 ];

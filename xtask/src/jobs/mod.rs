@@ -1,5 +1,6 @@
 //! One file for each job.
 
+mod arm;
 mod builds;
 mod bundle;
 mod ci;
@@ -37,6 +38,7 @@ pub const JOBS: &[Job] = &[
     mutate::JOB,
     fuzz::JOB,
     builds::JOB,
+    arm::JOB,
     outside::JOB,
     compatibility::JOB,
     bundle::JOB,
