@@ -121,7 +121,10 @@ fn mapped_memory_needs_no_staging_on_any_device_and_is_unpinned_after_its_last_c
 
         map(&client, &mut data).unwrap();
         drop(client);
-        assert_eq!(stand_in::counters().calls("cuMemHostUnregister"), 2);
+        // The staging of the reads was registered too, and has gone with the client.
+        let counters = stand_in::counters();
+        assert_eq!(counters.calls("cuMemHostUnregister"), counters.calls("cuMemHostRegister"));
+        assert_eq!(counters.live.pinned_bytes, 0);
     });
 }
 
