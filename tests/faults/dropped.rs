@@ -39,7 +39,7 @@ fn a_launchs_error_is_dropped_outside_the_lock_of_its_input() {
     // A later reader clears the failed one from the buffer.
     for _ in 0..20 {
         stream.record().unwrap().wait().unwrap();
-        assert_eq!(rig.read(&*input), [1]);
+        assert_eq!(bytes_of(&rig.from_device_async(&*input).wait().unwrap()), [1]);
     }
     assert_eq!(dropped.recv().unwrap(), Some(true));
 }

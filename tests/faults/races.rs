@@ -46,10 +46,10 @@ fn an_upload_above_the_staging_cap_blocks_until_its_chunks_have_been_sent() {
     let hold = rig.backend.hold_all();
     thread::scope(|threads| {
         let upload = threads.spawn(|| rig.to_device(row(&data)).unwrap());
-        // It leaves one of the four chunks to other uploads.
-        eventually(|| rig.calls(Call::Enqueue) >= 3);
+        // It leaves two of the four chunks to other uploads.
+        eventually(|| rig.calls(Call::Enqueue) >= 2);
         settle();
-        assert_eq!((rig.calls(Call::Enqueue), upload.is_finished()), (3, false));
+        assert_eq!((rig.calls(Call::Enqueue), upload.is_finished()), (2, false));
         hold.release();
         assert!(rig.read(&upload.join().unwrap()) == data);
     });

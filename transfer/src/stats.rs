@@ -24,7 +24,7 @@ pub enum Operation {
 pub enum Route {
     /// The CPU reaches both sides, and copies with no stream.
     InPlace,
-    /// One DMA between pinned memory and the device.
+    /// DMA between pinned memory and the device, with no staging.
     Direct,
     /// Small leaves share a staging slot, and neighbours share a copy.
     Packed,
@@ -112,6 +112,7 @@ pub(crate) struct Counters {
     traffic: Table<Cell>,
     pub launches: AtomicU64,
     pub handed_off: AtomicU64,
+    pub lanes_woken: AtomicU64,
 }
 
 impl Counters {
@@ -148,6 +149,8 @@ pub struct TransferStats {
     pub launches: u64,
     /// Transfers that were judged too costly for their caller's thread.
     pub handed_off: u64,
+    /// How often a thread has been called to be a further lane of a staged transfer.
+    pub lanes_woken: u64,
     /// Transfers that still need the host.
     pub running: usize,
     /// Those of them that wait for other work, holding no stream and no staging.

@@ -89,6 +89,11 @@ impl WorkQueue {
         Ok(())
     }
 
+    /// Whether a job is waiting for its turn.
+    pub fn has_jobs(&self) -> bool {
+        !self.0.0.state.lock().jobs.is_empty()
+    }
+
     /// Whether the caller is a job of this queue, or of its namesake on another device.
     pub fn is_current(&self) -> bool {
         SERVING.with(Cell::get) == Some(self.0.0.name)

@@ -302,13 +302,14 @@ impl TransferManager {
     pub fn stats(&self) -> TransferStats {
         let engine = &*self.engine;
         let ((running, parked), (infeed, outfeed)) = match engine.device.check_process() {
-            Ok(()) => (engine.running.counts(), self.feeds.lengths()),
+            Ok(()) => (engine.counts(), self.feeds.lengths()),
             Err(_) => Default::default(),
         };
         TransferStats {
             traffic: engine.counters.traffic(),
             launches: engine.counters.launches.load(Ordering::Relaxed),
             handed_off: engine.counters.handed_off.load(Ordering::Relaxed),
+            lanes_woken: engine.counters.lanes_woken.load(Ordering::Relaxed),
             running,
             parked,
             spilled: engine.spill.used(),
@@ -328,7 +329,7 @@ impl TransferManager {
         self.engine
             .device
             .check_process()
-            .map_or_else(|_| Vec::new(), |()| self.engine.running.waits())
+            .map_or_else(|_| Vec::new(), |()| self.engine.waits())
     }
 
     /// Frees the idle staging memory and the device's idle pools, and returns the bytes freed. They are free

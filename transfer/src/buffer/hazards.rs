@@ -38,6 +38,20 @@ impl Hazards {
         earlier.iter().for_each(|earlier| self.reads.push(earlier.clone()));
     }
 
+    /// Whether `producer` is its definition.
+    #[inline]
+    pub fn is_defined_by(&self, producer: &Completion) -> bool {
+        matches!(&self.definition, Definition::By(ours) if ours.is(producer))
+    }
+
+    /// Forgets the readers, whom a new write follows.
+    #[inline]
+    pub fn forget_reads(&mut self) {
+        if !self.reads.is_empty() {
+            self.reads.clear();
+        }
+    }
+
     /// Drops the work that is known to have succeeded.
     #[inline]
     pub fn forget_succeeded(&mut self) {

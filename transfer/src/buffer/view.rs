@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
-use bufferry_backend::{Address, Device, MemoryKind};
+use bufferry_backend::{Address, Device, Event, MemoryKind};
 use bufferry_shape::{PrimitiveType, Shape, ShapeIndex};
 use smallvec::SmallVec;
 
@@ -12,7 +13,9 @@ use super::allocate::memory_kind;
 use super::hazards::{Definition, Hazards};
 use super::{Blocks, LeafMemory, ShapedBuffer};
 use crate::error::leaf_index;
-use crate::order::{Completion, DefinitionEvent, Dependencies, unregister_on_drop};
+use crate::order::{
+    Completion, DefinitionEvent, Dependencies, Issued, Label, Work, unregister_on_drop,
+};
 use crate::{Error, Result};
 
 /// Which part of a buffer a view covers.
@@ -204,6 +207,17 @@ impl<'a> BufferView<'a> {
         LeafMemory::retain_all(self.memory(), blocks);
     }
 
+    /// Keeps the view's memory from being reused before `event` has been reached.
+    #[inline]
+    pub(crate) fn note_use(&self, event: &Event) {
+        let mut last = std::ptr::null();
+        for block in self.memory().iter().filter_map(|leaf| leaf.block.as_ref()) {
+            if std::mem::replace(&mut last, Arc::as_ptr(block)) != Arc::as_ptr(block) {
+                block.note_use(event);
+            }
+        }
+    }
+
     pub(crate) fn buffer(&self) -> &'a ShapedBuffer {
         self.buffer
     }
@@ -333,6 +347,28 @@ impl BufferViewMut<'_> {
     pub(crate) fn define(&mut self, leaves: Range<usize>, producer: &Completion) {
         let defined = || Hazards::new(Definition::By(producer.clone()));
         self.buffer.hazards.get_mut()[leaves].fill_with(defined);
+    }
+
+    /// Makes an upload's one submission the definition of the whole view, and gives that. It must follow all that a
+    /// write had to.
+    ///
+    /// A definition that only these leaves hold is used again, so that uploads in a loop allocate nothing.
+    #[inline]
+    pub(crate) fn define_by_upload(&mut self, issued: Issued) -> Completion {
+        let leaves = self.part.leaves.clone();
+        let hazards = &mut self.buffer.hazards.get_mut()[leaves.clone()];
+        if let Some(Hazards { definition: Definition::By(former), .. }) = hazards.first()
+            && former.has_only(hazards.len())
+            && hazards.iter().all(|leaf| leaf.is_defined_by(former))
+        {
+            let upload = former.clone();
+            upload.reissue(issued);
+            hazards.iter_mut().for_each(Hazards::forget_reads);
+            return upload;
+        }
+        let upload = Completion::issued(Label::new(Work::Upload), issued);
+        self.define(leaves, &upload);
+        upload
     }
 
     /// Gives some leaves of the tree to a write that may yet be cancelled.

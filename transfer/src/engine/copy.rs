@@ -1,25 +1,22 @@
 //! Copies between buffers: on one device, between peers, by a registered function, or through the host.
-//!
-//! A relay holds a download slot while it waits for an upload slot. No upload waits for a download's, so the two
-//! rings cannot deadlock.
 
 use std::sync::Arc;
 
-use bufferry_backend::runtime::{WaitQueue, contain_panic, yield_now};
+use bufferry_backend::runtime::{contain_panic, yield_now};
 use bufferry_backend::{Address, Fault, FaultKind, Frontier, Op, Stream};
 use bufferry_shape::Shape;
 
 use super::Engine;
-use super::download::{Part, Window};
+use super::download::Part;
 use super::job::Job;
 use super::leg::Leg;
 use super::registry::{CopyFunction, CopyRange};
+use super::relay::relay;
 use super::start::{Buffers, Request, Task};
 use super::streams::Streams;
-use super::upload::InFlight;
 use crate::buffer::{BufferView, BufferViewMut};
 use crate::order::{Blame, Issued, Label, Promise, WaitMode, Work};
-use crate::plan::{CopyPlan, Direction, Plan, Reshaped, Run, Segment};
+use crate::plan::{CopyPlan, Direction, Plan, Reshaped, Run};
 use crate::{Error, Operation, Result, Route};
 
 /// A copy whose job is started by the source's engine.
@@ -150,10 +147,12 @@ impl BufferCopy {
             let mut leg =
                 uncounted(unsafe { Leg::upload(&self.target, &tree, plan, Some(&mut pinned)) });
             leg.acquire(job).await?;
-            leg.send_part(job, &mut InFlight::default()).await?;
+            leg.send_part(job).await?;
         }
         if self.plan.relay[0].bytes > 0 {
-            self.relay(job).await?;
+            let plans = std::mem::take(&mut self.plan.relay);
+            // SAFETY: the plans were made for the job's two buffers.
+            unsafe { relay(job, plans, &self.source_tree, &self.target) }.await?;
         }
         job.trace.count(&source, Operation::DeviceToDevice, Route::Relayed, bytes, copies);
         for leaf in &self.plan.reshaped {
@@ -193,46 +192,6 @@ impl BufferCopy {
         called.outcome(WaitMode::Async).await
     }
 
-    /// Passes each batch from the source's staging to the destination's, while later ones are still arriving.
-    async fn relay(&mut self, job: &mut Job) -> Result<()> {
-        let ([sources, targets], target) = (std::mem::take(&mut self.plan.relay), &self.target);
-        // A relay that is held up at its destination keeps some of the source's staging. Taking turns bounds that.
-        let relays = job.engine.relays_to(target);
-        let _turn = relays.wait().await;
-        let tree = job.tree.clone();
-        // SAFETY: neither host side is used. Batches arrive in slots, and each goes on as a leg of its own.
-        let (mut down, mut up) = unsafe {
-            (
-                uncounted(Leg::new(&job.engine, Direction::FromDevice, &self.source_tree, sources)),
-                Leg::new(target, Direction::ToDevice, &tree, targets),
-            )
-        };
-        down.batches = down.engine.batcher(None).cut(&down.plan.segments);
-        down.acquire(job).await?;
-        up.acquire(job).await?;
-        let (mut window, mut in_flight) = (Window::for_relay(), InFlight::default());
-        loop {
-            window.fill(&mut down, job).await?;
-            let Some(arrival) = window.next(job).await? else { return Ok(()) };
-            let onward = down.batches[arrival.batch].pieces.iter().map(|piece| {
-                let (whole, host) =
-                    (&up.plan.segments[piece.segment], arrival.slot().offset(piece.offset));
-                Segment {
-                    host,
-                    device: whole.device.offset(piece.range.start),
-                    len: piece.range.len(),
-                    ..whole.clone()
-                }
-            });
-            // SAFETY: the host side is the arrival's slot, which outlasts this leg and is only staged.
-            let mut onward =
-                uncounted(unsafe { Leg::upload(target, &tree, onward.collect(), None) });
-            onward.stream = up.stream.take();
-            onward.send_part(job, &mut in_flight).await?;
-            up.stream = onward.stream;
-        }
-    }
-
     /// An ordinary download and upload, which count as such.
     async fn reshape(&self, job: &mut Job, [from, to]: &[Reshaped; 2]) -> Result<()> {
         let (source, target, from, to) =
@@ -248,19 +207,10 @@ impl BufferCopy {
         // SAFETY: as above.
         let mut leg = unsafe { Leg::upload(target, to.tree, plan, None) };
         leg.acquire(job).await?;
-        leg.send_part(job, &mut InFlight::default()).await
+        leg.send_part(job).await
     }
 }
 
-impl Engine {
-    /// The queue in which its relays to `target` take turns.
-    fn relays_to(&self, target: &Arc<Self>) -> Arc<WaitQueue> {
-        let mut relays = self.relays.lock();
-        relays.retain(|_, queue| Arc::strong_count(queue) > 1);
-        Arc::clone(relays.entry(Arc::as_ptr(target).addr()).or_default())
-    }
-}
-
-fn uncounted(leg: Leg) -> Leg {
+pub(super) fn uncounted(leg: Leg) -> Leg {
     Leg { is_counted: false, ..leg }
 }

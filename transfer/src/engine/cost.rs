@@ -89,10 +89,10 @@ impl CostModel {
         self.start(weight(segments.len(), bytes), converts)
     }
 
-    pub fn sample_batch(&self, segments: &[Segment], batch: &Batch) -> Option<Sample<'_>> {
-        let converts =
-            batch.pieces.iter().any(|piece| segments[piece.segment].conversion.is_some());
-        self.start(weight(batch.pieces.len(), batch.staged), converts)
+    /// For one of `batches` that a plan was cut into.
+    #[inline]
+    pub fn sample_batch(&self, plan: &Plan, batch: &Batch, batches: usize) -> Option<Sample<'_>> {
+        self.start(weight(plan.segments.len() / batches, batch.staged), plan.converts)
     }
 
     #[inline]

@@ -16,14 +16,21 @@ use crate::{Error, Result};
 const SHARE_FROM: usize = 2 << 20;
 /// What one worker takes of the shorter parts at a time.
 const SHARE_STEP: usize = 256 << 10;
-/// A transfer this large would only push everything else out of the cache.
-const COLD_FROM: usize = 16 << 20;
+
+static SERIAL: Workers = Workers::serial();
 
 /// A range of a segment, and where the CPU finds those bytes in the device's form.
 struct Part<'a> {
     segment: &'a Segment,
     range: Range<usize>,
     bytes: Address,
+}
+
+impl<'a> Part<'a> {
+    #[inline]
+    fn in_place(segment: &'a Segment) -> Self {
+        Self { segment, range: 0..segment.len, bytes: segment.device }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -37,13 +44,14 @@ pub(crate) struct Cpu<'a> {
 
 impl<'a> Cpu<'a> {
     #[inline]
-    pub fn new(
-        direction: Direction,
-        workers: &'a Workers,
-        tree: &'a Shape,
-        total_bytes: usize,
-    ) -> Self {
-        Self { direction, workers, tree, cold: total_bytes >= COLD_FROM }
+    pub fn new(direction: Direction, workers: &'a Workers, tree: &'a Shape, cold: bool) -> Self {
+        Self { direction, workers, tree, cold }
+    }
+
+    /// The same, with no help from other threads.
+    #[inline]
+    pub fn alone(direction: Direction, tree: &'a Shape, cold: bool) -> Self {
+        Self::new(direction, &SERIAL, tree, cold)
     }
 
     /// Runs whole segments straight between the two sides.
@@ -52,14 +60,13 @@ impl<'a> Cpu<'a> {
     /// Both sides of each segment are alive, free of conflicting use, and within the CPU's reach.
     #[inline]
     pub unsafe fn in_place(self, segments: &[Segment], bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.run_all(segments, bytes, |segment| Part {
-                segment,
-                range: 0..segment.len,
-                bytes: segment.device,
-            })
+        if bytes < SHARE_FROM || segments.len() == 1 || self.workers.threads() == 1 {
+            // SAFETY: the caller's promise.
+            let run = |segment| unsafe { self.run(Part::in_place(segment), self.workers) };
+            return segments.iter().try_for_each(run);
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.share_out(segments) }
     }
 
     /// Runs part of one segment straight between the two sides.
@@ -75,64 +82,53 @@ impl<'a> Cpu<'a> {
     /// Fills or drains the slot of a batch that was cut from `segments`.
     ///
     /// # Safety
-    /// The slot is the caller's, and the host side of each segment is alive and free of conflicting use.
+    /// The slot is the caller's, and the batch's part of the host side is alive and free of conflicting use.
+    #[inline]
     pub unsafe fn through_slot(
-        mut self,
+        self,
         batch: &Batch,
         segments: &[Segment],
         slot: Address,
     ) -> Result<()> {
-        if self.direction == Direction::ToDevice {
-            self.cold = true;
-            for piece in batch.pieces.iter().filter(|piece| piece.gap > 0) {
-                // SAFETY: the gap lies in the slot.
-                unsafe { slot.offset(piece.offset - piece.gap).as_ptr().write_bytes(0, piece.gap) };
+        for run in &batch.runs {
+            let mut end = run.host(slot);
+            for part in run.parts(segments) {
+                let bytes = slot.offset(part.offset);
+                if bytes != end && self.direction == Direction::ToDevice {
+                    // SAFETY: the padding lies in the slot.
+                    unsafe { end.as_ptr().write_bytes(0, (bytes.0 - end.0) as usize) };
+                }
+                end = bytes.offset(part.range.len());
+                let part = Part { segment: &segments[part.segment], range: part.range, bytes };
+                // SAFETY: the part lies in the slot, and the caller vouches for the rest.
+                unsafe { self.run(part, self.workers) }?;
             }
         }
-        // SAFETY: the pieces are disjoint parts of the slot, and the caller vouches for the rest.
-        unsafe {
-            self.run_all(&batch.pieces, batch.staged, |piece| Part {
-                segment: &segments[piece.segment],
-                range: piece.range.clone(),
-                bytes: slot.offset(piece.offset),
-            })
-        }
+        Ok(())
     }
 
     /// # Safety
-    /// As for [`run`](Self::run), for every item. No two parts write the same byte, or belong to one segment.
-    #[inline]
-    unsafe fn run_all<'c, T: Sync>(
-        self,
-        items: &'c [T],
-        bytes: usize,
-        part: impl Fn(&'c T) -> Part<'c> + Sync,
-    ) -> Result<()> {
-        if bytes < SHARE_FROM || items.len() == 1 || self.workers.threads() == 1 {
-            // SAFETY: the caller's promise.
-            return items.iter().try_for_each(|item| unsafe { self.run(part(item), self.workers) });
-        }
+    /// As [`in_place`](Self::in_place).
+    unsafe fn share_out(self, segments: &[Segment]) -> Result<()> {
         let (mut shares, mut start, mut weight) = (Vec::new(), 0, 0);
-        for (position, item) in items.iter().enumerate() {
-            let len = part(item).range.len();
-            if len >= SHARE_FROM {
+        for (position, segment) in segments.iter().enumerate() {
+            if segment.len >= SHARE_FROM {
                 // SAFETY: the caller's promise.
-                unsafe { self.run(part(item), self.workers) }?;
+                unsafe { self.run(Part::in_place(segment), self.workers) }?;
             } else {
-                weight += len;
+                weight += segment.len;
             }
-            if weight >= SHARE_STEP || position + 1 == items.len() {
-                shares.push(&items[start..=position]);
+            if weight >= SHARE_STEP || position + 1 == segments.len() {
+                shares.push(&segments[start..=position]);
                 (start, weight) = (position + 1, 0);
             }
         }
         let failure = OnceLock::new();
         self.workers.for_each(shares.len(), &|share| {
-            let serial = Workers::serial();
-            let mut short =
-                shares[share].iter().map(&part).filter(|part| part.range.len() < SHARE_FROM);
-            // SAFETY: the caller's promise, by which parts on different threads do not conflict.
-            if let Err(error) = short.try_for_each(|part| unsafe { self.run(part, &serial) }) {
+            let mut short = shares[share].iter().filter(|segment| segment.len < SHARE_FROM);
+            // SAFETY: the caller's promise, by which segments on different threads do not conflict.
+            let run = |segment| unsafe { self.run(Part::in_place(segment), &SERIAL) };
+            if let Err(error) = short.try_for_each(run) {
                 _ = failure.set(error);
             }
         });
@@ -185,8 +181,8 @@ impl<'a> Cpu<'a> {
                     plan.encode(host, range, slice::from_raw_parts_mut(bytes, len), workers)?;
                 }
                 (Conversion::Relayout { plan, host_len }, Direction::FromDevice) => {
-                    let host = slice::from_raw_parts_mut(host, *host_len);
-                    plan.decode(range, slice::from_raw_parts(bytes, len), host, workers)?;
+                    let host = ptr::slice_from_raw_parts_mut(host, *host_len);
+                    plan.decode_shared(range, slice::from_raw_parts(bytes, len), host, workers)?;
                 }
                 (Conversion::Zeros, _) => bytes.write_bytes(0, len),
                 (Conversion::Constant(constant), _) => {

@@ -36,13 +36,16 @@ pub(crate) struct HostHold {
     release: Option<Release>,
     /// The pinned blocks that the transfer hands to a DMA engine. `None` for a safe borrow, which is only staged.
     pinned: Option<Vec<Block>>,
-    /// Set once the transfer is accepted.
+    /// Set once the transfer is accepted, if there may be user code to run.
     device: Option<Device>,
+    /// The memory can be seen only through the transfer's handle, and nobody waits to hear of its release.
+    is_private: bool,
 }
 
 impl HostHold {
     fn new(release: impl FnOnce(End<'_>) -> Result<()> + Send + 'static) -> Self {
-        Self { release: Some(Box::new(release)), pinned: Some(Vec::new()), device: None }
+        let (release, pinned) = (Some(Box::new(release) as Release), Some(Vec::new()));
+        Self { release, pinned, device: None, is_private: false }
     }
 
     /// Memory that stays borrowed until `loan` has been dropped.
@@ -55,7 +58,9 @@ impl HostHold {
 
     /// Memory that `finish` owns, and turns into the transfer's outcome. It is only staged.
     pub fn then(finish: impl FnOnce(Result<()>) -> Result<()> + Send + 'static) -> Self {
-        Self { release: Some(Box::new(|end| finish(end.outcome))), pinned: None, device: None }
+        let mut hold = Self::new(|end| finish(end.outcome));
+        hold.pinned = None;
+        hold
     }
 
     /// Memory that the user keeps until `release` is called.
@@ -84,8 +89,9 @@ impl HostHold {
         delivery: Delivery<OwnedLiteral>,
         is_callers: bool,
     ) -> Self {
-        Self::new(move |End { released, outcome, used_dma, device }| {
-            let device = device.filter(|_| has_users_memory(&literal));
+        let is_private = !has_users_memory(&literal);
+        let mut hold = Self::new(move |End { released, outcome, used_dma, device }| {
+            let device = device.filter(|_| !is_private);
             match released {
                 Released::MayBeInUse(_) => std::mem::forget(literal),
                 Released::Unused if outcome.is_err() && !is_callers => drop(literal),
@@ -101,11 +107,21 @@ impl HostHold {
                 }
             }
             outcome
-        })
+        });
+        hold.is_private = is_private;
+        if !is_callers {
+            // A new literal is never pinned.
+            hold.pinned = None;
+        }
+        hold
     }
 
     pub(super) fn accept(&mut self, device: &Device) {
-        self.device = Some(device.clone());
+        self.device = (!self.is_private).then(|| device.clone());
+    }
+
+    pub(super) fn is_private(&self) -> bool {
+        self.is_private
     }
 
     pub(super) fn pinned(&mut self) -> Option<&mut Vec<Block>> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use bufferry_backend::{Block, Frontier, Op, Stream, SubmitError};
+use bufferry_backend::{Block, Event, Frontier, Op, Stream, SubmitError};
 use bufferry_shape::Shape;
 use smallvec::{SmallVec, smallvec};
 
@@ -38,7 +38,7 @@ pub(super) struct Job {
     pub hold: Option<HostHold>,
     /// The shape against which errors name leaves: the destination's, if it writes a buffer.
     pub tree: Shape,
-    cancel: CancelToken,
+    pub cancel: CancelToken,
     /// The whole job, and so also its read of a source. `None` once it has ended.
     done: Option<Promise>,
     /// The definitions of the leaves that it has yet to issue, in order.
@@ -48,8 +48,10 @@ pub(super) struct Job {
     /// It writes a buffer, and so ends when its copies are issued. A download waits for its own.
     defines: bool,
     /// It has begun to write.
-    touched: bool,
+    pub touched: bool,
     issued: SmallVec<[Issued; 1]>,
+    /// The newest of those. Lanes may issue batches out of order.
+    last: Option<Event>,
     /// The submissions before this one belong to writes that have been concluded.
     concluded: usize,
     /// Its entry with each manager whose buffers it uses. Those hold the buffers' memory.
@@ -109,6 +111,7 @@ impl Job {
             defines: false,
             touched: false,
             issued: SmallVec::new(),
+            last: None,
             concluded: 0,
             registrations,
         })
@@ -230,20 +233,12 @@ impl Job {
         Registration::park(&self.registrations, self.dependencies.reached(self.mode)).await?
     }
 
-    /// A stream that can follow the dependencies, if there is one now. They must have been recorded.
-    pub fn try_acquire_stream(&self, streams: &Streams) -> Result<Option<Borrowed>> {
-        let points = &self.dependencies.points;
-        let can_follow = |stream: &Borrowed| {
-            points.iter().all(|event| event.is_reached() || stream.can_wait_for(event))
-        };
-        Ok(streams.try_borrow(points)?.filter(can_follow))
-    }
-
-    /// Like [`try_acquire_stream`](Self::try_acquire_stream), but it waits: for the dependencies, and then its turn.
+    /// A stream that can follow the dependencies, which must have been recorded. It may wait: for them, and then for
+    /// its turn.
     pub async fn acquire_stream(&mut self, streams: &Streams) -> Result<Borrowed> {
         self.dependencies.check_producers()?;
         self.dependencies.points.refresh();
-        if let Some(stream) = self.try_acquire_stream(streams)? {
+        if let Some(stream) = streams.try_borrow(&self.dependencies.points)? {
             return Ok(stream);
         }
         self.wait_for_dependencies().await?;
@@ -273,35 +268,34 @@ impl Job {
         tree: &Shape,
         blame: impl Fn(usize) -> usize,
     ) -> Result<()> {
-        if stream.has_failed() {
-            for issued in &self.issued {
-                issued
-                    .event
-                    .known_status()
-                    .unwrap_or(Ok(()))
-                    .map_err(|fault| issued.error(fault))?;
-            }
-        }
-        let is_behind = self.last().is_some_and(|last| last.event.stream_id() == stream.id());
+        self.check_issued(stream)?;
+        let is_behind = self.last().is_some_and(|last| last.stream_id() == stream.id());
         let after = if is_behind { &Frontier::default() } else { &self.dependencies.points };
         // SAFETY: the caller's promise. `finish` notes the use of the buffers' memory.
-        let (event, outcome) = match unsafe { stream.submit(after, ops) } {
-            Ok(event) => (Some(event), Ok(())),
-            Err(SubmitError { cause, position, enqueued, .. }) => {
-                (enqueued, Err(Error::copy(tree, blame(position.min(ops.len() - 1)), cause)))
-            }
-        };
+        let (event, outcome) = unsafe { submit(stream, after, ops, tree, &blame) };
         if let Some(event) = event {
-            self.own.points.insert(&event);
-            self.issued
-                .push(Issued { event, blame: Blame::Copy { tree: tree.clone(), leaf: blame(0) } });
+            self.note(Issued { event, blame: Blame::Copy { tree: tree.clone(), leaf: blame(0) } });
         }
         outcome
     }
 
+    /// Fails if one of its submissions is known to have failed on `stream`.
+    pub fn check_issued(&self, stream: &Stream) -> Result<()> {
+        if stream.has_failed() { self.issued.iter().try_for_each(Issued::check) } else { Ok(()) }
+    }
+
+    /// Makes a submission the job's own.
+    pub fn note(&mut self, issued: Issued) {
+        self.own.points.insert(&issued.event);
+        if !self.last().is_some_and(|last| last.covers(&issued.event)) {
+            self.last = Some(issued.event.clone());
+        }
+        self.issued.push(issued);
+    }
+
     /// Its newest submission.
-    pub fn last(&self) -> Option<&Issued> {
-        self.issued.last()
+    pub fn last(&self) -> Option<&Event> {
+        self.last.as_ref()
     }
 
     /// Says that only the device has work left, so that a cancellation would gain nothing.
@@ -334,7 +328,7 @@ impl Job {
         let Some(done) = self.done.take() else { return };
         self.own.refresh();
         self.registrations.iter().for_each(|entry| entry.release_blocks(&self.own.points));
-        std::mem::take(&mut self.trace).finish(&self.engine, self.last().map(|last| &last.event));
+        std::mem::take(&mut self.trace).finish(&self.engine, self.last());
         match &result {
             Ok(()) => self.conclude_writes(usize::MAX),
             Err(error) => self.fail_writes(error),
@@ -353,7 +347,7 @@ impl Job {
             own: std::mem::take(&mut self.own),
             done,
         };
-        match (self.hold.take(), ending.issued.last().map(|last| last.event.clone())) {
+        match (self.hold.take(), self.last.take()) {
             (Some(hold), Some(last)) if hold.uses_dma() => {
                 ending.done.record(ending.own.points.clone());
                 self.engine.outcomes.spawn_started(async move {
@@ -389,6 +383,27 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         self.finish(Err(Error::Abandoned));
+    }
+}
+
+/// Gives the event that follows whatever was enqueued, and an error that names the leaf of a refused operation.
+///
+/// # Safety
+/// As [`Stream::submit`]. There is at least one operation.
+#[inline]
+pub(super) unsafe fn submit(
+    stream: &Stream,
+    after: &Frontier,
+    ops: &[Op],
+    tree: &Shape,
+    blame: impl Fn(usize) -> usize,
+) -> (Option<Event>, Result<()>) {
+    // SAFETY: the caller's promise.
+    match unsafe { stream.submit(after, ops) } {
+        Ok(event) => (Some(event), Ok(())),
+        Err(SubmitError { cause, position, enqueued, .. }) => {
+            (enqueued, Err(Error::copy(tree, blame(position.min(ops.len() - 1)), cause)))
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bufferry_backend::{Address, Op};
+use bufferry_backend::Block;
 use bufferry_shape::Shape;
 use smallvec::SmallVec;
 
@@ -18,8 +18,8 @@ use super::ring::Slot;
 use super::streams::Borrowed;
 use super::{Channel, Engine};
 use crate::order::WaitMode;
-use crate::plan::{Batch, Direction, Plan, Segment, chunk_end};
-use crate::{Error, Result, Route};
+use crate::plan::{Batch, Batches, Direction, Plan, Segment, chunk_end};
+use crate::{Result, Route};
 
 /// Work in place stops for other tasks, and for a cancellation, after about this many chunks' worth.
 const CHUNKS_PER_STEP: usize = 8;
@@ -30,7 +30,7 @@ pub(super) struct Leg {
     /// The shape against which errors name leaves.
     pub tree: Shape,
     pub plan: Plan,
-    pub batches: Vec<Batch>,
+    pub batches: Batches,
     /// An upload's leaves that share a definition event.
     pub groups: SmallVec<[Group; 1]>,
     /// False for a part of a copy, which is counted with the whole.
@@ -47,7 +47,8 @@ pub(super) struct Group {
     /// The position in the tree at which the next group starts.
     pub end_leaf: usize,
     pub segments: Range<usize>,
-    pub batches: Range<usize>,
+    /// The position at which the next group's batches start.
+    pub end_batch: usize,
 }
 
 impl Leg {
@@ -87,6 +88,16 @@ impl Leg {
         self.engine.cpu(self.direction, &self.tree, self.plan.bytes)
     }
 
+    /// Cuts all of the plan into batches. With `pinned`, it uses pinned host memory directly.
+    pub fn cut(&mut self, pinned: Option<&mut Vec<Block>>) {
+        let (segments, chunk_bytes) = (&self.plan.segments, self.engine.chunk_for(&self.plan));
+        self.engine.batcher(chunk_bytes, pinned).cut(
+            segments,
+            0..segments.len(),
+            &mut self.batches,
+        );
+    }
+
     /// Takes a stream, or decides to work in place, if that needs no waiting. The dependencies must be recorded.
     pub fn try_acquire(&mut self, job: &Job) -> Result<bool> {
         job.dependencies.check_producers()?;
@@ -99,7 +110,9 @@ impl Leg {
         if !is_open && (plan.has_host_leaves || !plan.has_device_leaves) {
             return Ok(false);
         }
-        let Some(stream) = job.try_acquire_stream(&channel.streams)? else { return Ok(false) };
+        let Some(stream) = channel.streams.try_borrow(&job.dependencies.points)? else {
+            return Ok(false);
+        };
         if !is_open && channel.streams.is_stalled(&stream) {
             let Some(slots) = reserve(channel, &self.batches)? else { return Ok(false) };
             self.reserved = slots;
@@ -161,34 +174,13 @@ impl Leg {
         Ok(())
     }
 
-    /// The slot for the next batch. The leg must hold no slot that only it can free.
-    pub async fn take_slot(&mut self, len: usize) -> Result<Slot> {
-        match self.reserved.pop_front() {
-            Some(slot) => Ok(slot),
-            None => Ok(self.channel().ring.take(len).await?),
-        }
-    }
-
-    /// Submits the batch at `position`. Its slot is not reused before the copies have stopped.
-    pub fn submit(&self, job: &mut Job, position: usize, slot: Option<&mut Slot>) -> Result<()> {
-        let (stream, runs) =
-            (self.stream.as_ref().ok_or(Error::Abandoned)?, &self.batches[position].runs);
-        let address = slot.as_ref().map_or(Address::default(), |slot| slot.address());
-        let ops: SmallVec<[Op; 4]> =
-            runs.iter().map(|run| run.op(self.direction, address)).collect();
-        self.touch(job)?;
-        // SAFETY: the stream was acquired for this job, a leg's memory is valid, and the slot is noted below.
-        let submitted = unsafe { job.submit(stream, &ops, &self.tree, |op| runs[op].leaf) };
-        if let Some((slot, last)) = slot.zip(job.last()) {
-            slot.note_use(&last.event);
-        }
-        submitted?;
-        runs.iter().for_each(|run| self.count(job, run.route, run.len, 1));
-        Ok(())
-    }
-
     fn touch(&self, job: &mut Job) -> Result<()> {
         if self.touches { job.touch() } else { Ok(()) }
+    }
+
+    /// Counts a batch that has been issued.
+    pub fn count_batch(&self, job: &Job, batch: &Batch) {
+        batch.runs.iter().for_each(|run| self.count(job, run.route, run.len, 1));
     }
 
     fn count(&self, job: &Job, route: Route, bytes: usize, copies: usize) {
@@ -201,7 +193,7 @@ impl Leg {
 /// A slot for every batch, from the part of the ring that stalled copies may hold, or none at all.
 fn reserve(channel: &Channel, batches: &[Batch]) -> Result<Option<VecDeque<Slot>>> {
     let lengths = batches.iter().map(|batch| batch.staged).filter(|len| *len > 0);
-    if lengths.clone().sum::<usize>() > channel.ring.half() * channel.ring.chunk_bytes() {
+    if lengths.clone().sum::<usize>() > channel.ring.half_bytes() {
         return Ok(None);
     }
     lengths.map(|len| Ok(channel.ring.try_take(len, true)?)).collect()

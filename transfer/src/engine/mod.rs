@@ -1,4 +1,4 @@
-//! Runs transfers. [`Engine::start`] is the only way in, and a [`Job`](job::Job) is the only thing that it starts.
+//! Runs transfers. [`Engine::start`] is the only way in. What it cannot issue at once becomes a [`Job`](job::Job).
 
 mod copy;
 mod cost;
@@ -6,15 +6,20 @@ mod cpu;
 mod download;
 mod hold;
 mod job;
+mod lanes;
 mod leg;
 mod memory;
 mod registry;
+mod relay;
 mod ring;
 mod running;
+mod short;
+mod sizes;
 mod spill;
 mod start;
 mod streams;
 mod trace;
+mod unclaimed;
 mod upload;
 
 use std::collections::HashMap;
@@ -29,15 +34,18 @@ use bufferry_shape::Shape;
 use self::cost::CostModel;
 use self::cpu::Cpu;
 pub(crate) use self::hold::HostHold;
+use self::lanes::Helpers;
 pub(crate) use self::memory::{WhenFull, has_users_memory};
 pub use self::registry::CopyRange;
 use self::registry::Registry;
 use self::ring::Ring;
 use self::running::Running;
 pub use self::running::Wait;
+use self::sizes::Sizes;
 use self::spill::SpillBudget;
 pub(crate) use self::start::{Call, Handle, PlanRef, Request};
 use self::streams::Streams;
+use self::unclaimed::Unclaimed;
 use crate::buffer::{BufferView, Packing};
 use crate::order::block_until;
 use crate::plan::{Batcher, Direction, Plan};
@@ -50,6 +58,7 @@ pub(crate) struct Engine {
     pub device: Device,
     pub options: TransferOptions,
     packing: Packing,
+    sizes: Sizes,
     pub up: Channel,
     pub down: Channel,
     /// The streams of copies between buffers.
@@ -64,6 +73,7 @@ pub(crate) struct Engine {
     workers: Workers,
     pub spill: SpillBudget,
     pub running: Running,
+    unclaimed: Unclaimed,
     pub counters: Arc<Counters>,
     pub registry: Registry,
 }
@@ -75,6 +85,7 @@ pub(crate) struct Channel {
     pub ring: Arc<Ring>,
     /// Runs the jobs that nobody is blocked on.
     queue: WorkQueue,
+    helpers: Helpers,
     cost: CostModel,
     host_addressable: bool,
 }
@@ -84,14 +95,6 @@ impl Channel {
     #[inline]
     fn works_in_place(&self, plan: &Plan) -> bool {
         !plan.has_device_leaves || self.host_addressable && self.streams.has_nothing_ahead()
-    }
-
-    /// The staging that one upload may fill. On a pooled stream it leaves a chunk for the others.
-    fn most_in_flight(&self) -> usize {
-        match self.streams {
-            Streams::Pooled(..) => (self.ring.max_chunks() - 1) * self.ring.chunk_bytes(),
-            Streams::Fixed(_) => usize::MAX,
-        }
     }
 }
 
@@ -110,9 +113,12 @@ impl Engine {
             |streams| streams.map(|stream| Streams::Fixed(stream.clone())),
         );
         let chunk = options.chunk();
+        let chunks = options.staging_bytes / 2 / chunk;
+        let sizes = Sizes::new(&options, chunks / 2 * chunk);
         let channel = |streams, name| Channel {
             streams,
-            ring: Ring::new(&device, chunk, options.staging_bytes / 2 / chunk),
+            ring: Ring::new(&device, chunk, chunks),
+            helpers: Helpers::new(sizes.most_lanes - 1),
             queue: WorkQueue::new(name),
             cost: CostModel::default(),
             host_addressable: device.info().host_addressable,
@@ -129,6 +135,8 @@ impl Engine {
             workers: Workers::new(options.thread_count()),
             spill: SpillBudget::new(options.spill_bytes),
             running: Running::new(&device),
+            unclaimed: Unclaimed::default(),
+            sizes,
             counters: Arc::default(),
             registry: Registry::default(),
             device,
@@ -144,24 +152,58 @@ impl Engine {
         }
     }
 
-    fn batcher<'a>(&'a self, pinned: Option<&'a mut Vec<Block>>) -> Batcher<'a> {
-        let (chunk_bytes, small_leaf) = (self.up.ring.chunk_bytes(), self.packing.small_leaf);
-        Batcher { device: &self.device, chunk_bytes, small_leaf, pinned }
+    #[inline]
+    fn batcher<'a>(
+        &'a self,
+        chunk_bytes: usize,
+        pinned: Option<&'a mut Vec<Block>>,
+    ) -> Batcher<'a> {
+        let (piece_bytes, small_leaf) = (self.sizes.piece, self.packing.small_leaf);
+        Batcher { device: &self.device, chunk_bytes, piece_bytes, small_leaf, pinned }
     }
 
     #[inline]
     fn cpu<'a>(&'a self, direction: Direction, tree: &'a Shape, total_bytes: usize) -> Cpu<'a> {
-        Cpu::new(direction, &self.workers, tree, total_bytes)
+        Cpu::new(direction, &self.workers, tree, self.is_cold(total_bytes))
+    }
+
+    /// The most that one of a plan's batches stages. Small leaves take their padding along.
+    fn chunk_for(&self, plan: &Plan) -> usize {
+        self.sizes.chunk_for(plan.bytes + plan.segments.len() * self.device.info().alignment)
+    }
+
+    /// Whether a transfer is so large that it would only push everything else out of the cache.
+    #[inline]
+    fn is_cold(&self, total_bytes: usize) -> bool {
+        total_bytes >= self.options.streaming_bytes
     }
 
     /// Refuses new work, fails parked jobs, and waits for the others, for their copies and for its threads.
     pub fn shut_down(&self, deadline: Instant) -> Result<()> {
-        block_until(Some(deadline), async |_| self.running.close().await)?;
+        block_until(Some(deadline), async |_| {
+            self.running.close().await?;
+            self.claim_all();
+            self.up.ring.idle().await?;
+            Ok(self.down.ring.idle().await?)
+        })?;
         let queues =
             [&self.up.queue, &self.down.queue, &self.copies, &self.registry.queue, &self.outcomes];
         let in_time = queues.iter().all(|queue| queue.drain(deadline))
+            && [&self.up, &self.down].iter().all(|channel| channel.helpers.drain(deadline))
             && self.workers.shut_down(Some(deadline));
         if in_time { Ok(()) } else { Err(Error::TimedOut) }
+    }
+
+    /// How many transfers still need the host, and how many of those are parked.
+    pub fn counts(&self) -> (usize, usize) {
+        let (jobs, parked) = self.running.counts();
+        (jobs + self.unclaimed.settle().len(), parked)
+    }
+
+    pub fn waits(&self) -> Vec<Wait> {
+        let mut waits = self.running.waits();
+        waits.extend(self.unclaimed.waits());
+        waits
     }
 
     /// Drops `value` once `event` has an outcome.

@@ -2,8 +2,9 @@
 //!
 //! A chunk is cut into slots from front to back. It is reused from the front once nobody holds one of its slots
 //! and the host has seen all its copies stop, since the CPU does not obey stream order. Chunks are reused in any
-//! order, so a slow copy keeps only its own. Copies that wait for a producer are kept apart, in at most half of
-//! the chunks. The lock is never held across a backend call.
+//! order, so a slow copy keeps only its own. Slots that may be held for long, behind a producer or for a download
+//! that nobody asks about, are *stalled*. They are kept apart, in at most half of the chunks.
+//! The lock is never held across a backend call.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use std::task::{Context, Poll};
 
 use bufferry_backend::runtime::{Mutex, WaitQueue, Wakers, contain_panic};
 use bufferry_backend::{
-    Address, Block, Device, DeviceError, Event, Frontier, MemoryKind, MemoryPool,
+    Address, Block, Device, DeviceError, Event, Fault, Frontier, MemoryKind, MemoryPool,
 };
 
 use crate::StagingStats;
@@ -55,6 +56,12 @@ impl Chunk {
     }
 }
 
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        self.copies.iter().for_each(|copy| self.block.note_use(copy));
+    }
+}
+
 impl Ring {
     pub fn new(device: &Device, chunk_bytes: usize, max_chunks: usize) -> Arc<Self> {
         let pool = |kind| MemoryPool::for_staging(device, kind);
@@ -74,13 +81,18 @@ impl Ring {
         self.chunk_bytes
     }
 
-    pub fn max_chunks(&self) -> usize {
-        self.max_chunks
-    }
-
-    /// The chunks that stalled copies, or one download, may hold.
+    /// The chunks that stalled copies, or one transfer, may hold.
     pub fn half(&self) -> usize {
         self.max_chunks / 2
+    }
+
+    /// The same in bytes.
+    pub fn half_bytes(&self) -> usize {
+        self.half() * self.chunk_bytes
+    }
+
+    pub fn all_but_a_chunk(&self) -> usize {
+        (self.max_chunks - 1) * self.chunk_bytes
     }
 
     /// A slot of at most a chunk's size, if one can be had without waiting.
@@ -120,6 +132,21 @@ impl Ring {
                 Some(_) => poll_fn(|cx| self.poll_free(cx)).await,
             }
         }
+    }
+
+    /// Resolves once nobody holds a slot, and the copies through all slots have stopped.
+    pub async fn idle(&self) -> Result<(), Fault> {
+        poll_fn(|cx| {
+            let mut state = self.state.lock();
+            if state.growing.is_empty() && state.chunks.iter().all(|chunk| chunk.holders == 0) {
+                return Poll::Ready(());
+            }
+            state.wakers.register(cx.waker());
+            Poll::Pending
+        })
+        .await;
+        let copies = self.copies();
+        poll_fn(|cx| copies.poll_reached(cx)).await
     }
 
     /// Frees the chunks that nothing uses, and returns their bytes.
@@ -174,6 +201,7 @@ impl Ring {
             ring: Arc::clone(self),
             chunk: chunk.block.address(),
             offset: chunk.used,
+            len,
             copy: None,
         };
         chunk.used = (chunk.used + len).next_multiple_of(SLOT_ALIGNMENT);
@@ -232,10 +260,16 @@ pub(crate) struct Slot {
     ring: Arc<Ring>,
     chunk: Address,
     offset: usize,
+    len: usize,
     copy: Option<Event>,
 }
 
 impl Slot {
+    pub fn holds(&self, len: usize) -> bool {
+        len <= self.len
+    }
+
+    #[inline]
     pub fn address(&self) -> Address {
         self.chunk.offset(self.offset)
     }
@@ -260,7 +294,6 @@ impl Drop for Slot {
             chunk.holders -= 1;
             if let Some(copy) = &self.copy {
                 chunk.copies.insert(copy);
-                chunk.block.note_use(copy);
             }
         });
     }

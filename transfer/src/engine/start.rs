@@ -1,4 +1,5 @@
-//! How every transfer begins: it takes its dependencies, and then either runs at once or becomes a [`Job`].
+//! How every transfer begins: it takes its dependencies, and then runs in place, goes the short way, or becomes a
+//! [`Job`].
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -30,12 +31,12 @@ pub(crate) struct Call<'a> {
 /// What a call wants back: a [`Transfer`], or `()` if it would only drop that.
 pub(crate) trait Handle {
     fn finished(device: &Device) -> Self;
-    fn running(transfer: Transfer) -> Self;
+    fn running(transfer: impl FnOnce() -> Transfer) -> Self;
 }
 
 impl Handle for () {
     fn finished(_: &Device) {}
-    fn running(_: Transfer) {}
+    fn running(_: impl FnOnce() -> Transfer) {}
 }
 
 impl Handle for Transfer {
@@ -44,8 +45,9 @@ impl Handle for Transfer {
         Self::new(DefinitionEvent::new(device, SmallVec::new()))
     }
 
-    fn running(transfer: Self) -> Self {
-        transfer
+    #[inline]
+    fn running(transfer: impl FnOnce() -> Self) -> Self {
+        transfer()
     }
 }
 
@@ -105,11 +107,12 @@ pub(crate) enum PlanRef<'r> {
 }
 
 impl PlanRef<'_> {
-    fn into_owned(self) -> Plan {
+    #[inline]
+    pub(super) fn take(&mut self) -> Plan {
         match self {
-            Self::Own(plan) => std::mem::take(plan),
-            Self::Shared(plan) => plan.clone(),
-            Self::Boxed(plan) => *plan,
+            Self::Own(plan) => std::mem::take(*plan),
+            Self::Shared(plan) => Plan::clone(plan),
+            Self::Boxed(plan) => std::mem::take(&mut **plan),
         }
     }
 }
@@ -221,7 +224,11 @@ impl Engine {
             }
             return Ok(H::finished(&self.device));
         }
-        self.start_job(request, dependencies, trace, call.deadline).map(H::running)
+        if let Some(handle) = self.try_short(&mut request, &dependencies, &trace, call.deadline)? {
+            return Ok(handle);
+        }
+        let transfer = self.start_job(request, dependencies, trace, call.deadline)?;
+        Ok(H::running(|| transfer))
     }
 
     #[inline(never)]
@@ -239,9 +246,9 @@ impl Engine {
         job.hold = hold;
 
         let (body, queue, starts_here) = match task {
-            Task::Host(Direction::ToDevice, plan) => {
+            Task::Host(Direction::ToDevice, mut plan) => {
                 // SAFETY: the request vouches for the host side, and the job has taken on the buffer's.
-                let mut leg = unsafe { Leg::upload(self, &tree, plan.into_owned(), job.pinned()) };
+                let mut leg = unsafe { Leg::upload(self, &tree, plan.take(), job.pinned()) };
                 let blocks = job.hold.is_none() && !leg.acquire_or_spill(&mut job, deadline)?;
                 job.define(&mut buffers, leg.groups.iter().map(|group| group.end_leaf));
                 if blocks {
@@ -257,15 +264,14 @@ impl Engine {
                 let starts_here = leg.is_all_direct() || self.up.cost.is_cheap(&leg.plan);
                 (Body::Upload(Box::new(leg)), &self.up.queue, starts_here)
             }
-            Task::Host(Direction::FromDevice, plan) => {
+            Task::Host(Direction::FromDevice, mut plan) => {
                 // A task drains its staging on the queue's thread, but works in place wherever it starts.
                 let starts_in_place = plan.has_host_leaves
                     || self.down.host_addressable && job.dependencies.is_open();
                 let starts_here =
                     !starts_in_place || plan.dynamic.is_none() && self.down.cost.is_cheap(&plan);
                 // SAFETY: as for an upload.
-                let mut leg =
-                    unsafe { Leg::new(self, Direction::FromDevice, &tree, plan.into_owned()) };
+                let mut leg = unsafe { Leg::new(self, Direction::FromDevice, &tree, plan.take()) };
                 if job.hold.is_none() {
                     check_may_block(&self.device, || {
                         deadline.is_none() && job.dependencies.needs_user()

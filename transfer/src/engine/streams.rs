@@ -21,13 +21,15 @@ pub(crate) enum Borrowed {
 
 impl Streams {
     /// A stream for work that must follow `after`. After `None`, wait for that, and then [`borrow`](Self::borrow).
+    #[inline]
     pub fn try_borrow(&self, after: &Frontier) -> Result<Option<Borrowed>, DeviceError> {
-        match self {
-            Self::Pooled(pool, priority, _) => {
-                Ok(pool.share(*priority, after)?.map(Borrowed::Lease))
-            }
-            Self::Fixed(stream) => Ok(Some(Borrowed::Fixed(stream.clone()))),
-        }
+        let stream = match self {
+            Self::Pooled(pool, priority, _) => pool.share(*priority, after)?.map(Borrowed::Lease),
+            Self::Fixed(stream) => Some(Borrowed::Fixed(stream.clone())),
+        };
+        Ok(stream.filter(|stream| {
+            after.iter().all(|event| event.is_reached() || stream.can_wait_for(event))
+        }))
     }
 
     /// A stream for work that follows nothing. If all are busy, it takes its turn for the next that gets on.

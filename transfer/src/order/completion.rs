@@ -44,6 +44,11 @@ impl Issued {
         }
     }
 
+    /// Fails if the host has seen it fail.
+    pub fn check(&self) -> Result<()> {
+        self.event.known_status().unwrap_or(Ok(())).map_err(|fault| self.error(fault))
+    }
+
     pub async fn outcome(&self, mode: WaitMode) -> Result<()> {
         mode.wait(&self.event).await.map_err(|fault| self.error(fault))
     }
@@ -84,40 +89,62 @@ pub(super) enum Outcome {
 }
 
 impl Completion {
-    pub(super) fn promised(label: Label, needs_user: bool) -> Self {
+    #[inline]
+    fn new(label: Label, needs_user: bool, order: Option<Frontier>, outcome: Outcome) -> Self {
         let (wakers, dependents) = Default::default();
-        let state =
-            Mutex::new(State { order: None, outcome: Outcome::Pending, wakers, dependents });
+        let state = Mutex::new(State { order, outcome, wakers, dependents });
         let user_waits = AtomicUsize::new(needs_user.into());
         Self(Arc::new(Node { label, succeeded: false.into(), user_waits, state }))
     }
 
+    pub(super) fn promised(label: Label, needs_user: bool) -> Self {
+        Self::new(label, needs_user, None, Outcome::Pending)
+    }
+
     /// Work that failed before it touched anything.
     pub fn failed(error: Error) -> Self {
-        let failed = Self::promised(Label::new(Work::Refusal), false);
-        failed.update(Some(Frontier::default()), Outcome::Known(Err(error)));
-        failed
+        let (label, outcome) = (Label::new(Work::Refusal), Outcome::Known(Err(error)));
+        Self::new(label, false, Some(Frontier::default()), outcome)
     }
 
     /// Other code's work, which ends at `event` and has its outcome.
     pub fn of(label: Label, event: &Event) -> Self {
-        let (work, issued) =
-            (Self::promised(label, false), Issued { event: event.clone(), blame: Blame::Kernel });
-        work.update(Some(event.clone().into()), Outcome::Of([issued].into()));
-        work
+        Self::issued(label, Issued { event: event.clone(), blame: Blame::Kernel })
     }
 
-    /// Work that is over at `points`, and whose outcome nobody asks for.
+    /// Work that is one submission, and has its outcome.
+    #[inline]
+    pub fn issued(label: Label, issued: Issued) -> Self {
+        Self::new(label, false, Some(issued.event.clone().into()), Outcome::Of([issued].into()))
+    }
+
+    /// Work that is over at `points`, and has no outcome yet.
+    #[inline]
     pub fn at(label: Label, points: Frontier) -> Self {
-        let work = Self::promised(label, false);
-        work.update(Some(points), Outcome::Pending);
-        work
+        Self::new(label, false, Some(points), Outcome::Pending)
+    }
+
+    /// Whether there are just `count` handles on it. If the caller has them all to itself, nobody else can look.
+    #[inline]
+    pub fn has_only(&self, count: usize) -> bool {
+        Arc::strong_count(&self.0) == count && Arc::weak_count(&self.0) == 0 && !self.needs_user()
+    }
+
+    /// Turns it into what [`issued`](Self::issued) gives, without allocating. The caller has every handle.
+    #[inline]
+    pub fn reissue(&self, issued: Issued) {
+        let (order, outcome) = (issued.event.clone().into(), Outcome::Of([issued].into()));
+        let mut state = self.0.state.lock();
+        let former = (state.order.replace(order), std::mem::replace(&mut state.outcome, outcome));
+        self.0.succeeded.store(false, Ordering::Release);
+        drop((state, former));
     }
 
     pub fn label(&self) -> Label {
         self.0.label
     }
 
+    #[inline]
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -137,6 +164,7 @@ impl Completion {
     }
 
     /// Whether it, or anything that it waits for, is still waiting for the user.
+    #[inline]
     pub fn needs_user(&self) -> bool {
         self.0.user_waits.load(Ordering::Acquire) > 0
     }
@@ -159,6 +187,12 @@ impl Completion {
     /// The outcome, if there is one yet. It never blocks.
     pub fn status(&self) -> Option<Result<()>> {
         let polled = self.resolve(None, |event| event.status().map_or(Poll::Pending, Poll::Ready));
+        if let Poll::Ready(outcome) = polled { Some(outcome) } else { None }
+    }
+
+    /// Blocks in the driver for the outcome. It gives `None` if that is still up to a promise.
+    pub fn wait_for_submissions(&self) -> Option<Result<()>> {
+        let polled = self.resolve(None, |event| Poll::Ready(event.wait()));
         if let Poll::Ready(outcome) = polled { Some(outcome) } else { None }
     }
 
@@ -188,15 +222,18 @@ impl Completion {
                     return Poll::Pending;
                 }
             };
-            drop(state);
-            let outcome = match next {
-                None => Ok(()),
-                Some(issued) => match ready!(ask(&issued.event)) {
-                    Ok(()) => continue,
-                    Err(fault) => Err(issued.error(fault)),
-                },
+            let Some(issued) = next else {
+                // Nobody is to be woken: whoever waits for submissions has asked them.
+                let order = state.order.replace(Frontier::default());
+                state.outcome = Outcome::Known(Ok(()));
+                self.0.succeeded.store(true, Ordering::Release);
+                drop((state, order));
+                return Poll::Ready(Ok(()));
             };
-            self.update(None, Outcome::Known(outcome));
+            drop(state);
+            if let Err(fault) = ready!(ask(&issued.event)) {
+                self.update(None, Outcome::Known(Err(issued.error(fault))));
+            }
         }
     }
 

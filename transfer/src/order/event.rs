@@ -3,6 +3,7 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -12,7 +13,9 @@ use bufferry_backend::{Device, Stream};
 use smallvec::SmallVec;
 
 use super::cancel::JobHandle;
-use super::{CancelToken, Completion, Dependencies, WaitMode, check_may_block, unregister_on_drop};
+use super::{
+    CancelToken, Completion, Deferred, Dependencies, WaitMode, check_may_block, unregister_on_drop,
+};
 use crate::{Error, Result};
 
 /// Says when some leaves of a buffer hold their data, or why they never will.
@@ -40,8 +43,15 @@ pub struct DefinitionEvent {
     succeeded: Prefix,
     recorded: Prefix,
     waiter: Waiter,
-    /// The job of the transfer that this is the event of, unless that was over when its call returned.
-    job: Option<JobHandle>,
+    /// What is left to do of the transfer that this is the event of.
+    rest: Rest,
+}
+
+#[derive(Clone)]
+enum Rest {
+    Nothing,
+    Job(JobHandle),
+    Deferred(Arc<dyn Deferred>),
 }
 
 /// How many of the first completions are known to be past some stage, so that polling does not ask them again.
@@ -76,7 +86,14 @@ impl DefinitionEvent {
     #[inline]
     pub(crate) fn new(device: &Device, completions: SmallVec<[Completion; 1]>) -> Self {
         let (succeeded, recorded, waiter) = Default::default();
-        Self { device: device.clone(), completions, succeeded, recorded, waiter, job: None }
+        Self {
+            device: device.clone(),
+            completions,
+            succeeded,
+            recorded,
+            waiter,
+            rest: Rest::Nothing,
+        }
     }
 
     pub(crate) fn failed(device: &Device, error: Error) -> Self {
@@ -84,22 +101,48 @@ impl DefinitionEvent {
     }
 
     pub(crate) fn of_job(self, job: &CancelToken) -> Self {
-        Self { job: Some(JobHandle::new(job)), ..self }
+        Self { rest: Rest::Job(JobHandle::new(job)), ..self }
+    }
+
+    /// The event of work that `deferred` ends by resolving `done`.
+    #[inline]
+    pub(crate) fn of_deferred(
+        device: &Device,
+        done: Completion,
+        deferred: Arc<dyn Deferred>,
+    ) -> Self {
+        Self { rest: Rest::Deferred(deferred), ..Self::new(device, [done].into()) }
     }
 
     /// Cancels its job when this event and all its clones have been dropped.
+    #[inline]
     pub(super) fn cancel_on_drop(&self) {
-        self.job.iter().for_each(JobHandle::cancel_on_drop);
+        if let Rest::Job(job) = &self.rest {
+            job.cancel_on_drop();
+        }
+    }
+
+    /// The step that is left to this event's holders. A forked child must not take it.
+    #[inline]
+    fn deferred(&self) -> Option<&Arc<dyn Deferred>> {
+        match &self.rest {
+            Rest::Deferred(deferred) if self.check_process().is_ok() => Some(deferred),
+            _ => None,
+        }
     }
 
     /// [`Transfer::cancel`](crate::Transfer::cancel), if this is a transfer's [event](crate::Transfer::event). Keep a
     /// clone of that to cancel a transfer that has a callback. A buffer's or a launch's event cancels nothing.
     pub fn cancel(&self) {
-        self.job.iter().for_each(|job| job.0.cancel());
+        if let Rest::Job(job) = &self.rest {
+            job.0.cancel();
+        }
+        self.deferred().inspect(|deferred| deferred.cancel());
     }
 
     /// The outcome, if there is one yet. It never blocks.
     pub fn status(&self) -> Option<Result<()>> {
+        self.deferred().inspect(|deferred| deferred.advance(None));
         let polled =
             self.first_failure(|completion| completion.status().map_or(Poll::Pending, Poll::Ready));
         if let Poll::Ready(outcome) = polled { Some(outcome) } else { None }
@@ -111,18 +154,50 @@ impl DefinitionEvent {
         if self.has_succeeded() { Ok(()) } else { self.block() }
     }
 
+    /// [`wait`](Self::wait), for the holder of a handle that nobody else borrows.
+    #[inline]
+    pub(crate) fn wait_alone(&mut self) -> Result<()> {
+        // With no other handle to cancel it through, it can sleep in the driver.
+        if let Some(deferred) = self.deferred().filter(|rest| Arc::strong_count(rest) == 1)
+            && deferred.event().status().is_none()
+            && self.status().is_none()
+        {
+            _ = deferred.event().wait();
+        }
+        self.wait()
+    }
+
     fn block(&self) -> Result<()> {
+        self.finish_if_soon();
+        if let [completion] = self.completions.as_slice()
+            && self.check_process().is_ok()
+            && let Some(outcome) = completion.wait_for_submissions()
+        {
+            return outcome;
+        }
         // A job that has been cancelled ends without the user, so even a callback may wait for it.
         if let Err(refusal) = self.check_may_block()
-            && !self.job.as_ref().is_some_and(|job| job.0.is_cancelled())
+            && !matches!(&self.rest, Rest::Job(job) if job.0.is_cancelled())
         {
             return self.status().unwrap_or(Err(refusal));
         }
         block_on(poll_fn(|cx| self.poll_outcome(WaitMode::Blocking, cx)))
     }
 
+    /// Takes the deferred step, if its copy ends in about the time that it should take.
+    #[inline]
+    fn finish_if_soon(&self) {
+        if let Some(deferred) = self.deferred().filter(|rest| rest.event().poll_briefly().is_some())
+        {
+            deferred.advance(None);
+        }
+    }
+
     /// Blocks until there is an outcome, or gives [`Error::TimedOut`] at the deadline.
     pub fn wait_deadline(&self, deadline: Instant) -> Result<()> {
+        if Instant::now() < deadline {
+            self.finish_if_soon();
+        }
         let outcome = unregister_on_drop(poll_fn(|cx| self.poll_outcome(WaitMode::Async, cx)));
         block_on_until(outcome, Some(deadline)).unwrap_or(Err(Error::TimedOut))
     }
@@ -201,6 +276,7 @@ impl DefinitionEvent {
     }
 
     fn poll_outcome(&self, mode: WaitMode, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.deferred().inspect(|deferred| deferred.advance(Some(cx)));
         self.first_failure(|completion| completion.poll_outcome(mode, cx))
     }
 

@@ -4,6 +4,7 @@
 
 mod cancel;
 mod completion;
+mod deferred;
 mod dependencies;
 mod event;
 mod label;
@@ -13,6 +14,7 @@ mod wait;
 
 pub(crate) use cancel::CancelToken;
 pub(crate) use completion::{Blame, Completion, Issued};
+pub(crate) use deferred::Deferred;
 pub(crate) use dependencies::Dependencies;
 pub use event::DefinitionEvent;
 pub(crate) use label::{Label, Work};

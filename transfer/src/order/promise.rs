@@ -30,6 +30,12 @@ impl Promise {
         Self::new(label, true)
     }
 
+    /// Work that is over at `points`, and whose outcome is still to be given.
+    #[inline]
+    pub fn recorded(label: Label, points: Frontier) -> Self {
+        Self { completion: Completion::at(label, points), process: Process::current() }
+    }
+
     fn new(label: Label, needs_user: bool) -> Self {
         Self { completion: Completion::promised(label, needs_user), process: Process::current() }
     }

@@ -106,7 +106,7 @@ impl<T> Transfer<T> {
     /// Blocks until the transfer is done.
     #[inline]
     pub fn wait(mut self) -> Result<T> {
-        self.done.wait()?;
+        self.done.wait_alone()?;
         self.take()
     }
 

@@ -1,7 +1,7 @@
 //! Cuts a plan's segments into batches. A batch is one slot of staging memory and one submission.
 //!
 //! Small leaves that lie side by side on the device do so in the slot too, and travel as one copy. A large leaf
-//! is cut into chunks. Pinned host memory needs no slot.
+//! is cut into chunks. Pinned host memory needs no slot, and is cut into pieces.
 
 use std::ops::Range;
 
@@ -11,10 +11,6 @@ use smallvec::SmallVec;
 use super::{Conversion, Direction, Segment};
 use crate::Route;
 
-/// A leaf is cut into at least this many chunks, so that filling one overlaps with sending another...
-const OVERLAP_CUTS: usize = 4;
-/// ...unless they would be so short that the calls cost more than the overlap saves.
-const SHORTEST_CUT: usize = 1 << 20;
 /// Up to this many small pinned leaves go directly. More are quicker packed than sent one by one.
 const MOST_SMALL_DIRECT: usize = 4;
 /// Runs start on a cache line of their own. It also holds the widest element.
@@ -22,14 +18,12 @@ const RUN_ALIGNMENT: usize = 64;
 
 /// Part of a segment, and where it lies in the slot.
 #[derive(Clone, Debug)]
-pub(crate) struct Piece {
-    /// The position in the segments that were batched.
+pub(crate) struct Part {
+    /// The position in the plan's segments.
     pub segment: usize,
     /// Counted in the segment's device bytes.
     pub range: Range<usize>,
     pub offset: usize,
-    /// The alignment padding just before it that travels along.
-    pub gap: usize,
 }
 
 /// One operation on the stream.
@@ -45,7 +39,8 @@ pub(crate) struct Run {
 
 #[derive(Clone, Copy, Debug)]
 enum HostSide {
-    Slot(usize),
+    /// It holds the bytes of `count` segments, the first of them from `start` on.
+    Slot { offset: usize, first: u32, count: u32, start: usize },
     /// Pinned memory, or the source of a copy between buffers.
     At(Address),
 }
@@ -69,13 +64,36 @@ impl Run {
     }
 
     /// The address of its other side.
+    #[inline]
     pub fn host(&self, slot: Address) -> Address {
         match self.host {
-            HostSide::Slot(offset) => slot.offset(offset),
+            HostSide::Slot { offset, .. } => slot.offset(offset),
             HostSide::At(address) => address,
         }
     }
 
+    /// What a staged run carries, in order. Only padding lies between two parts.
+    #[inline]
+    pub fn parts<'a>(&self, segments: &'a [Segment]) -> impl Iterator<Item = Part> + use<'a> {
+        let (offset, first, count, mut start) = match self.host {
+            HostSide::Slot { offset, first, count, start } => {
+                (offset, first as usize, count as usize, start)
+            }
+            HostSide::At(_) => Default::default(),
+        };
+        let Self { device, len, .. } = *self;
+        segments[first..first + count].iter().zip(first..).map(move |(whole, segment)| {
+            let start = std::mem::take(&mut start);
+            let within = whole.device.offset(start).0.wrapping_sub(device.0) as usize;
+            Part {
+                segment,
+                range: start..whole.len.min(start + len - within),
+                offset: offset + within,
+            }
+        })
+    }
+
+    #[inline]
     pub fn op(&self, direction: Direction, slot: Address) -> Op {
         let host = self.host(slot);
         match direction {
@@ -87,18 +105,33 @@ impl Run {
 
 #[derive(Debug, Default)]
 pub(crate) struct Batch {
-    pub pieces: SmallVec<[Piece; 1]>,
     /// Never empty.
     pub runs: SmallVec<[Run; 1]>,
     /// The size of its slot.
     pub staged: usize,
+    /// The bytes that need no slot.
+    pub direct: usize,
 }
+
+impl Batch {
+    #[inline]
+    pub fn ops(&self, direction: Direction, slot: Address) -> SmallVec<[Op; 4]> {
+        let mut ops = SmallVec::new();
+        self.runs.iter().for_each(|run| ops.push(run.op(direction, slot)));
+        ops
+    }
+}
+
+pub(crate) type Batches = SmallVec<[Batch; 1]>;
 
 /// What batching needs to know.
 #[derive(Debug)]
 pub(crate) struct Batcher<'a> {
     pub device: &'a Device,
+    /// The most that a batch stages.
     pub chunk_bytes: usize,
+    /// The most that it sends directly.
+    pub piece_bytes: usize,
     pub small_leaf: usize,
     /// Takes the pinned blocks that are used directly. `None` if the host memory is a safe borrow, which is never
     /// handed to a DMA engine.
@@ -106,35 +139,50 @@ pub(crate) struct Batcher<'a> {
 }
 
 impl Batcher<'_> {
-    /// Batches for the segments of leaves that are in device memory.
-    pub fn cut(&mut self, segments: &[Segment]) -> Vec<Batch> {
-        let mut batches = Open {
-            closed: Vec::new(),
-            batch: Batch {
-                pieces: SmallVec::with_capacity(segments.len().min(1 << 10)),
-                ..Batch::default()
-            },
-            chunk_bytes: self.chunk_bytes,
-            may_extend: false,
-        };
-        for (position, segment) in segments.iter().enumerate() {
-            let is_small = segment.len <= self.small_leaf;
+    /// Adds batches for the segments at `positions`, as far as their leaves are in device memory.
+    #[inline]
+    pub fn cut(&mut self, segments: &[Segment], positions: Range<usize>, batches: &mut Batches) {
+        let few = positions.len() <= MOST_SMALL_DIRECT;
+        let mut open = Open { first: batches.len(), batches };
+        let mut position = positions.start;
+        while position < positions.end {
+            let segment = &segments[position];
+            position += 1;
             if segment.is_host_leaf() {
-                batches.may_extend = false;
-            } else if (!is_small || segments.len() <= MOST_SMALL_DIRECT)
-                && self.hold_pinned(segment)
-            {
-                batches.direct(segment);
-            } else {
-                batches.stage(
-                    position,
-                    segment,
-                    if is_small { Route::Packed } else { Route::Chunked },
-                );
+                continue;
             }
+            if self.is_direct(segment, few) {
+                open.direct(segment, self.piece_bytes);
+                continue;
+            }
+            let route = if segment.len <= self.small_leaf { Route::Packed } else { Route::Chunked };
+            let Some(batch) = open.stage(position - 1, segment, route, self.chunk_bytes) else {
+                continue;
+            };
+            let Some(mut run) = batch.runs.pop() else { continue };
+            let (before, mut merged) = (batch.staged - run.len, 0);
+            for next in &segments[position..positions.end] {
+                let room = self.chunk_bytes - before - run.len;
+                if next.is_host_leaf()
+                    || self.is_direct(next, few)
+                    || run.merge(next, room).is_none()
+                {
+                    break;
+                }
+                merged += 1;
+            }
+            if let HostSide::Slot { count, .. } = &mut run.host {
+                *count += merged;
+            }
+            position += merged as usize;
+            batch.staged = before + run.len;
+            batch.runs.push(run);
         }
-        batches.close();
-        batches.closed
+    }
+
+    #[inline]
+    fn is_direct(&mut self, segment: &Segment, few: bool) -> bool {
+        self.pinned.is_some() && (few || segment.len > self.small_leaf) && self.hold_pinned(segment)
     }
 
     fn hold_pinned(&mut self, segment: &Segment) -> bool {
@@ -154,69 +202,62 @@ impl Batcher<'_> {
     }
 }
 
-/// The batch being filled, and those before it.
-struct Open {
-    closed: Vec<Batch>,
-    batch: Batch,
-    chunk_bytes: usize,
-    /// The open batch's last run is staged, and ends with the previous segment.
-    may_extend: bool,
+/// A list of batches whose last is still being filled, unless it comes before `first`.
+struct Open<'a> {
+    batches: &'a mut Batches,
+    first: usize,
 }
 
-impl Open {
-    fn direct(&mut self, segment: &Segment) {
-        self.batch.runs.push(Run::direct(segment, Route::Direct));
-        self.may_extend = false;
+impl Open<'_> {
+    /// The last batch if it `has_room`, and otherwise a new one.
+    #[inline]
+    fn batch(&mut self, has_room: impl FnOnce(&Batch) -> bool) -> &mut Batch {
+        if !self.batches[self.first..].last().is_some_and(has_room) {
+            self.batches.push(Batch::default());
+        }
+        let last = self.batches.len() - 1;
+        &mut self.batches[last]
     }
 
-    fn stage(&mut self, position: usize, segment: &Segment, route: Route) {
-        if self.extend(position, segment) {
-            return;
+    fn direct(&mut self, segment: &Segment, piece_bytes: usize) {
+        for start in (0..segment.len).step_by(piece_bytes) {
+            let len = piece_bytes.min(segment.len - start);
+            let (host, device) =
+                (HostSide::At(segment.host.offset(start)), segment.device.offset(start));
+            let batch = self.batch(|batch| len <= piece_bytes - batch.direct);
+            batch.runs.push(Run { host, device, len, ..Run::direct(segment, Route::Direct) });
+            batch.direct += len;
         }
-        let longest =
-            (segment.len / OVERLAP_CUTS).max(SHORTEST_CUT).next_multiple_of(RUN_ALIGNMENT);
+    }
+
+    /// Gives the batch whose last run ends the segment.
+    #[inline]
+    fn stage(
+        &mut self,
+        position: usize,
+        segment: &Segment,
+        route: Route,
+        chunk_bytes: usize,
+    ) -> Option<&mut Batch> {
         let mut start = 0;
         while start < segment.len {
-            let end = chunk_end(segment, start, longest.min(self.chunk_bytes));
-            let len = end - start;
-            if self.batch.staged.next_multiple_of(RUN_ALIGNMENT) + len > self.chunk_bytes {
-                self.close();
-            }
-            let offset = self.batch.staged.next_multiple_of(RUN_ALIGNMENT);
-            let (host, device) = (HostSide::Slot(offset), segment.device.offset(start));
-            self.batch.pieces.push(Piece { segment: position, range: start..end, offset, gap: 0 });
-            self.batch.runs.push(Run { host, device, len, leaf: segment.leaf as usize, route });
-            self.batch.staged = offset + len;
-            self.may_extend = true;
-            if end < segment.len {
-                self.close();
-            }
-            start = end;
+            let len = chunk_end(segment, start, chunk_bytes) - start;
+            let free = |batch: &Batch| batch.staged.next_multiple_of(RUN_ALIGNMENT);
+            let batch = self.batch(|batch| start == 0 && free(batch) + len <= chunk_bytes);
+            // A plan has fewer segments than a `u32` can count.
+            let host =
+                HostSide::Slot { offset: free(batch), first: position as u32, count: 1, start };
+            let (device, leaf) = (segment.device.offset(start), segment.leaf as usize);
+            batch.staged = free(batch) + len;
+            batch.runs.push(Run { host, device, len, leaf, route });
+            start += len;
         }
-    }
-
-    /// Adds a segment to the last run, if that can be done.
-    #[inline]
-    fn extend(&mut self, position: usize, segment: &Segment) -> bool {
-        let batch = &mut self.batch;
-        let run = batch.runs.last_mut().filter(|_| self.may_extend);
-        let room = self.chunk_bytes.saturating_sub(batch.staged);
-        let Some(gap) = run.and_then(|run| run.merge(segment, room)) else { return false };
-        let (range, offset) = (0..segment.len, batch.staged + gap);
-        batch.pieces.push(Piece { segment: position, range, offset, gap });
-        batch.staged += gap + segment.len;
-        true
-    }
-
-    fn close(&mut self) {
-        if !self.batch.runs.is_empty() {
-            self.closed.push(std::mem::take(&mut self.batch));
-        }
-        self.may_extend = false;
+        self.batches.last_mut()
     }
 }
 
-/// Where a piece of `segment` that begins at `start` ends, if it is to be at most `longest` bytes.
+/// Where a chunk of `segment` that begins at `start` ends, if it is to be at most `longest` bytes.
+#[inline]
 pub(crate) fn chunk_end(segment: &Segment, start: usize, longest: usize) -> usize {
     match segment.conversion.as_deref() {
         _ if segment.len - start <= longest => segment.len,

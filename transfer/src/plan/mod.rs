@@ -15,7 +15,7 @@ use bufferry_literal::{Leaf, LeafMut};
 use bufferry_shape::{Shape, ShapeError};
 use smallvec::SmallVec;
 
-pub(crate) use self::batch::{Batch, Batcher, Run, chunk_end};
+pub(crate) use self::batch::{Batch, Batcher, Batches, Run, chunk_end};
 pub(crate) use self::copy::{CopyPlan, Reshaped, check_copyable};
 use self::dynamic::DynamicLeaves;
 pub(crate) use self::leaf::check_sizes;
