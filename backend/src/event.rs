@@ -176,8 +176,10 @@ impl Frontier {
         }
     }
 
+    /// Empties it.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.0.clear();
     }
 

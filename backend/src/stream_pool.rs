@@ -87,14 +87,21 @@ enum Found {
 }
 
 impl Entry {
+    #[inline]
     fn is_free(&self) -> bool {
         self.leases == 0 && self.stream.is_drained() && !self.stream.has_failed()
+    }
+
+    #[inline]
+    fn fits(&self, priority: Priority) -> bool {
+        self.stream.priority() == priority && self.is_free()
     }
 
     fn is_shareable(&self, priority: Priority) -> bool {
         !self.exclusive && self.stream.priority() == priority && !self.stream.has_failed()
     }
 
+    #[inline]
     fn lend(&mut self, claim: Claim) -> Stream {
         self.leases += 1;
         self.exclusive = claim == Claim::Exclusive;
@@ -182,6 +189,16 @@ impl StreamPool {
         }))
     }
 
+    /// The quick case of [`share`](Self::share), for work that follows nothing: a stream that is known to be idle.
+    #[doc(hidden)]
+    #[inline]
+    pub fn share_idle(&self, priority: Priority) -> Option<StreamLease> {
+        let mut state = self.state()?;
+        let entry = state.entries.iter_mut().rfind(|entry| entry.fits(priority))?;
+        entry.stalled_by.clear();
+        Some(self.lease(entry.lend(Claim::Shared)))
+    }
+
     /// Shares the first stream that finishes the work that it has now, for work that follows nothing.
     #[doc(hidden)]
     pub async fn share_next(&self, priority: Priority) -> Result<StreamLease, DeviceError> {
@@ -243,6 +260,7 @@ impl StreamPool {
     }
 
     /// `None` in a forked child, where a thread that is gone may hold the lock.
+    #[inline]
     fn state(&self) -> Option<MutexGuard<'_, State>> {
         (!self.0.driver.process.has_forked()).then(|| self.0.state.lock())
     }
@@ -254,7 +272,7 @@ impl StreamPool {
             .entries
             .iter_mut()
             .find_map(|entry| (entry.is_shareable(priority) && wanted(entry)).then_some(entry))?;
-        Some(self.lease(entry.lend(Claim::Shared), Claim::Shared))
+        Some(self.lease(entry.lend(Claim::Shared)))
     }
 
     fn take_idle(
@@ -270,7 +288,7 @@ impl StreamPool {
         });
         match found {
             None => Ok(None),
-            Some(Found::Stream(stream)) => Ok(Some(self.lease(stream, claim))),
+            Some(Found::Stream(stream)) => Ok(Some(self.lease(stream))),
             Some(Found::Room(evicted)) => {
                 drop(evicted);
                 self.create(priority, claim, after).map(Some)
@@ -295,8 +313,7 @@ impl StreamPool {
                 return None;
             }
         }
-        let fits = |entry: &&mut Entry| entry.stream.priority() == priority && entry.is_free();
-        if let Some(entry) = state.entries.iter_mut().rfind(fits) {
+        if let Some(entry) = state.entries.iter_mut().rfind(|entry| entry.fits(priority)) {
             entry.stalled_by.clear();
             entry.stalled_by.merge(after);
             return Some(Found::Stream(entry.lend(claim)));
@@ -326,7 +343,7 @@ impl StreamPool {
         let lease = created.map(|stream| {
             let mut entry =
                 Entry { stream, leases: 0, exclusive: false, stalled_by: after.clone() };
-            let lease = self.lease(entry.lend(claim), claim);
+            let lease = self.lease(entry.lend(claim));
             state.entries.push(entry);
             state.created += 1;
             lease
@@ -378,8 +395,9 @@ impl StreamPool {
         }
     }
 
-    fn lease(&self, stream: Stream, claim: Claim) -> StreamLease {
-        StreamLease { stream, claim, pool: Arc::clone(&self.0) }
+    #[inline]
+    fn lease(&self, stream: Stream) -> StreamLease {
+        StreamLease { stream, pool: Arc::clone(&self.0) }
     }
 }
 
@@ -387,13 +405,20 @@ impl StreamPool {
 #[derive(Debug)]
 pub struct StreamLease {
     stream: Stream,
-    claim: Claim,
     pool: Arc<Inner>,
+}
+
+impl StreamLease {
+    fn is_exclusive(&self) -> bool {
+        let is_ours = |entry: &Entry| entry.stream.id() == self.stream.id();
+        self.pool.state.lock().entries.iter().any(|entry| is_ours(entry) && entry.exclusive)
+    }
 }
 
 impl Deref for StreamLease {
     type Target = Stream;
 
+    #[inline]
     fn deref(&self) -> &Stream {
         &self.stream
     }
@@ -405,9 +430,8 @@ impl Drop for StreamLease {
             return;
         }
         // The borrower may have added work through the raw handle. A stream that we cannot follow is not kept.
-        let untracked = self.claim == Claim::Exclusive
-            && self.stream.is_exposed()
-            && self.stream.record().is_err();
+        let untracked =
+            self.stream.is_exposed() && self.is_exclusive() && self.stream.record().is_err();
         let mut state = self.pool.state.lock();
         let Some(ours) =
             state.entries.iter().position(|entry| entry.stream.id() == self.stream.id())

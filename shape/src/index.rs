@@ -11,7 +11,7 @@ use crate::print::Commas;
 ///
 /// It prints as `{1,2}` and sorts in pre-order. Functions take paths as `&[usize]`, which a
 /// `&ShapeIndex` coerces to.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShapeIndex(SmallVec<[usize; 2]>);
 
 impl ShapeIndex {
@@ -36,6 +36,14 @@ impl ShapeIndex {
     /// This path followed by `rest`.
     pub fn join(&self, rest: &[usize]) -> Self {
         self.iter().chain(rest).copied().collect()
+    }
+}
+
+impl Clone for ShapeIndex {
+    // The derived one goes through an iterator, which shows in the time of a launch.
+    #[inline]
+    fn clone(&self) -> Self {
+        if self.is_empty() { Self::root() } else { Self(SmallVec::from_slice(&self.0)) }
     }
 }
 

@@ -78,10 +78,10 @@ impl Context {
     ///
     /// Push and pop are two calls whatever the thread had. Get, set and set back would be up to three.
     pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Refusal>) -> Result<T, Fault> {
+        if ENTERED.get() == self.handle {
+            return self.driver.call_within(calls);
+        }
         self.driver.call(|api| {
-            if ENTERED.get() == self.handle {
-                return calls(api);
-            }
             // SAFETY: we hold a reference to the context.
             unsafe { api.cuCtxPushCurrent_v2(self.handle) }?;
             let _pushed = Pushed { api, outer: ENTERED.replace(self.handle) };

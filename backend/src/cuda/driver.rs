@@ -85,10 +85,19 @@ impl CudaDriver {
 
     /// Runs driver calls, unless the process is exiting. Every call after `cuInit` goes through here.
     pub fn call<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Refusal>) -> Result<T, Fault> {
-        let Some(_guard) = ExitGuard::take() else {
-            let message = "the process is exiting, so the CUDA driver was not called";
-            return Err(Fault::with_code(FaultKind::Lost, code::DEINITIALIZED, message));
-        };
+        let _guard = ExitGuard::take();
+        self.call_within(calls)
+    }
+
+    /// The same, inside another [`call`](Self::call), whose guard keeps an exit waiting.
+    #[inline]
+    pub fn call_within<T>(
+        &self,
+        calls: impl FnOnce(&Api) -> Result<T, Refusal>,
+    ) -> Result<T, Fault> {
+        if process::is_exiting() {
+            return Err(exiting());
+        }
         calls(&self.api).map_err(|refusal| self.fault(refusal))
     }
 
@@ -125,4 +134,10 @@ impl CudaDriver {
         // SAFETY: a pointer that is not null is to one of the driver's static C strings.
         (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
     }
+}
+
+#[cold]
+fn exiting() -> Fault {
+    let message = "the process is exiting, so the CUDA driver was not called";
+    Fault::with_code(FaultKind::Lost, code::DEINITIALIZED, message)
 }

@@ -55,12 +55,11 @@ extern "C" fn on_exit() {
 pub(super) struct ExitGuard(());
 
 impl ExitGuard {
-    /// `None` once the process is exiting.
-    pub fn take() -> Option<Self> {
-        // Count, then look. The handler sets, then counts, so one of the two sees the other.
+    /// Ask [`is_exiting`] afterwards. The handler sets, then counts, so one of the two sees the other.
+    #[inline]
+    pub fn take() -> Self {
         GUARDS.fetch_add(1, SeqCst);
-        let guard = Self(());
-        (!is_exiting()).then_some(guard)
+        Self(())
     }
 }
 

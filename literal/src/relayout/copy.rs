@@ -1,5 +1,7 @@
 //! Plain copies, which use threads and streaming stores where those pay.
 
+use std::slice;
+
 use super::Workers;
 use super::kernels::{LINE, Lookahead};
 use super::tuning::{Runner, Tuning};
@@ -18,7 +20,7 @@ const STREAM_FROM: usize = 64 << 10;
 #[inline]
 pub fn copy(dst: &mut [u8], src: &[u8], workers: &Workers) {
     if src.len() < SHARE_FROM {
-        dst.copy_from_slice(src);
+        copy_cached(dst, src);
     } else {
         copy_large(dst, src, workers, false);
     }
@@ -33,10 +35,26 @@ pub fn copy(dst: &mut [u8], src: &[u8], workers: &Workers) {
 #[inline]
 pub fn copy_streaming(dst: &mut [u8], src: &[u8], workers: &Workers) {
     if src.len() < STREAM_FROM {
-        dst.copy_from_slice(src);
+        copy_cached(dst, src);
     } else {
         copy_large(dst, src, workers, true);
     }
+}
+
+/// `memcpy`, around a trap: for sizes that fit a cache, glibc uses `rep movsb`, which on AMD's Zen 3 is ten times slower
+/// if the destination lies just above the source within a page. A pinned slot and a `Vec` often do.
+#[inline]
+fn copy_cached(dst: &mut [u8], src: &[u8]) {
+    /// Up to this size glibc uses vectors instead.
+    const PIECE: usize = 2048;
+    let skew = dst.as_ptr().addr().wrapping_sub(src.as_ptr().addr()) % 4096;
+    if !cfg!(target_arch = "x86_64") || src.len() <= PIECE || !(1..32).contains(&skew) {
+        return dst.copy_from_slice(src);
+    }
+    assert_eq!(dst.len(), src.len(), "the two sides of a copy differ in length");
+    // The compiler must not join the pieces again.
+    let piece = std::hint::black_box(PIECE);
+    dst.chunks_mut(piece).zip(src.chunks(piece)).for_each(|(dst, src)| dst.copy_from_slice(src));
 }
 
 fn copy_large(dst: &mut [u8], src: &[u8], workers: &Workers, cold: bool) {
@@ -68,7 +86,7 @@ impl Ends {
 ///
 /// # Safety
 ///
-/// As for [`std::ptr::copy_nonoverlapping`].
+/// As for [`std::ptr::copy_nonoverlapping`], and both sides are initialised.
 pub(super) unsafe fn copy_bytes(ends: Ends, len: usize, runner: Runner) {
     // Tasks meet at the destination's line boundaries, so that no two write one line.
     let skew = ends.dst.addr() % LINE;
@@ -81,7 +99,8 @@ pub(super) unsafe fn copy_bytes(ends: Ends, len: usize, runner: Runner) {
             if runner.stream {
                 (runner.tuning.kernels.stream)(src, dst, end - start, &mut Lookahead::idle());
             } else {
-                std::ptr::copy_nonoverlapping(src, dst, end - start);
+                let len = end - start;
+                copy_cached(slice::from_raw_parts_mut(dst, len), slice::from_raw_parts(src, len));
             }
         }
     });

@@ -9,7 +9,7 @@ use bufferry_literal::{LiteralMut, OwnedLiteral};
 use super::TransferManager;
 use crate::Result;
 use crate::buffer::BufferView;
-use crate::engine::{Call, HostHold, PlanRef, Request};
+use crate::engine::{Call, HostHold, PlanRef, Readback, Request};
 use crate::order::{Delivery, Transfer, Value};
 use crate::plan::Plan;
 
@@ -153,9 +153,10 @@ impl Memory<'_> {
             }
             Self::Allocated(delivery) => {
                 allowed.and(engine.check_for(from))?;
-                return Ok(engine
-                    .start::<Transfer>(Request::readback(engine, from, delivery)?, call)?
-                    .cancelled_on_drop());
+                let mut readback = Readback::new(engine, from, delivery)?;
+                // SAFETY: it was made for this view just now.
+                let request = unsafe { Request::readback(from, &mut readback) };
+                return Ok(engine.start::<Transfer>(request, call)?.cancelled_on_drop());
             }
         };
         let mut plan = allowed.and(plan)?;

@@ -326,10 +326,7 @@ impl TransferManager {
 
     /// The transfers that still need the host, and what each waits for. Print it when a program seems stuck.
     pub fn waits(&self) -> Vec<Wait> {
-        self.engine
-            .device
-            .check_process()
-            .map_or_else(|_| Vec::new(), |()| self.engine.waits())
+        self.engine.device.check_process().map_or_else(|_| Vec::new(), |()| self.engine.waits())
     }
 
     /// Frees the idle staging memory and the device's idle pools, and returns the bytes freed. They are free

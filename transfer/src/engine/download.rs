@@ -1,7 +1,5 @@
 //! Brings a plan from the device, into the caller's memory or the library's.
 
-use std::sync::Arc;
-
 use bufferry_backend::{Block, MemoryKind};
 use bufferry_literal::OwnedLiteral;
 use bufferry_shape::Shape;
@@ -18,6 +16,7 @@ use crate::order::Delivery;
 use crate::plan::{Direction, Plan, check_transferable};
 
 const DOWN: Direction = Direction::FromDevice;
+static NO_PLAN: Plan = Plan::EMPTY;
 
 /// Which host memory a download may use directly, and whether it is all that its job reads.
 pub(super) enum Part<'a> {
@@ -68,68 +67,80 @@ impl Leg {
 }
 
 /// A download whose destination the library allocates, if need be inside the job.
-pub(super) struct Readback {
-    template: Plan,
+pub(crate) struct Readback {
+    /// It has no host side until it is bound.
+    plan: Plan,
     shape: Shape,
     first_leaf: usize,
-    delivery: Delivery<OwnedLiteral>,
+    delivery: Option<Delivery<OwnedLiteral>>,
 }
 
 impl<'r> Request<'r, '_> {
-    /// A download into a new literal in the device's dimension order, which goes to `delivery` if all goes well.
-    pub fn readback(
-        engine: &Engine,
-        from: &'r BufferView<'r>,
-        delivery: Delivery<OwnedLiteral>,
-    ) -> Result<Self> {
-        let side = from.side();
-        check_transferable(&side)?;
-        let shape = side.shape.to_host_shape();
-        let template = Plan::template(DOWN, &engine.plans, &shape, &side)?;
-        let readback = Readback { template, shape, first_leaf: side.first_leaf, delivery };
-        Ok(Self {
-            buffers: Buffers::From(from),
-            hold: None,
-            task: Task::Readback(Box::new(readback)),
-        })
+    /// # Safety
+    /// `readback` was made for `from`, and has not been started.
+    #[inline]
+    pub unsafe fn readback(from: &'r BufferView<'r>, readback: &'r mut Readback) -> Self {
+        Self { buffers: Buffers::From(from), hold: None, task: Task::Readback(readback) }
     }
 
     /// Turns a readback into a plain download, if its memory can be had at once.
+    #[inline]
     pub(super) fn try_allocate_destination(&mut self, engine: &Engine) {
-        let Task::Readback(readback) = &mut self.task else { return };
-        let pool = engine.device.memory(MemoryKind::UnpinnedHost);
-        let block = OwnedLiteral::byte_size_for(&readback.shape)
-            .ok()
-            .and_then(|len| pool.allocate_at_once(len).ok());
-        if let Some(literal) =
-            block.and_then(|block| literal_in(block, &readback.shape, false).ok())
-        {
-            let (plan, hold) = readback.bind(literal);
-            (self.task, self.hold) = (Task::Host(DOWN, PlanRef::Boxed(Box::new(plan))), Some(hold));
+        let Task::Readback(Readback { shape, .. }) = &self.task else { return };
+        let Ok(len) = OwnedLiteral::byte_size_for(shape) else { return };
+        let Ok(block) = engine.device.memory(MemoryKind::UnpinnedHost).allocate_at_once(len) else {
+            return;
+        };
+        let Ok(literal) = literal_in(block, shape, false) else { return };
+        let placeholder = Task::Host(DOWN, PlanRef::Shared(&NO_PLAN));
+        if let Task::Readback(readback) = std::mem::replace(&mut self.task, placeholder) {
+            self.hold = Some(readback.bind(literal));
+            self.task = Task::Host(DOWN, PlanRef::Own(&mut readback.plan));
         }
     }
 }
 
 impl Readback {
-    pub fn max_bytes(&self) -> usize {
-        self.template.max_bytes()
+    /// A download into a new literal in the device's dimension order, which goes to `delivery` if all goes well.
+    #[inline]
+    pub fn new(
+        engine: &Engine,
+        from: &BufferView<'_>,
+        delivery: Delivery<OwnedLiteral>,
+    ) -> Result<Self> {
+        let side = from.side();
+        check_transferable(&side)?;
+        let shape = side.shape.to_host_shape();
+        let plan = Plan::template(DOWN, &engine.plans, &shape, &side)?;
+        Ok(Self { plan, shape, first_leaf: side.first_leaf, delivery: Some(delivery) })
     }
 
-    fn bind(&mut self, mut literal: OwnedLiteral) -> (Plan, HostHold) {
-        let mut plan = std::mem::take(&mut self.template);
-        plan.bind_host(self.first_leaf, literal.leaves_mut());
-        (plan, HostHold::delivering(literal, Arc::clone(&self.delivery), false))
+    pub(super) fn max_bytes(&self) -> usize {
+        self.plan.max_bytes()
     }
 
-    pub async fn run(mut self: Box<Self>, job: &mut Job) -> Result<()> {
+    /// Moves it to the heap, for a job.
+    pub(super) fn take(&mut self) -> Box<Self> {
+        let (plan, delivery) = (std::mem::take(&mut self.plan), self.delivery.take());
+        Box::new(Self { plan, shape: self.shape.clone(), first_leaf: self.first_leaf, delivery })
+    }
+
+    /// Points the plan at `literal`, which the hold keeps.
+    #[inline]
+    fn bind(&mut self, mut literal: OwnedLiteral) -> HostHold {
+        self.plan.bind_host(self.first_leaf, literal.leaves_mut());
+        HostHold::delivering(literal, self.delivery.take().unwrap_or_default(), false)
+    }
+
+    pub(super) async fn run(mut self: Box<Self>, job: &mut Job) -> Result<()> {
         job.wait_for_records().await?;
         job.dependencies.check_producers()?;
         let literal = job.allocate_literal(&self.shape).await?;
         // The task may still be on its caller's thread.
         job.mode.yield_if_async().await;
         let mut leg = {
-            let (plan, hold) = self.bind(literal);
-            job.hold = Some(hold);
+            job.hold = Some(self.bind(literal));
+            let plan = std::mem::take(&mut self.plan);
             // SAFETY: the job holds the literal, and the buffer that the template was made for.
             Box::new(unsafe { Leg::new(&job.engine, DOWN, &job.tree, plan) })
         };

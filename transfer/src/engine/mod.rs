@@ -33,6 +33,7 @@ use bufferry_shape::Shape;
 
 use self::cost::CostModel;
 use self::cpu::Cpu;
+pub(crate) use self::download::Readback;
 pub(crate) use self::hold::HostHold;
 use self::lanes::Helpers;
 pub(crate) use self::memory::{WhenFull, has_users_memory};
@@ -169,7 +170,8 @@ impl Engine {
 
     /// The most that one of a plan's batches stages. Small leaves take their padding along.
     fn chunk_for(&self, plan: &Plan) -> usize {
-        self.sizes.chunk_for(plan.bytes + plan.segments.len() * self.device.info().alignment)
+        let bytes = plan.bytes + plan.segments.len() * self.device.info().alignment;
+        self.sizes.chunk_for(bytes, plan.efficient_chunk())
     }
 
     /// Whether a transfer is so large that it would only push everything else out of the cache.

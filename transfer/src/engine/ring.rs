@@ -51,6 +51,7 @@ struct Chunk {
 }
 
 impl Chunk {
+    #[inline]
     fn is_free(&self) -> bool {
         self.holders == 0 && self.copies.is_reached()
     }
@@ -96,6 +97,7 @@ impl Ring {
     }
 
     /// A slot of at most a chunk's size, if one can be had without waiting.
+    #[inline(always)]
     pub fn try_take(
         self: &Arc<Self>,
         len: usize,
@@ -104,6 +106,11 @@ impl Ring {
         if let Some(slot) = self.cut(&mut self.state.lock(), len, stalled) {
             return Ok(Some(slot));
         }
+        self.make_room(len, stalled)
+    }
+
+    #[inline(never)]
+    fn make_room(self: &Arc<Self>, len: usize, stalled: bool) -> Result<Option<Slot>, DeviceError> {
         self.copies().refresh();
         let mut state = self.state.lock();
         if let Some(slot) = self.cut(&mut state, len, stalled) {
@@ -183,6 +190,7 @@ impl Ring {
         held + state.growing.iter().filter(|stalled| **stalled).count() < self.half()
     }
 
+    #[inline(always)]
     fn cut(self: &Arc<Self>, state: &mut State, len: usize, stalled: bool) -> Option<Slot> {
         let may_start = !stalled || self.may_stall(state);
         let chunk = state.chunks.iter_mut().find_map(|chunk| {
@@ -196,6 +204,7 @@ impl Ring {
         Some(self.cut_from(chunk, len))
     }
 
+    #[inline(always)]
     fn cut_from(self: &Arc<Self>, chunk: &mut Chunk, len: usize) -> Slot {
         let slot = Slot {
             ring: Arc::clone(self),
@@ -275,6 +284,7 @@ impl Slot {
     }
 
     /// Keeps the slot from being refilled until `copy` has been reached.
+    #[inline]
     pub fn note_use(&mut self, copy: &Event) {
         self.copy = Some(copy.clone());
     }

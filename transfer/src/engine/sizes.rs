@@ -39,10 +39,14 @@ impl Sizes {
         (staged_bytes / CHUNKS_PER_LANE / self.shortest_chunk).clamp(1, self.most_lanes)
     }
 
-    pub fn chunk_for(&self, bytes: usize) -> usize {
-        let for_all_lanes = (bytes / CHUNKS_PER_LANE).min(self.staging / SLOTS_PER_LANE);
-        power_of_two_below(for_all_lanes / self.lanes_for(bytes))
-            .clamp(self.shortest_chunk, self.longest_chunk)
+    /// It is at least `wanted`, if the staging has room for that.
+    pub fn chunk_for(&self, bytes: usize, wanted: usize) -> usize {
+        let lanes = self.lanes_for(bytes);
+        let wanted = wanted.min(self.longest_chunk).next_power_of_two();
+        let chunk = (bytes / CHUNKS_PER_LANE / lanes)
+            .max(wanted)
+            .min(self.staging / SLOTS_PER_LANE / lanes);
+        power_of_two_below(chunk).clamp(self.shortest_chunk, self.longest_chunk)
     }
 
     /// The most pinned memory that one transfer has in flight.
@@ -65,9 +69,10 @@ mod tests {
     #[test]
     fn chunks_shrink_and_lanes_leave_with_the_transfer() {
         let sizes = Sizes::new(&TransferOptions::default().threads(8), 16 * MIB);
-        let cut = |bytes| (sizes.lanes_for(bytes), sizes.chunk_for(bytes));
+        let cut = |bytes| (sizes.lanes_for(bytes), sizes.chunk_for(bytes, 0));
         let expected = [(1, MIB / 4), (1, MIB / 4), (4, MIB / 4), (8, MIB / 2), (8, MIB)];
         assert_eq!([0, MIB, 4 * MIB, 16 * MIB, 256 * MIB].map(cut), expected);
+        assert_eq!(sizes.chunk_for(16 * MIB, MIB - 1), MIB);
     }
 
     #[test]
@@ -77,7 +82,8 @@ mod tests {
             let sizes = Sizes::new(&options, staging / 4);
             for bytes in (0..40).flat_map(|shift| [1 << shift, 3 << shift]) {
                 assert!(
-                    SLOTS_PER_LANE * sizes.lanes_for(bytes) * sizes.chunk_for(bytes) <= staging / 4
+                    SLOTS_PER_LANE * sizes.lanes_for(bytes) * sizes.chunk_for(bytes, bytes)
+                        <= staging / 4
                 );
             }
         }

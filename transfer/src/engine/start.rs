@@ -92,7 +92,7 @@ impl<'r, 'b> Buffers<'r, 'b> {
 
 pub(super) enum Task<'r> {
     Host(Direction, PlanRef<'r>),
-    Readback(Box<Readback>),
+    Readback(&'r mut Readback),
     Copy(Box<BufferCopy>),
 }
 
@@ -102,8 +102,6 @@ pub(crate) enum PlanRef<'r> {
     Own(&'r mut Plan),
     /// A job needs a copy.
     Shared(&'r Plan),
-    /// It was made after the call's own planning.
-    Boxed(Box<Plan>),
 }
 
 impl PlanRef<'_> {
@@ -112,7 +110,6 @@ impl PlanRef<'_> {
         match self {
             Self::Own(plan) => std::mem::take(*plan),
             Self::Shared(plan) => Plan::clone(plan),
-            Self::Boxed(plan) => std::mem::take(&mut **plan),
         }
     }
 }
@@ -125,7 +122,6 @@ impl std::ops::Deref for PlanRef<'_> {
         match self {
             Self::Own(plan) => plan,
             Self::Shared(plan) => plan,
-            Self::Boxed(plan) => plan,
         }
     }
 }
@@ -283,7 +279,7 @@ impl Engine {
                 }
                 (Body::Download(Box::new(leg)), &self.down.queue, starts_here)
             }
-            Task::Readback(readback) => (Body::Readback(readback), &self.down.queue, true),
+            Task::Readback(readback) => (Body::Readback(readback.take()), &self.down.queue, true),
             Task::Copy(copy) => {
                 job.define(&mut buffers, [usize::MAX]);
                 (Body::Copy(copy), &self.copies, true)

@@ -21,8 +21,19 @@ pub(crate) enum Borrowed {
 
 impl Streams {
     /// A stream for work that must follow `after`. After `None`, wait for that, and then [`borrow`](Self::borrow).
-    #[inline]
+    #[inline(always)]
     pub fn try_borrow(&self, after: &Frontier) -> Result<Option<Borrowed>, DeviceError> {
+        if let Self::Pooled(pool, priority, _) = self
+            && after.is_reached()
+            && let Some(lease) = pool.share_idle(*priority)
+        {
+            return Ok(Some(Borrowed::Lease(lease)));
+        }
+        self.search(after)
+    }
+
+    #[inline(never)]
+    fn search(&self, after: &Frontier) -> Result<Option<Borrowed>, DeviceError> {
         let stream = match self {
             Self::Pooled(pool, priority, _) => pool.share(*priority, after)?.map(Borrowed::Lease),
             Self::Fixed(stream) => Some(Borrowed::Fixed(stream.clone())),
@@ -67,6 +78,7 @@ impl Streams {
 impl Deref for Borrowed {
     type Target = Stream;
 
+    #[inline]
     fn deref(&self) -> &Stream {
         match self {
             Self::Lease(lease) => lease,

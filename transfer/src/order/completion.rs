@@ -133,11 +133,17 @@ impl Completion {
     /// Turns it into what [`issued`](Self::issued) gives, without allocating. The caller has every handle.
     #[inline]
     pub fn reissue(&self, issued: Issued) {
-        let (order, outcome) = (issued.event.clone().into(), Outcome::Of([issued].into()));
         let mut state = self.0.state.lock();
-        let former = (state.order.replace(order), std::mem::replace(&mut state.outcome, outcome));
+        let order = state.order.get_or_insert_default();
+        order.clear();
+        order.insert(&issued.event);
         self.0.succeeded.store(false, Ordering::Release);
-        drop((state, former));
+        // An error's destructor is not run under the lock.
+        if matches!(state.outcome, Outcome::Known(Err(_))) {
+            let _error = std::mem::replace(&mut state.outcome, Outcome::Of([issued].into()));
+            return drop(state);
+        }
+        state.outcome = Outcome::Of([issued].into());
     }
 
     pub fn label(&self) -> Label {
@@ -191,6 +197,7 @@ impl Completion {
     }
 
     /// Blocks in the driver for the outcome. It gives `None` if that is still up to a promise.
+    #[inline]
     pub fn wait_for_submissions(&self) -> Option<Result<()>> {
         let polled = self.resolve(None, |event| Poll::Ready(event.wait()));
         if let Poll::Ready(outcome) = polled { Some(outcome) } else { None }
@@ -214,26 +221,35 @@ impl Completion {
                 return Poll::Ready(Ok(()));
             }
             let mut state = self.0.state.lock();
-            let next = match &mut state.outcome {
+            let submissions = match &mut state.outcome {
                 Outcome::Known(outcome) => return Poll::Ready(outcome.clone()),
-                Outcome::Of(submissions) => next_unknown(submissions),
+                Outcome::Of(submissions) => submissions,
                 Outcome::Pending => {
                     waker.into_iter().for_each(|waker| state.wakers.register(waker));
                     return Poll::Pending;
                 }
             };
-            let Some(issued) = next else {
+            // Only the oldest submission that is not known to have succeeded is looked at.
+            while let Some(oldest) = submissions.last() {
+                match oldest.event.known_status() {
+                    Some(Ok(())) => submissions.truncate(submissions.len() - 1),
+                    Some(Err(fault)) => {
+                        let error = oldest.error(fault);
+                        state.outcome = Outcome::Known(Err(error.clone()));
+                        return Poll::Ready(Err(error));
+                    }
+                    None => break,
+                }
+            }
+            let Some(event) = submissions.last().map(|oldest| oldest.event.clone()) else {
                 // Nobody is to be woken: whoever waits for submissions has asked them.
-                let order = state.order.replace(Frontier::default());
+                state.order.iter_mut().for_each(Frontier::clear);
                 state.outcome = Outcome::Known(Ok(()));
                 self.0.succeeded.store(true, Ordering::Release);
-                drop((state, order));
                 return Poll::Ready(Ok(()));
             };
             drop(state);
-            if let Err(fault) = ready!(ask(&issued.event)) {
-                self.update(None, Outcome::Known(Err(issued.error(fault))));
-            }
+            _ = ready!(ask(&event));
         }
     }
 
@@ -284,6 +300,21 @@ impl Completion {
         wakers.wake();
     }
 
+    /// [`update`](Self::update) for work that has stopped and gone well.
+    #[inline]
+    pub(super) fn succeed(&self) {
+        self.end_user_waits(usize::MAX);
+        let mut state = self.0.state.lock();
+        state.order.get_or_insert_default().clear();
+        if !matches!(state.outcome, Outcome::Known(_)) {
+            state.outcome = Outcome::Known(Ok(()));
+            self.0.succeeded.store(true, Ordering::Release);
+        }
+        let wakers = state.wakers.take();
+        drop(state);
+        wakers.wake();
+    }
+
     /// Fails it if nothing else will give it an outcome.
     pub(super) fn abandon(&self) {
         let is_pending = matches!(self.0.state.lock().outcome, Outcome::Pending);
@@ -310,7 +341,11 @@ impl Completion {
     }
 
     /// Ends up to `count` of its waits for the user. If none is left, that ends one wait of each dependent.
+    #[inline]
     pub(super) fn end_user_waits(&self, count: usize) {
+        if !self.needs_user() {
+            return;
+        }
         let mut dependents = self.0.end_user_waits(count);
         while let Some(dependent) = dependents.pop() {
             dependents
@@ -328,12 +363,4 @@ impl Node {
             _ => Vec::new(),
         }
     }
-}
-
-/// Forgets the submissions that are known to have succeeded, and gives the oldest of the rest.
-fn next_unknown(submissions: &mut Submissions) -> Option<Issued> {
-    while matches!(submissions.last()?.event.known_status(), Some(Ok(()))) {
-        submissions.pop();
-    }
-    submissions.last().cloned()
 }

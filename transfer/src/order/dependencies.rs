@@ -71,7 +71,7 @@ impl Dependencies {
     }
 
     /// Takes on all that `other` waits for.
-    pub fn absorb(&mut self, mut other: Self) {
+    pub fn absorb(&mut self, other: &mut Self) {
         self.promised.append(&mut other.promised);
         self.producers.append(&mut other.producers);
         self.points.merge(&other.points);
@@ -80,6 +80,11 @@ impl Dependencies {
     #[inline]
     pub fn is_recorded(&self) -> bool {
         self.promised.is_empty()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.is_recorded() && self.producers.is_empty() && self.points.is_reached()
     }
 
     /// Takes in the points that have been recorded meanwhile, and says whether that is all.
@@ -140,6 +145,7 @@ impl Dependencies {
     }
 
     /// Fails if a producer is already known to have failed. It never blocks.
+    #[inline]
     pub fn check_producers(&self) -> Result<()> {
         self.producers.iter().try_for_each(|producer| producer.status().unwrap_or(Ok(())))
     }

@@ -72,8 +72,12 @@ impl Promise {
     }
 
     /// Gives the outcome. Success also says that the work is over.
+    #[inline]
     pub fn settle(&self, outcome: Result<()>) {
-        self.completion.update(outcome.is_ok().then(Frontier::default), Outcome::Known(outcome));
+        match outcome {
+            Ok(()) => self.completion.succeed(),
+            failure => self.completion.update(None, Outcome::Known(failure)),
+        }
     }
 
     /// Gives both. The work fails if one of its `producers` does, or else one of its `own` submissions.
@@ -103,6 +107,16 @@ impl Promise {
             }
         };
         self.completion.update(Some(points), outcome);
+    }
+
+    /// [`conclude`](Self::conclude) for work that is one submission.
+    #[inline]
+    pub fn conclude_with(self, own: Issued, producers: &[Completion], queue: &WorkQueue) {
+        let points = own.event.clone().into();
+        if !producers.is_empty() {
+            return self.conclude(points, producers, &[own], queue);
+        }
+        self.completion.update(Some(points), Outcome::Of([own].into()));
     }
 
     /// Fails at once, but gives the order only when `earlier` has its own: later work must still follow that.

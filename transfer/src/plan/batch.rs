@@ -47,6 +47,7 @@ enum HostSide {
 
 impl Run {
     /// A segment that travels without staging.
+    #[inline]
     pub(super) fn direct(segment: &Segment, route: Route) -> Self {
         let (host, leaf) = (HostSide::At(segment.host), segment.leaf as usize);
         Self { host, device: segment.device, len: segment.len, leaf, route }
@@ -115,10 +116,11 @@ pub(crate) struct Batch {
 
 impl Batch {
     #[inline]
-    pub fn ops(&self, direction: Direction, slot: Address) -> SmallVec<[Op; 4]> {
-        let mut ops = SmallVec::new();
-        self.runs.iter().for_each(|run| ops.push(run.op(direction, slot)));
-        ops
+    pub fn ops(&self, direction: Direction, slot: Address) -> SmallVec<[Op; 1]> {
+        match self.runs.as_slice() {
+            [run] => [run.op(direction, slot)].into(),
+            runs => runs.iter().map(|run| run.op(direction, slot)).collect(),
+        }
     }
 }
 
@@ -143,41 +145,64 @@ impl Batcher<'_> {
     #[inline]
     pub fn cut(&mut self, segments: &[Segment], positions: Range<usize>, batches: &mut Batches) {
         let few = positions.len() <= MOST_SMALL_DIRECT;
-        let mut open = Open { first: batches.len(), batches };
-        let mut position = positions.start;
-        while position < positions.end {
-            let segment = &segments[position];
-            position += 1;
+        let (mut open, mut position) = (Open { first: batches.len(), batches }, positions.start);
+        while let Some((segment, later)) = segments[position..positions.end].split_first() {
             if segment.is_host_leaf() {
-                continue;
-            }
-            if self.is_direct(segment, few) {
+                position += 1;
+            } else if self.is_direct(segment, few) {
                 open.direct(segment, self.piece_bytes);
-                continue;
+                position += 1;
+            } else {
+                position += self.stage(&mut open, position, segment, later, few);
             }
-            let route = if segment.len <= self.small_leaf { Route::Packed } else { Route::Chunked };
-            let Some(batch) = open.stage(position - 1, segment, route, self.chunk_bytes) else {
-                continue;
-            };
-            let Some(mut run) = batch.runs.pop() else { continue };
-            let (before, mut merged) = (batch.staged - run.len, 0);
-            for next in &segments[position..positions.end] {
-                let room = self.chunk_bytes - before - run.len;
-                if next.is_host_leaf()
-                    || self.is_direct(next, few)
-                    || run.merge(next, room).is_none()
-                {
+        }
+    }
+
+    /// Stages a segment, and as many `later` ones as can travel with its last chunk. It returns how many that is in all.
+    #[inline]
+    fn stage(
+        &mut self,
+        open: &mut Open<'_>,
+        position: usize,
+        segment: &Segment,
+        later: &[Segment],
+        few: bool,
+    ) -> usize {
+        let route = if segment.len <= self.small_leaf { Route::Packed } else { Route::Chunked };
+        let (mut start, mut count) = (0, 1);
+        while start < segment.len {
+            let len = chunk_end(segment, start, self.chunk_bytes) - start;
+            let free = open.last().map(|batch| batch.staged.next_multiple_of(RUN_ALIGNMENT));
+            let shared = free.filter(|free| free + len <= self.chunk_bytes);
+            let (offset, device) = (shared.unwrap_or(0), segment.device.offset(start));
+            let mut run = Run { device, len, ..Run::direct(segment, route) };
+            let mut is_full = start + len < segment.len;
+            for next in if is_full { &[] } else { later } {
+                if !next.follows_padding || next.is_host_leaf() || self.is_direct(next, few) {
                     break;
                 }
-                merged += 1;
+                is_full = run.merge(next, self.chunk_bytes - offset - run.len).is_none();
+                if is_full {
+                    break;
+                }
+                count += 1;
             }
-            if let HostSide::Slot { count, .. } = &mut run.host {
-                *count += merged;
+            // A plan has fewer segments than a `u32` can count.
+            run.host =
+                HostSide::Slot { offset, first: position as u32, count: count as u32, start };
+            match open.last().filter(|_| shared.is_some()) {
+                Some(batch) => {
+                    batch.staged = offset + run.len;
+                    batch.runs.push(run);
+                }
+                None => open.batches.push(Batch { staged: run.len, direct: 0, runs: [run].into() }),
             }
-            position += merged as usize;
-            batch.staged = before + run.len;
-            batch.runs.push(run);
+            if is_full {
+                open.first = open.batches.len();
+            }
+            start += len;
         }
+        count
     }
 
     #[inline]
@@ -209,14 +234,9 @@ struct Open<'a> {
 }
 
 impl Open<'_> {
-    /// The last batch if it `has_room`, and otherwise a new one.
     #[inline]
-    fn batch(&mut self, has_room: impl FnOnce(&Batch) -> bool) -> &mut Batch {
-        if !self.batches[self.first..].last().is_some_and(has_room) {
-            self.batches.push(Batch::default());
-        }
-        let last = self.batches.len() - 1;
-        &mut self.batches[last]
+    fn last(&mut self) -> Option<&mut Batch> {
+        self.batches[self.first..].last_mut()
     }
 
     fn direct(&mut self, segment: &Segment, piece_bytes: usize) {
@@ -224,35 +244,15 @@ impl Open<'_> {
             let len = piece_bytes.min(segment.len - start);
             let (host, device) =
                 (HostSide::At(segment.host.offset(start)), segment.device.offset(start));
-            let batch = self.batch(|batch| len <= piece_bytes - batch.direct);
-            batch.runs.push(Run { host, device, len, ..Run::direct(segment, Route::Direct) });
-            batch.direct += len;
+            let run = Run { host, device, len, ..Run::direct(segment, Route::Direct) };
+            match self.last().filter(|batch| len <= piece_bytes - batch.direct) {
+                Some(batch) => {
+                    batch.direct += len;
+                    batch.runs.push(run);
+                }
+                None => self.batches.push(Batch { staged: 0, direct: len, runs: [run].into() }),
+            }
         }
-    }
-
-    /// Gives the batch whose last run ends the segment.
-    #[inline]
-    fn stage(
-        &mut self,
-        position: usize,
-        segment: &Segment,
-        route: Route,
-        chunk_bytes: usize,
-    ) -> Option<&mut Batch> {
-        let mut start = 0;
-        while start < segment.len {
-            let len = chunk_end(segment, start, chunk_bytes) - start;
-            let free = |batch: &Batch| batch.staged.next_multiple_of(RUN_ALIGNMENT);
-            let batch = self.batch(|batch| start == 0 && free(batch) + len <= chunk_bytes);
-            // A plan has fewer segments than a `u32` can count.
-            let host =
-                HostSide::Slot { offset: free(batch), first: position as u32, count: 1, start };
-            let (device, leaf) = (segment.device.offset(start), segment.leaf as usize);
-            batch.staged = free(batch) + len;
-            batch.runs.push(Run { host, device, len, leaf, route });
-            start += len;
-        }
-        self.batches.last_mut()
     }
 }
 

@@ -140,6 +140,15 @@ impl Padding {
 }
 
 impl Plan {
+    pub const EMPTY: Self = Self {
+        segments: SmallVec::new_const(),
+        bytes: 0,
+        has_host_leaves: false,
+        has_device_leaves: false,
+        converts: false,
+        dynamic: None,
+    };
+
     #[inline]
     pub fn upload(
         cache: &PlanCache,
@@ -249,6 +258,16 @@ impl Plan {
             self.has_device_leaves |= !segment.is_host_leaf();
         }
         Ok(())
+    }
+
+    /// The shortest chunk that all its changes of layout are quick with.
+    pub fn efficient_chunk(&self) -> usize {
+        let converting = self.segments.iter().take_while(|_| self.converts);
+        let lens = converting.map(|segment| match segment.conversion.as_deref() {
+            Some(Conversion::Relayout { plan, .. }) => plan.efficient_chunk_len(),
+            _ => 0,
+        });
+        lens.max().unwrap_or(0)
     }
 
     /// The most that it may move, whatever the dynamic sizes turn out to be.

@@ -52,10 +52,8 @@ impl Launch {
         mut self,
         kernel: impl FnOnce(&[&[u8]], &mut [&mut [u8]]) + Send + 'static,
     ) -> Result<Vec<ShapedBuffer>> {
-        let outputs = self.outputs.iter().map(|output| &output.operand);
-        let bytes = self
-            .host_bytes(self.inputs.iter())
-            .and_then(|inputs| Ok((inputs, self.host_bytes(outputs)?)));
+        let [inputs, outputs] = self.operands().map(|operands| self.host_bytes(operands));
+        let bytes = inputs.and_then(|inputs| Ok((inputs, outputs?)));
         let (inputs, outputs) = match bytes {
             Ok(bytes) => bytes,
             Err(cause) => return Err(cause.handing_back(self.cancel())),

@@ -53,9 +53,10 @@ pub struct Launch {
     /// What the stream has been made to wait for.
     dependencies: Dependencies,
     memory: Blocks,
-    inputs: Vec<Operand>,
-    outputs: Vec<Output>,
-    watchers: Option<Watchers>,
+    operands: Vec<(Operand, Role)>,
+    /// Each is `None` once it has been taken. Until then a donated one keeps its old definition.
+    outputs: Vec<Option<ShapedBuffer>>,
+    watchers: Option<Box<Watchers>>,
 }
 
 /// The launch's span and NVTX range, which end when this is dropped.
@@ -69,11 +70,11 @@ impl Drop for Watchers {
     }
 }
 
-struct Output {
-    operand: Operand,
-    /// `None` once it has been taken. Until then a donated one keeps its old definition.
-    buffer: Option<ShapedBuffer>,
-    is_donated: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Input,
+    Output,
+    Donated,
 }
 
 impl TransferManager {
@@ -93,9 +94,10 @@ impl TransferManager {
             promise: Some(promise),
             dependencies: Dependencies::default(),
             memory: Blocks::new(),
-            inputs: Vec::new(),
+            operands: Vec::new(),
             outputs: Vec::new(),
-            watchers: (!span.is_disabled() || nvtx::is_active()).then(|| Watchers(span, range)),
+            watchers: (!span.is_disabled() || nvtx::is_active())
+                .then(|| Box::new(Watchers(span, range))),
         })
     }
 }
@@ -111,14 +113,14 @@ impl Launch {
     /// producer's error if that is known to have failed. Either way the launch is unchanged.
     pub fn read<'b>(&mut self, input: impl Into<BufferView<'b>>) -> Result<Operand> {
         let operand = self.wait_to_read(&input.into())?;
-        self.inputs.push(operand.clone());
+        self.operands.push((operand.clone(), Role::Input));
         Ok(operand)
     }
 
     /// Adds an output of exactly this shape, in new memory.
     pub fn output(&mut self, shape: &Shape) -> Result<Operand> {
         let buffer = self.manager.allocate(shape)?;
-        Ok(self.add_output(buffer, false))
+        Ok(self.add_output(buffer, Role::Output))
     }
 
     /// Adds an output that takes over an input's memory, and starts with its contents, once its readers are done.
@@ -140,8 +142,8 @@ impl Launch {
         let mut dependencies = Dependencies::default();
         input.as_view().add_read_dependencies(&mut dependencies)?;
         input.add_write_dependencies(&mut dependencies)?;
-        self.follow(dependencies)?;
-        Ok(self.add_output(input.take()?, true))
+        self.follow(&mut dependencies)?;
+        Ok(self.add_output(input.take()?, Role::Donated))
     }
 
     /// The address from which compiled code walks an operand of this launch: an array's own, or a tuple's index
@@ -150,30 +152,29 @@ impl Launch {
     /// A buffer's tables are written the first time that they are asked for. The stream waits for them.
     #[doc(alias = "WriteTupleIndexTables", alias = "root_buffer")]
     pub fn root_address(&mut self, operand: &Operand) -> Result<Address> {
-        if !operand.shape().is_tuple() {
-            return Ok(operand.address());
-        }
+        let Some((table, index)) = operand.table() else { return Ok(operand.address()) };
         self.manager.engine.check()?;
-        let tables = operand.table().index_tables(
+        let tables = table.index_tables(
             |len| self.manager.allocate(&Shape::array(PrimitiveType::U64, [len])?),
             |entries, to| {
                 self.manager.to_device_into(Literal::array(entries, [entries.len()])?, to).map(drop)
             },
         )?;
         self.wait_to_read(&tables.memory.as_view())?;
-        Ok(tables.address(operand.index()))
+        Ok(tables.address(index))
     }
 
     /// Hands out an output before the launch ends, so that consumers can be queued behind it.
     /// It is then left out of what `commit` and `cancel` return.
     pub fn take_output(&mut self, output: &Operand) -> Result<ShapedBuffer> {
-        let ours = output.output.and_then(|position| self.outputs.get_mut(position));
-        let ours = ours.filter(|ours| ours.operand.is(output));
-        let buffer = ours.and_then(|ours| ours.buffer.take());
+        let ours = output.output.filter(|(launch, _)| Some(*launch) == self.label());
+        let buffer = ours.and_then(|(_, position)| self.outputs[position].take());
         let not_ours = || {
             Error::InvalidUse("the operand is no output of this launch, or has been taken".into())
         };
-        buffer.map(|buffer| self.defined(buffer)).ok_or_else(not_ours)
+        let mut buffer = buffer.ok_or_else(not_ours)?;
+        self.promise.iter().for_each(|promise| define(&mut buffer, promise));
+        Ok(buffer)
     }
 
     /// The stream.
@@ -210,21 +211,40 @@ impl Launch {
     /// Ends a launch that has enqueued nothing, and gives back the donated inputs as they were, in order.
     /// [`ShapedBuffer::swap`] puts one back in its tree.
     pub fn cancel(mut self) -> Vec<ShapedBuffer> {
-        let donated = self.outputs.iter_mut().filter(|output| output.is_donated);
-        donated.filter_map(|output| output.buffer.take()).collect()
+        let roles = self.operands.iter().map(|(_, role)| *role).filter(|role| *role != Role::Input);
+        let donated = self.outputs.iter_mut().zip(roles).filter(|(_, role)| *role == Role::Donated);
+        donated.filter_map(|(buffer, _)| buffer.take()).collect()
     }
 
+    /// Its inputs, and its outputs.
+    fn operands(&self) -> [impl Iterator<Item = &Operand>; 2] {
+        [true, false].map(|is_input| {
+            let wanted =
+                self.operands.iter().filter(move |(_, role)| (*role == Role::Input) == is_input);
+            wanted.map(|(operand, _)| operand)
+        })
+    }
+
+    fn label(&self) -> Option<Label> {
+        self.promise.as_ref().map(|promise| promise.completion().label())
+    }
+
+    #[inline]
     fn wait_to_read(&mut self, input: &BufferView<'_>) -> Result<Operand> {
         self.manager.engine.check_for(input)?;
         let mut dependencies = Dependencies::default();
         input.add_read_dependencies(&mut dependencies)?;
-        self.follow(dependencies)?;
+        self.follow(&mut dependencies)?;
         self.promise.iter().for_each(|promise| input.note_read(promise.completion()));
         input.retain(&mut self.memory);
         Ok(Operand::of(input))
     }
 
-    fn follow(&mut self, mut dependencies: Dependencies) -> Result<()> {
+    #[inline]
+    fn follow(&mut self, dependencies: &mut Dependencies) -> Result<()> {
+        if dependencies.is_empty() {
+            return Ok(self.stream.wait_for(&Frontier::default())?);
+        }
         let is_ours = |earlier| self.promise.iter().any(|promise| promise.completion().is(earlier));
         if dependencies.promised().iter().any(is_ours) {
             return Err(Error::InvalidUse(
@@ -237,20 +257,16 @@ impl Launch {
         Ok(())
     }
 
-    fn add_output(&mut self, buffer: ShapedBuffer, is_donated: bool) -> Operand {
-        let mut operand = Operand::of(&buffer.as_view());
-        operand.output = Some(self.outputs.len());
-        buffer.as_view().retain(&mut self.memory);
-        self.outputs.push(Output { operand: operand.clone(), buffer: Some(buffer), is_donated });
+    #[inline]
+    fn add_output(&mut self, buffer: ShapedBuffer, role: Role) -> Operand {
+        let (view, output) =
+            (buffer.as_view(), self.label().map(|launch| (launch, self.outputs.len())));
+        let mut operand = Operand::of(&view);
+        operand.output = output;
+        view.retain(&mut self.memory);
+        self.operands.push((operand.clone(), role));
+        self.outputs.push(Some(buffer));
         operand
-    }
-
-    fn defined(&self, mut buffer: ShapedBuffer) -> ShapedBuffer {
-        let leaves = buffer.as_view().leaves();
-        self.promise.iter().for_each(|promise| {
-            BufferViewMut::from(&mut buffer).define(leaves.clone(), promise.completion())
-        });
-        buffer
     }
 
     /// Ends the launch with the point that follows its kernel, or with the failure to make one.
@@ -260,10 +276,12 @@ impl Launch {
         verdict: Result<()>,
     ) -> Result<Vec<ShapedBuffer>> {
         self.manager.device().check_process()?;
-        let outputs =
-            std::mem::take(&mut self.outputs).into_iter().filter_map(|output| output.buffer);
-        let outputs: Vec<_> = outputs.map(|buffer| self.defined(buffer)).collect();
         let promise = self.promise.take().ok_or(Error::Abandoned)?;
+        self.outputs.iter_mut().flatten().for_each(|buffer| define(buffer, &promise));
+        // Unlike `flatten`, this keeps the list's memory.
+        #[expect(clippy::filter_map_identity)]
+        let outputs: Vec<_> =
+            std::mem::take(&mut self.outputs).into_iter().filter_map(|buffer| buffer).collect();
         let (engine, memory) = (&self.manager.engine, std::mem::take(&mut self.memory));
         let point = match recorded {
             Ok(point) => point,
@@ -291,10 +309,16 @@ impl Launch {
             promise.record(point.into());
             return Err(error);
         }
-        let kernel = Issued { event: point.clone(), blame: Blame::Kernel };
-        promise.conclude(point.into(), self.dependencies.producers(), &[kernel], &engine.outcomes);
+        let kernel = Issued { event: point, blame: Blame::Kernel };
+        promise.conclude_with(kernel, self.dependencies.producers(), &engine.outcomes);
         Ok(outputs)
     }
+}
+
+#[inline]
+fn define(output: &mut ShapedBuffer, launch: &Promise) {
+    let leaves = output.as_view().leaves();
+    BufferViewMut::from(output).define(leaves, launch.completion());
 }
 
 impl Drop for Launch {
@@ -309,10 +333,10 @@ impl Drop for Launch {
 
 impl fmt::Debug for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outputs: Vec<_> = self.outputs.iter().map(|output| &output.operand).collect();
+        let [inputs, outputs] = self.operands().map(Vec::from_iter);
         f.debug_struct("Launch")
             .field("stream", &self.stream)
-            .field("inputs", &self.inputs)
+            .field("inputs", &inputs)
             .field("outputs", &outputs)
             .finish()
     }

@@ -8,28 +8,44 @@ use bufferry_backend::Address;
 use bufferry_shape::{Shape, ShapeIndex};
 
 use crate::buffer::{BufferView, OperandTable};
+use crate::order::Label;
 
 /// Where an input or an output of a [`Launch`](crate::Launch) is. It borrows nothing and keeps nothing alive.
 #[derive(Clone)]
 pub struct Operand {
+    shape: Shape,
+    place: Place,
+    /// Its launch and its position among that launch's outputs, if it is one.
+    pub(super) output: Option<(Label, usize)>,
+}
+
+#[derive(Clone)]
+enum Place {
+    /// One leaf needs no table.
+    Leaf(Address),
+    Tuple(Arc<Tuple>),
+}
+
+struct Tuple {
     table: Arc<OperandTable>,
     index: ShapeIndex,
-    shape: Shape,
     leaves: Range<usize>,
-    /// Its position among its launch's outputs, if it is one.
-    pub(super) output: Option<usize>,
 }
 
 impl Operand {
+    #[inline]
     pub(super) fn of(view: &BufferView<'_>) -> Self {
-        let (table, index, first) = view.operand_table();
-        Self {
-            table,
-            index,
-            shape: view.shape().clone(),
-            leaves: first..first + view.leaves().len(),
-            output: None,
-        }
+        let place = if view.shape().is_tuple() {
+            let (table, index, first) = view.operand_table();
+            Place::Tuple(Arc::new(Tuple {
+                table,
+                index,
+                leaves: first..first + view.leaves().len(),
+            }))
+        } else {
+            Place::Leaf(view.addresses().next().unwrap_or_default())
+        };
+        Self { shape: view.shape().clone(), place, output: None }
     }
 
     /// Its shape, with the layouts that the device holds it in.
@@ -39,7 +55,10 @@ impl Operand {
 
     /// Where each leaf starts, in the order of [`Shape::leaves`]. A leaf that has no bytes is at 0.
     pub fn addresses(&self) -> &[Address] {
-        &self.table.leaves[self.leaves.clone()]
+        match &self.place {
+            Place::Leaf(address) => std::slice::from_ref(address),
+            Place::Tuple(tuple) => &tuple.table.leaves[tuple.leaves.clone()],
+        }
     }
 
     /// Where an array starts, or a tuple's first leaf. For a tuple's index table, see
@@ -48,16 +67,10 @@ impl Operand {
         self.addresses().first().copied().unwrap_or_default()
     }
 
-    pub(super) fn table(&self) -> &OperandTable {
-        &self.table
-    }
-
-    pub(super) fn index(&self) -> &ShapeIndex {
-        &self.index
-    }
-
-    pub(super) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.table, &other.table) && self.index == other.index
+    /// A tuple's table, and its index in that.
+    pub(super) fn table(&self) -> Option<(&OperandTable, &ShapeIndex)> {
+        let Place::Tuple(tuple) = &self.place else { return None };
+        Some((&tuple.table, &tuple.index))
     }
 }
 

@@ -56,8 +56,8 @@ impl<'a> Lanes<'a> {
         let staged = leg.batches.iter().map(|batch| batch.staged).sum();
         let vacancies = AtomicUsize::new(leg.engine.sizes.lanes_for(staged) - 1);
         // SAFETY: `drop` stops it and reports the rest, while the leg and the job are still borrowed.
-        let shared =
-            Arc::new(Shared { pipeline: unsafe { Pipeline::new(leg, stream, job) }, vacancies });
+        let pipeline = unsafe { Pipeline::new(leg, stream, job) };
+        let shared = Arc::new(Shared { pipeline, vacancies });
         Ok(Self { leg, job, shared, is_whole, reported: 0, concluded: 0 })
     }
 
