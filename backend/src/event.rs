@@ -60,6 +60,13 @@ impl Event {
         Arc::ptr_eq(&self.timeline, &other.timeline) && self.seq >= other.seq
     }
 
+    /// Whether it can fail only by the loss of its device, so that any later point of its stream answers for it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn fails_only_with_device(&self) -> bool {
+        self.slot.is_none() && !self.timeline.driver.reports_failed_work
+    }
+
     /// The stream that it was recorded on.
     #[inline]
     pub fn stream_id(&self) -> StreamId {
@@ -88,12 +95,15 @@ impl Event {
 
     /// The part of [`wait`](Self::wait) that comes before the sleep.
     #[doc(hidden)]
+    #[inline]
     pub fn poll_briefly(&self) -> Option<Result<(), Fault>> {
-        self.status().or_else(|| {
-            let nanos = self.timeline.bytes_until(self.seq) / BYTES_PER_NANOSECOND;
-            let time = (SHORTEST_POLL + Duration::from_nanos(nanos)).min(LONGEST_POLL);
-            poll_for(time, || self.status())
-        })
+        self.status().or_else(|| self.poll_again())
+    }
+
+    #[inline(never)]
+    fn poll_again(&self) -> Option<Result<(), Fault>> {
+        let nanos = self.timeline.bytes_until(self.seq) / BYTES_PER_NANOSECOND;
+        poll_for((SHORTEST_POLL + Duration::from_nanos(nanos)).min(LONGEST_POLL), || self.status())
     }
 
     /// The outcome, if the host has already seen it. It asks the device nothing.
@@ -164,13 +174,15 @@ impl Frontier {
         if event.is_reached() {
             return;
         }
-        match self.0.iter_mut().find(|known| known.stream_id() == event.stream_id()) {
+        match self.0.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, &event.timeline)) {
             Some(known) if known.seq < event.seq => {
                 (known.seq, known.slot) = (event.seq, event.slot.clone());
             }
             Some(_) => {}
             None => {
-                self.0.retain(|known| !known.is_reached());
+                if !self.0.is_empty() {
+                    self.0.retain(|known| !known.is_reached());
+                }
                 self.0.push(event.clone());
             }
         }
@@ -180,7 +192,9 @@ impl Frontier {
     #[doc(hidden)]
     #[inline]
     pub fn clear(&mut self) {
-        self.0.clear();
+        if !self.0.is_empty() {
+            self.0.clear();
+        }
     }
 
     /// Adds all of another frontier.
@@ -229,8 +243,8 @@ impl Frontier {
 impl From<Event> for Frontier {
     #[inline]
     fn from(event: Event) -> Self {
-        let mut events = SmallVec::new();
-        events.push(event);
-        Self(events)
+        let mut frontier = Self::default();
+        frontier.0.push(event);
+        frontier
     }
 }

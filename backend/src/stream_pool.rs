@@ -189,11 +189,19 @@ impl StreamPool {
         }))
     }
 
-    /// The quick case of [`share`](Self::share), for work that follows nothing: a stream that is known to be idle.
+    /// The quick case of [`share`](Self::share), for work that follows nothing: a stream that is known to be idle, or
+    /// else the one that was returned longest ago if that turns out to be.
     #[doc(hidden)]
     #[inline]
     pub fn share_idle(&self, priority: Priority) -> Option<StreamLease> {
         let mut state = self.state()?;
+        if !state.entries.iter().any(|entry| entry.fits(priority)) {
+            let oldest = state.entries.iter().find(|entry| entry.leases == 0)?.stream.clone();
+            drop(state);
+            oldest.is_idle().then_some(())?;
+            drop(oldest);
+            state = self.0.state.lock();
+        }
         let entry = state.entries.iter_mut().rfind(|entry| entry.fits(priority))?;
         entry.stalled_by.clear();
         Some(self.lease(entry.lend(Claim::Shared)))

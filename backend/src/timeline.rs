@@ -147,10 +147,7 @@ impl Timeline {
     #[inline]
     pub fn outcome(&self, seq: u64) -> Option<Result<(), Fault>> {
         if self.driver.process.has_forked() {
-            return Some(Err(Fault::new(
-                FaultKind::Lost,
-                "it belongs to the parent of this forked process",
-            )));
+            return Some(Err(forked()));
         }
         if seq > self.reached() {
             return self.driver.lost().cloned().map(Err);
@@ -159,12 +156,14 @@ impl Timeline {
     }
 
     /// The backend's event for a point, until it is retired.
+    #[inline]
     pub fn pending_event(&self, seq: u64) -> Option<Arc<PooledEvent>> {
         let state = self.state.lock();
         state.pending.get(self.position(seq)?).map(|mark| Arc::clone(&mark.event))
     }
 
     /// Where a point stands in `pending`. The caller holds the lock.
+    #[inline]
     fn position(&self, seq: u64) -> Option<usize> {
         seq.checked_sub(self.reached() + 1).map(|position| position as usize)
     }
@@ -172,7 +171,7 @@ impl Timeline {
     /// Asks whether `seq` has been reached, and gives its [`outcome`](Self::outcome).
     #[inline]
     pub fn poll(&self, seq: u64) -> Option<Result<(), Fault>> {
-        self.outcome(seq).or_else(|| self.query(seq, Ask::Wanted))
+        if seq <= self.reached() { self.outcome(seq) } else { self.query(seq, Ask::Wanted) }
     }
 
     /// Like [`poll`](Self::poll), but if `seq` has not been reached it retires the earlier points that have.
@@ -204,6 +203,7 @@ impl Timeline {
         }
     }
 
+    #[inline]
     fn advance(
         &self,
         seq: u64,
@@ -213,16 +213,23 @@ impl Timeline {
         // Skipping a point would skip its fault.
         let skips = ask == Ask::Wanted && !self.driver.reports_failed_work;
         loop {
+            // Read before the outcome, so that it is never past `seq`.
             let asked = if skips { seq } else { self.reached() + 1 };
             if let Some(outcome) = self.outcome(seq) {
                 return Some(outcome);
             }
-            match self.pending_event(asked).map(|event| is_reached(&event)) {
-                None => {}
-                Some(Ok(false)) => return None,
-                Some(Ok(true)) => self.retire(asked, None),
-                Some(Err(fault)) if fault.is_fatal() => _ = self.driver.observe(fault),
-                Some(Err(fault)) => self.retire(asked, Some(fault)),
+            let Some(event) = self.pending_event(asked) else { continue };
+            let answer = is_reached(&event);
+            drop(event);
+            match answer {
+                Ok(false) => return None,
+                Err(fault) if fault.is_fatal() => _ = self.driver.observe(fault),
+                answer => {
+                    self.retire(asked, answer.err());
+                    if asked == seq {
+                        return Some(Ok(()));
+                    }
+                }
             }
         }
     }
@@ -309,4 +316,9 @@ impl Timeline {
             self.state.lock().pending.iter_mut().map(|mark| mark.wakers.take()).collect();
         stranded.into_iter().for_each(Wakers::wake);
     }
+}
+
+#[cold]
+fn forked() -> Fault {
+    Fault::new(FaultKind::Lost, "it belongs to the parent of this forked process")
 }

@@ -104,7 +104,7 @@ fn a_wait_for_memory_ends_when_the_user_frees_some() {
     let literal = rig.from_device(&large).unwrap();
     // With no job that may still free memory, a full pool would refuse at once.
     let _hold = rig.backend.hold_next();
-    let unrelated = rig.from_device_into_owned(&small, zeros("u8[1]"));
+    let unrelated = rig.from_device_into_owned(&small, pinned_row(&rig, &[0]).unwrap());
     settle();
 
     let download = rig.from_device_async(&large);

@@ -42,16 +42,17 @@ fn staging_stays_under_its_cap_and_does_without_pinning() {
 }
 
 #[test]
-fn tiny_leaves_share_one_copy_one_stream_and_no_wait() {
+fn tiny_leaves_share_a_copy_for_each_chunk_one_stream_and_no_wait() {
     let calls = [Call::Enqueue, Call::Record, Call::CreateStream, Call::AllocateDevice, Call::Poll];
-    for leaves in [10, 1000, 10_000] {
+    // Each leaf takes 256 bytes with its padding, and the shortest chunk holds 1,024 of those.
+    for (leaves, copies) in [(10, 1), (1000, 1), (10_000, 10)] {
         let (rig, data) = (Rig::new(), pattern(4 * leaves, 1));
         let hold = rig.backend.hold_all();
         let buffer = rig.to_device(Literal::tuple(data.chunks(4).map(row)).unwrap()).unwrap();
-        assert_eq!(calls.map(|call| rig.calls(call)), [1, 1, 1, 1, 0]);
+        assert_eq!(calls.map(|call| rig.calls(call)), [copies, copies, 1, 1, 0]);
         hold.release();
         assert!(rig.read(&buffer) == data);
-        assert_eq!(rig.calls(Call::Enqueue), 2);
+        assert_eq!(rig.calls(Call::Enqueue), 2 * copies);
     }
 }
 

@@ -77,6 +77,7 @@ impl Context {
     /// Runs `calls` with this context current. An error from outside `calls` means that they did not run.
     ///
     /// Push and pop are two calls whatever the thread had. Get, set and set back would be up to three.
+    #[inline]
     pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Refusal>) -> Result<T, Fault> {
         if ENTERED.get() == self.handle {
             return self.driver.call_within(calls);

@@ -18,8 +18,14 @@ pub(super) unsafe fn ops(
     stream: CUstream,
     ops: &[Op],
 ) -> Result<(), EnqueueFault> {
-    if ops.is_empty() {
-        return Ok(());
+    match *ops {
+        [] => return Ok(()),
+        [op] => {
+            // SAFETY: the context is current, and the caller vouches for the rest.
+            let issued = context.enter(|api| unsafe { issue(api, stream, op) });
+            return issued.map_err(|fault| EnqueueFault { position: 0, fault });
+        }
+        _ => {}
     }
     let runs = ops
         .chunk_by(|a, b| mem::discriminant(a) == mem::discriminant(b))
@@ -47,6 +53,7 @@ pub(super) unsafe fn ops(
 
 /// # Safety
 /// As [`ops`], with the stream's context current.
+#[inline]
 unsafe fn issue(api: &Api, stream: CUstream, op: Op) -> Result<(), Refusal> {
     // SAFETY: the caller keeps each range valid until the operation has run.
     unsafe {

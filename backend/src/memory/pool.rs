@@ -138,6 +138,15 @@ impl MemoryPool {
         self.reuse_or(len, |store, request| store.grow(request))
     }
 
+    /// A block from idle memory, to share.
+    #[doc(hidden)]
+    #[inline]
+    pub fn allocate_idle(&self, len: usize) -> Option<Arc<Block>> {
+        let store = &self.0.store;
+        let extent = store.reuse(store.admit(len).ok()?)?;
+        Some(Arc::new(self.block(extent, len)))
+    }
+
     /// Like [`allocate`](Self::allocate), but it waits as a future, for as long as busy memory may make room.
     #[doc(hidden)]
     pub async fn allocate_async(&self, len: usize) -> Result<Block, DeviceError> {

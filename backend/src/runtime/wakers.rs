@@ -58,9 +58,14 @@ impl Wakers {
     /// Wakes them all.
     #[inline]
     pub fn wake(self) {
-        for waker in self.0 {
-            contain_panic(|| waker.wake());
+        if !self.is_empty() {
+            self.wake_each();
         }
+    }
+
+    #[inline(never)]
+    fn wake_each(self) {
+        self.0.into_iter().for_each(|waker| contain_panic(|| waker.wake()));
     }
 }
 

@@ -83,7 +83,7 @@ impl<'a> DeviceCopy<'a> {
     pub fn to(self, manager: &TransferManager) -> Result<ShapedBuffer> {
         check_copyable(&self.from, manager.device())?;
         manager.engine.check()?;
-        let mut buffer = manager.engine.allocate(self.from.shape().clone(), WhenFull::TakeBusy)?;
+        let mut buffer = manager.engine.allocate(self.from.shape(), WhenFull::TakeBusy)?;
         self.over(manager, &mut buffer)?;
         Ok(buffer)
     }

@@ -114,9 +114,10 @@ impl TransferManager {
     ///
     /// A layout's memory space picks the kind of memory: see [`PINNED_HOST_SPACE`](crate::PINNED_HOST_SPACE).
     #[doc(alias = "AllocateScopedShapedBuffer")]
+    #[inline]
     pub fn allocate(&self, shape: &Shape) -> Result<ShapedBuffer> {
         self.engine.check()?;
-        self.engine.allocate(shape.clone(), WhenFull::Wait(self.deadline))
+        self.engine.allocate(shape, WhenFull::Wait(self.deadline))
     }
 
     /// A buffer over memory that already holds, or by `ready` will hold, a value of exactly this shape.
@@ -174,14 +175,14 @@ impl TransferManager {
         Ok(buffer)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn allocate_for(
         &self,
         source: &Source<'_>,
         when_full: WhenFull,
     ) -> Result<ShapedBuffer> {
         self.engine.check()?;
-        self.engine.allocate(self.device_shape(source.literal().shape())?, when_full)
+        self.engine.allocate(&self.device_shape(source.literal().shape())?, when_full)
     }
 
     #[inline(always)]

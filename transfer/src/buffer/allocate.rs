@@ -145,6 +145,20 @@ impl Allocation {
 }
 
 impl ShapedBuffer {
+    /// The quick case of [`allocate`](Self::allocate): one array with bytes, for which the pool has idle memory.
+    #[inline(always)]
+    pub(crate) fn allocate_array(
+        device: &Device,
+        shape: &Shape,
+        form: DynamicForm,
+    ) -> Option<Self> {
+        let (len, kind) = storage_for(shape).filter(|_| shape.check_transferable().is_ok())?;
+        let block = device.memory(kind).allocate_idle(len)?;
+        let memory = LeafMemory { address: block.address(), block: Some(block), len, kind, form };
+        let hazards = Hazards::new(Definition::Undefined);
+        Some(Self::from_parts(device, shape.clone(), [memory].into(), [hazards].into()))
+    }
+
     /// A buffer of exactly this shape, whose leaves nothing has written.
     #[inline]
     pub(crate) fn allocate(

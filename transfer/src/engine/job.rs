@@ -274,7 +274,7 @@ impl Job {
         // SAFETY: the caller's promise. `finish` notes the use of the buffers' memory.
         let (event, outcome) = unsafe { submit(stream, after, ops, tree, &blame) };
         if let Some(event) = event {
-            self.note(Issued { event, blame: Blame::Copy { tree: tree.clone(), leaf: blame(0) } });
+            self.note(event, tree, blame(0));
         }
         outcome
     }
@@ -284,13 +284,20 @@ impl Job {
         if stream.has_failed() { self.issued.iter().try_for_each(Issued::check) } else { Ok(()) }
     }
 
-    /// Makes a submission the job's own.
-    pub fn note(&mut self, issued: Issued) {
-        self.own.points.insert(&issued.event);
-        if !self.last().is_some_and(|last| last.covers(&issued.event)) {
-            self.last = Some(issued.event.clone());
+    /// Makes a submission the job's own. If it fails, the error names `leaf` of `tree`.
+    pub fn note(&mut self, event: Event, tree: &Shape, leaf: usize) {
+        self.own.points.insert(&event);
+        if !self.last().is_some_and(|last| last.covers(&event)) {
+            self.last = Some(event.clone());
         }
-        self.issued.push(issued);
+        // Where one event answers for several, a waiter has only that one to ask about.
+        match self.issued[self.concluded..].last_mut().map(|issued| &mut issued.event) {
+            Some(known) if event.fails_only_with_device() && known.covers(&event) => {}
+            Some(known) if known.fails_only_with_device() && event.covers(known) => *known = event,
+            _ => {
+                self.issued.push(Issued { event, blame: Blame::Copy { tree: tree.clone(), leaf } })
+            }
+        }
     }
 
     /// Its newest submission.

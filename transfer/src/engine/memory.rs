@@ -65,8 +65,16 @@ impl Patience {
 
 impl Engine {
     /// A buffer of exactly this shape, whose leaves nothing has written.
-    #[inline]
-    pub fn allocate(&self, shape: Shape, when_full: WhenFull) -> Result<ShapedBuffer> {
+    #[inline(always)]
+    pub fn allocate(&self, shape: &Shape, when_full: WhenFull) -> Result<ShapedBuffer> {
+        match ShapedBuffer::allocate_array(&self.device, shape, self.packing.dynamic_form) {
+            Some(buffer) => Ok(buffer),
+            None => self.allocate_tree(shape.clone(), when_full),
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_tree(&self, shape: Shape, when_full: WhenFull) -> Result<ShapedBuffer> {
         let deadline = if let WhenFull::Wait(deadline) = when_full { deadline } else { None };
         let patience = Patience::until(deadline);
         let allocator = |kind, len| match self.device.memory(kind).allocate_at_once(len) {

@@ -20,7 +20,7 @@ use crate::buffer::{BufferView, BufferViewMut};
 use crate::order::{
     Blame, Completion, DefinitionEvent, Dependencies, Issued, Label, Promise, Transfer, Work,
 };
-use crate::plan::{Batch, Batches, Direction, Plan};
+use crate::plan::{Batch, Batches, Direction, Plan, Segment};
 use crate::{Error, Result};
 
 impl Engine {
@@ -47,12 +47,14 @@ impl Engine {
         {
             return Ok(None);
         }
-        let (mut batches, mut pinned) = (Batches::new(), Vec::new());
-        let pinned = hold.as_mut().and_then(|hold| hold.pinned()).map(|_| &mut pinned);
-        let (segments, chunk_bytes) = (&plan.segments, self.sizes.shortest_chunk);
-        self.batcher(chunk_bytes, pinned).cut(segments, 0..segments.len(), &mut batches);
-        // Memory that a DMA engine is given needs a job, to release it afterwards.
-        let [batch @ Batch { direct: 0, .. }] = batches.as_mut_slice() else { return Ok(None) };
+        let may_be_pinned = hold.as_mut().is_some_and(|hold| hold.pinned().is_some());
+        let mut batch = match plan.segments.as_slice() {
+            [segment] if !may_be_pinned => Batch::of(segment, self.packing.small_leaf),
+            segments => match self.one_staged_batch(segments, may_be_pinned) {
+                Some(batch) => batch,
+                None => return Ok(None),
+            },
+        };
 
         let is_open = dependencies.points.refresh();
         let Some(stream) = channel.streams.try_borrow(&dependencies.points)? else {
@@ -67,7 +69,7 @@ impl Engine {
         self.running.check_open()?;
 
         let _entered = trace.enter();
-        let short = Short { engine: self, direction, plan, batch, dependencies, trace };
+        let short = Short { engine: self, direction, plan, batch: &batch, dependencies, trace };
         match buffers {
             Buffers::To(to) => {
                 let upload = short.upload(to, stream, slot)?;
@@ -88,7 +90,7 @@ impl Engine {
                     return Ok(Some(H::finished(&self.device)));
                 }
                 hold.iter_mut().for_each(|hold| hold.accept(&self.device));
-                let (plan, batch, hold) = (plan.take(), std::mem::take(batch), hold.take());
+                let (plan, batch, hold) = (plan.take(), std::mem::take(&mut batch), hold.take());
                 let drain = Drain { plan, batch, slot, hold, trace: trace.clone() };
                 // SAFETY: the request vouches for the host side, and `submit` has noted the copy on the slot.
                 let done = unsafe {
@@ -97,6 +99,16 @@ impl Engine {
                 Ok(Some(H::running(|| Transfer::new(done))))
             }
         }
+    }
+
+    /// Memory that a DMA engine is given needs a job, to release it afterwards.
+    #[inline(never)]
+    fn one_staged_batch(&self, segments: &[Segment], may_be_pinned: bool) -> Option<Batch> {
+        let (mut batches, mut pinned) = (Batches::new(), Vec::new());
+        let mut batcher =
+            self.batcher(self.sizes.shortest_chunk, may_be_pinned.then_some(&mut pinned));
+        batcher.cut(segments, 0..segments.len(), &mut batches);
+        batches.pop().filter(|batch| batches.is_empty() && batch.direct == 0)
     }
 }
 
@@ -112,7 +124,7 @@ struct Short<'a> {
 
 impl Short<'_> {
     /// Fills the slot and issues the copy, which becomes the leaves' definition.
-    #[inline]
+    #[inline(always)]
     fn upload(
         &self,
         to: &mut BufferViewMut<'_>,
@@ -125,7 +137,7 @@ impl Short<'_> {
         let (event, submitted) = self.submit(&view, stream, &mut slot);
         drop(slot);
         event.iter().for_each(|event| view.note_use(event));
-        self.trace.clone().finish(self.engine, event.as_ref());
+        self.trace.keep_until(self.engine, event.as_ref());
         let blame = Blame::Copy { tree: view.tree().clone(), leaf: self.batch.runs[0].leaf };
         Ok(match (event.map(|event| Issued { event, blame }), submitted) {
             (Some(issued), Ok(())) if self.dependencies.producers().is_empty() => {
@@ -166,7 +178,7 @@ impl Short<'_> {
     }
 
     /// Issues the copy, and gives the stream back. The caller must keep the view's memory until the event is reached.
-    #[inline]
+    #[inline(always)]
     fn submit(
         &self,
         view: &BufferView<'_>,

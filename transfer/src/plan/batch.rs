@@ -115,6 +115,14 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
+    /// All of a segment that fits a slot, and is a plan by itself.
+    #[inline]
+    pub fn of(segment: &Segment, small_leaf: usize) -> Self {
+        let host = HostSide::Slot { offset: 0, first: 0, count: 1, start: 0 };
+        let run = Run { host, ..Run::direct(segment, staged_route(segment, small_leaf)) };
+        Self { staged: segment.len, direct: 0, runs: [run].into() }
+    }
+
     #[inline]
     pub fn ops(&self, direction: Direction, slot: Address) -> SmallVec<[Op; 1]> {
         match self.runs.as_slice() {
@@ -168,8 +176,9 @@ impl Batcher<'_> {
         later: &[Segment],
         few: bool,
     ) -> usize {
-        let route = if segment.len <= self.small_leaf { Route::Packed } else { Route::Chunked };
+        let route = staged_route(segment, self.small_leaf);
         let (mut start, mut count) = (0, 1);
+        open.batches.reserve(segment.len / self.chunk_bytes);
         while start < segment.len {
             let len = chunk_end(segment, start, self.chunk_bytes) - start;
             let free = open.last().map(|batch| batch.staged.next_multiple_of(RUN_ALIGNMENT));
@@ -254,6 +263,11 @@ impl Open<'_> {
             }
         }
     }
+}
+
+#[inline]
+fn staged_route(segment: &Segment, small_leaf: usize) -> Route {
+    if segment.len <= small_leaf { Route::Packed } else { Route::Chunked }
 }
 
 /// Where a chunk of `segment` that begins at `start` ends, if it is to be at most `longest` bytes.

@@ -189,8 +189,8 @@ impl Plan {
         host_leaves: impl Iterator<Item = HostLeaf>,
         side: &BufferSide<'_>,
     ) -> Result<Self> {
+        let same_bytes = host_shape.ptr_eq(side.shape) && side.shape.is_plain();
         let BufferSide { shape, tree, first_leaf, offset, .. } = *side;
-        let same_bytes = host_shape.ptr_eq(shape) && shape.is_plain();
         if !same_bytes {
             check_transferable(side)?;
             match direction {
@@ -199,8 +199,10 @@ impl Plan {
             }
         }
 
-        let mut plan =
-            Self { segments: SmallVec::with_capacity(side.memory.len()), ..Self::default() };
+        let mut plan = Self::EMPTY;
+        if side.memory.len() > 1 {
+            plan.segments.reserve_exact(side.memory.len());
+        }
         let mut padding = Padding::new(side);
         for (position, (host, memory)) in host_leaves.zip(side.memory).enumerate() {
             let leaf = first_leaf + position;

@@ -23,7 +23,7 @@ use self::pipeline::{Pipeline, Step, Submission};
 use super::job::Job;
 use super::leg::Leg;
 use super::ring::Slot;
-use crate::order::{Blame, Issued, WaitMode, unregister_on_drop};
+use crate::order::{WaitMode, unregister_on_drop};
 use crate::plan::Direction;
 use crate::{Error, Result};
 
@@ -140,8 +140,7 @@ impl<'a> Lanes<'a> {
         let batch = &self.shared.pipeline.batches[position];
         self.job.touched |= self.leg.touches;
         if let Some(event) = event {
-            let blame = Blame::Copy { tree: self.leg.tree.clone(), leaf: batch.runs[0].leaf };
-            self.job.note(Issued { event, blame });
+            self.job.note(event, &self.leg.tree, batch.runs[0].leaf);
         }
         if is_whole {
             self.leg.count_batch(self.job, batch);
