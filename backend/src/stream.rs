@@ -99,8 +99,6 @@ pub(crate) type Owner = Box<dyn Send + Sync>;
 struct Issue {
     covered: Covered,
     deferred: Vec<Deferred>,
-    /// The event for the next point, if an earlier one has been retired.
-    spare: Option<Arc<PooledEvent>>,
 }
 
 /// A closure given to [`Stream::on_next_point`]. It is run or leaked, never dropped.
@@ -393,17 +391,10 @@ impl Inner {
         if recorded >= timeline.reached() + RETIRE_AFTER {
             timeline.catch_up(recorded);
         }
-        let mut issue = self.issue.lock();
         // Taken first: once work is enqueued, nothing must stand between it and its point.
-        let event = match issue.spare.take() {
-            Some(event) => event,
-            None => {
-                drop(issue);
-                let event = driver.take_event().map_err(|fault| refused(fault.into()))?;
-                issue = self.issue.lock();
-                Arc::new(event)
-            }
-        };
+        let event = timeline.take_event().map_err(|fault| refused(fault.into()))?;
+
+        let mut issue = self.issue.lock();
         let issued = driver.enter(|| {
             self.refuse_capture()?;
             if let Some(bridge) = self.bridge() {
@@ -429,10 +420,9 @@ impl Inner {
                 return Err(refused(cause));
             }
         };
-        let (point, spare) = timeline.push(event, panic, bytes);
-        let displaced = std::mem::replace(&mut issue.spare, spare);
+        let point = timeline.push(event, panic, bytes);
         let deferred = std::mem::take(&mut issue.deferred);
-        drop((issue, displaced));
+        drop(issue);
         if !deferred.is_empty() {
             run_deferred(deferred, &point);
         }

@@ -99,15 +99,21 @@ impl Timeline {
         self.failed.store(true, Ordering::Release);
     }
 
-    /// Adds a point behind work that moves `bytes`, and gives a spare event for the next. The caller holds the
-    /// stream's issue lock.
+    /// An event for the next point.
+    #[inline]
+    pub fn take_event(&self) -> Result<Arc<PooledEvent>, Fault> {
+        let spare = self.state.lock().spare_events.pop();
+        spare.map_or_else(|| self.driver.take_event().map(Arc::new), Ok)
+    }
+
+    /// Adds a point behind work that moves `bytes`. The caller holds the stream's issue lock.
     #[inline]
     pub fn push(
         self: &Arc<Self>,
         event: Arc<PooledEvent>,
         slot: Option<FaultSlot>,
         bytes: usize,
-    ) -> (Event, Option<Arc<PooledEvent>>) {
+    ) -> Event {
         let slot = slot.or_else(|| self.has_failed().then(FaultSlot::default));
         let mut state = self.state.lock();
         state.recorded_bytes += bytes as u64;
@@ -116,7 +122,7 @@ impl Timeline {
         state.last_slot.clone_from(&slot);
         let seq = self.recorded() + 1;
         self.recorded.store(seq, Ordering::Release);
-        (Event::new(self, seq, slot), state.spare_events.pop())
+        Event::new(self, seq, slot)
     }
 
     /// The newest point, or one that comes before all work.

@@ -8,9 +8,11 @@ mod capture;
 mod dropped;
 mod exhaustion;
 mod failures;
+mod fairness;
 mod full_pool;
 mod held_work;
 mod host_kernels;
+mod lanes;
 mod layouts;
 mod out_of_memory;
 #[cfg(target_os = "linux")]
@@ -27,3 +29,4 @@ mod slabs;
 mod staging;
 mod stalls;
 mod sweep;
+mod unclaimed;

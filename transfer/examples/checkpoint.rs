@@ -6,7 +6,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use bufferry::{Device, Literal, OwnedLiteral, PrimitiveType, Safetensors, Shape, TransferManager};
+use bufferry::{
+    Device, Literal, Operation, OwnedLiteral, PrimitiveType, Route, Safetensors, Shape,
+    TransferManager,
+};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use memmap2::Mmap;
@@ -74,6 +77,14 @@ fn round_trip(model: &Literal<'_>, names: &[String]) -> Result<()> {
         up.peak_pinned + down.peak_pinned,
         up.limit + down.limit
     );
+    if stats.lanes_woken > 0 {
+        let chunks = stats.traffic(Operation::ToDevice, Route::Chunked).copies
+            + stats.traffic(Operation::FromDevice, Route::Chunked).copies;
+        println!(
+            "lanes     {chunks} chunks, for which helpers were woken {} times",
+            stats.lanes_woken
+        );
+    }
     println!("verified {leaves} leaves, {bytes} bytes");
     Ok(())
 }

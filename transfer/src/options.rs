@@ -152,7 +152,7 @@ impl TransferOptions {
         Self { spill_bytes: bytes, ..self }
     }
 
-    /// The most threads on one large copy, counting the one that runs the transfer.
+    /// The most threads on one large copy, and so the most lanes, counting the one that runs the transfer.
     /// By default one for each core, up to 8.
     pub fn threads(self, count: usize) -> Self {
         Self { threads: Some(count), ..self }

@@ -20,7 +20,7 @@ const RELAXED: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
 
 thread_local! {
     /// The context that an `enter` further up this thread's stack has made current.
-    static ENTERED: Cell<CUcontext> = const { Cell::new(ptr::null_mut()) };
+    static ENTERED: Cell<Option<CUcontext>> = const { Cell::new(None) };
 }
 
 /// A runtime's context, or one reference to a primary context, which most libraries share.
@@ -79,13 +79,13 @@ impl Context {
     /// Push and pop are two calls whatever the thread had. Get, set and set back would be up to three.
     #[inline]
     pub fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Refusal>) -> Result<T, Fault> {
-        if ENTERED.get() == self.handle {
+        if ENTERED.get() == Some(self.handle) {
             return self.driver.call_within(calls);
         }
         self.driver.call(|api| {
             // SAFETY: we hold a reference to the context.
             unsafe { api.cuCtxPushCurrent_v2(self.handle) }?;
-            let _pushed = Pushed { api, outer: ENTERED.replace(self.handle) };
+            let _pushed = Pushed { api, outer: ENTERED.replace(Some(self.handle)) };
             calls(api)
         })
     }
@@ -126,7 +126,7 @@ impl Drop for Context {
 /// Pops the context that [`Context::enter`] pushed, even if the code in between panics.
 struct Pushed<'a> {
     api: &'a Api,
-    outer: CUcontext,
+    outer: Option<CUcontext>,
 }
 
 impl Drop for Pushed<'_> {

@@ -1,4 +1,4 @@
-//! A backend without threads or memory, whose work stops when a test says so.
+//! A backend without threads or device memory, whose work stops when a test says so.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,6 +9,9 @@ use bufferry_backend::{
     MemoryKind, Op, Priority, RawEvent, RawStream,
 };
 use loom::thread::{self, JoinHandle};
+
+/// What pinned memory holds at first, and so what every download gives.
+pub const STAGED: u8 = 7;
 
 pub fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     thread::Builder::new().stack_size(1 << 16).spawn(body).unwrap()
@@ -21,6 +24,7 @@ pub struct Model {
     changed: Condvar,
     /// Outside loom's sight, so that bookkeeping adds no interleavings.
     log: std::sync::Mutex<Log>,
+    staging: std::sync::Mutex<Vec<Vec<u8>>>,
 }
 
 /// Records are numbered from 1, across all streams.
@@ -34,6 +38,10 @@ struct State {
 pub struct Log {
     handles: u64,
     pub records: usize,
+    /// The device address of each upload and download.
+    pub copies: Vec<Address>,
+    /// A copy from now on is a fault. It aborts, since the library's threads contain a panic.
+    pub forbids_copies: bool,
     /// The record that each event stands for.
     meanings: HashMap<RawEvent, usize>,
     /// The records that streams were made to wait for.
@@ -52,6 +60,7 @@ impl Model {
             state: Mutex::default(),
             changed: Condvar::default(),
             log: Default::default(),
+            staging: Default::default(),
         });
         (Arc::clone(&model), Device::new(model, options))
     }
@@ -96,8 +105,13 @@ unsafe impl Backend for Model {
         &self.info
     }
 
-    fn allocate(&self, _: MemoryKind, len: usize) -> Result<Address, Fault> {
-        let (start, mut log) = (Address(self.handle()), self.log());
+    fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Address, Fault> {
+        let (mut start, mut log) = (Address(self.handle()), self.log());
+        if kind == MemoryKind::PinnedHost {
+            let mut staging = vec![STAGED; len + 256];
+            start = Address(Address::of_host(staging.as_mut_ptr()).0.next_multiple_of(256));
+            self.staging.lock().unwrap().push(staging);
+        }
         log.live_bytes += len;
         log.peak_bytes = log.peak_bytes.max(log.live_bytes);
         Ok(start)
@@ -131,7 +145,15 @@ unsafe impl Backend for Model {
     }
 
     /// There is no memory for them to touch.
-    unsafe fn enqueue(&self, _: RawStream, _: &[Op]) -> Result<(), EnqueueFault> {
+    unsafe fn enqueue(&self, _: RawStream, ops: &[Op]) -> Result<(), EnqueueFault> {
+        if self.log().forbids_copies {
+            eprintln!("a copy was issued after its transfer had ended");
+            std::process::abort();
+        }
+        self.log().copies.extend(ops.iter().filter_map(|op| match *op {
+            Op::Upload { to: device, .. } | Op::Download { from: device, .. } => Some(device),
+            _ => None,
+        }));
         Ok(())
     }
 

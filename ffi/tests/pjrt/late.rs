@@ -132,7 +132,8 @@ fn destroying_a_client_waits_for_its_copies_and_frees_everything() {
         let hold = stand_in::hold();
         let read = buffer.start_read(&mut got, Ref::NULL).unwrap();
         let copy = buffer.copy_to(client.memory(1, "device")).unwrap();
-        eventually(|| stand_in::counters().live.copies == 2);
+        // The read's four chunks, and the copy.
+        eventually(|| stand_in::counters().live.copies == 5);
 
         let destroying = std::thread::spawn(move || drop(client));
         stand_in::settle();

@@ -124,6 +124,9 @@ impl Side {
         let (spill, streams) = (pick(&[0, 64 << 20, 64 << 20]), pick(&[1, 2, 4, 4]));
         let options = TransferOptions::default()
             .staging_bytes(pick(&[8 << 10, 32 << 10, 256 << 10]))
+            .threads(pick(&[1, 2, 4]))
+            .lane_bytes(pick(&[4 << 10, 1 << 20]))
+            .in_flight_bytes(pick(&[4 << 10, 16 << 20]))
             .chunk_bytes(pick(&[1 << 10, 4 << 10, 16 << 10]))
             .small_leaf_bytes(pick(&[0, 512, 16 << 10]))
             .timing(pick(&[0, 0, 1]) == 1)

@@ -20,8 +20,8 @@ use crate::engine::{HostHold, has_users_memory};
 /// | a literal given to a [`Scope`](crate::Scope) | the scope ends | is staged |
 /// | [`Source::raw`] | the release callback runs | goes by direct DMA |
 ///
-/// A borrowed upload does the CPU's share of the work before it returns, and one that is larger than the staging
-/// memory also waits for the device, until its manager's [deadline](crate::TransferManager::with_deadline). The other
+/// A borrowed upload does the CPU's share of the work before it returns, and one that does not fit the uploads'
+/// staging also waits for the device, until its manager's [deadline](crate::TransferManager::with_deadline). The other
 /// forms never block.
 ///
 /// A refused upload drops its source. To be able to try again, pass an `Arc` and keep a clone.

@@ -196,6 +196,12 @@ impl Engine {
         if in_time { Ok(()) } else { Err(Error::TimedOut) }
     }
 
+    /// Frees the staging that nothing uses, and returns its bytes.
+    pub fn trim_staging(&self) -> usize {
+        self.unclaimed.settle();
+        self.up.ring.trim() + self.down.ring.trim()
+    }
+
     /// How many transfers still need the host, and how many of those are parked.
     pub fn counts(&self) -> (usize, usize) {
         let (jobs, parked) = self.running.counts();

@@ -1,0 +1,85 @@
+//! Large transfers leave room on the bus for small and urgent ones.
+
+use std::sync::Arc;
+
+use bufferry::testing::Call;
+use bufferry::{Operation, Priority, Route, TransferManager, TransferOptions};
+
+use crate::rig::*;
+
+const PIECE: usize = 4 * KIB;
+
+fn direct_bytes(manager: &TransferManager, operation: Operation) -> usize {
+    manager.stats().traffic(operation, Route::Direct).bytes as usize
+}
+
+fn ranked(rig: &Rig, priority: Priority) -> TransferManager {
+    let options = TransferOptions::default().in_flight_bytes(4 * PIECE).priority(priority);
+    TransferManager::with_options(rig.device().clone(), options).unwrap()
+}
+
+#[test]
+fn a_small_copy_has_at_most_16_mib_of_a_pinned_gigabyte_ahead_of_it() {
+    let (rig, len) = (Rig::new(), 1024 * MIB);
+    let literal = rig.pinned_literal(&shape(&format!("u8[{len}]"))).unwrap();
+    let (mut buffer, mut small) = (rig.allocate(literal.shape()).unwrap(), rig.holding(&[0]));
+    let (mut hold, mut before) = (rig.backend.hold_next(), 0);
+    let upload = rig.to_device_into(literal, &mut buffer).unwrap();
+    // Each hold stops the stream ahead of the next piece, so all that is issued after it stays queued.
+    for round in 1..=8 {
+        eventually(|| direct_bytes(&rig, Operation::ToDevice) > before);
+        settle();
+        rig.to_device_into(row(&[round]), &mut small).unwrap().wait().unwrap();
+        let issued = direct_bytes(&rig, Operation::ToDevice);
+        assert_eq!(issued - before, 16 * MIB);
+        (before, hold) = (issued, rig.backend.hold_next());
+    }
+    drop(hold);
+    upload.wait().unwrap();
+    assert_eq!(direct_bytes(&rig, Operation::ToDevice), len);
+}
+
+#[test]
+fn a_pinned_download_goes_in_pieces_and_stops_between_two() {
+    let (rig, data) = (Rig::new(), pattern(100 * PIECE + 1, 1));
+    let (manager, buffer) = (ranked(&rig, Priority::Default), rig.holding(&data));
+    let download =
+        || manager.from_device_into_owned(&buffer, manager.pinned_literal(buffer.shape()).unwrap());
+    let (hold, cancelled) = (rig.backend.hold_all(), download());
+    settle();
+    cancelled.cancel();
+    hold.release();
+    assert!(matches!(cancelled.wait(), Err(bufferry::Error::Cancelled)));
+    assert_eq!(direct_bytes(&manager, Operation::FromDevice), 4 * PIECE);
+    assert!(bytes_of(&download().wait().unwrap()) == data);
+}
+
+#[test]
+fn a_transfer_keeps_one_piece_queued_while_a_more_urgent_one_runs_its_way() {
+    use Priority::{Default, Highest, Lowest};
+    for (first, second, pieces) in
+        [(Highest, Default, 1), (Default, Lowest, 1), (Default, Default, 4), (Lowest, Highest, 4)]
+    {
+        let (rig, data) = (Rig::new(), pattern(20 * PIECE, 1));
+        let (first, second) = (ranked(&rig, first), ranked(&rig, second));
+        let (source, literal) = (rig.holding(&data), Arc::new(pinned_row(&rig, &data).unwrap()));
+        let (held, running) =
+            (rig.backend.hold_next(), first.to_device(Arc::clone(&literal)).unwrap());
+
+        let (hold, issued) = (rig.backend.hold_all(), rig.calls(Call::Enqueue));
+        let upload = second.to_device(Arc::clone(&literal)).unwrap();
+        let download = second.from_device_into_owned(&source, pinned_row(&rig, &data).unwrap());
+        settle();
+        assert_eq!(direct_bytes(&second, Operation::ToDevice), pieces * PIECE);
+        assert_eq!(
+            rig.calls(Call::Enqueue) - issued,
+            pieces as u64 + 4,
+            "the other direction is free"
+        );
+        hold.release();
+        // It does not starve, even if the urgent one is held up.
+        assert!(rig.read(&upload) == data && bytes_of(&download.wait().unwrap()) == data);
+        held.release();
+        assert!(rig.read(&running) == data);
+    }
+}
