@@ -170,7 +170,7 @@ impl StreamPool {
             return Ok(Some(lease));
         }
         let idle = self.take_idle(priority, Claim::Stalling, after)?;
-        // Nor does it cost anything to wait behind work that waits for less.
+        // Nor does it cost anything to wait behind work that waits for less, once all of that has been issued.
         Ok(idle.or_else(|| {
             self.join(priority, |entry| {
                 let is_earlier = |event: &Event| {
@@ -179,7 +179,8 @@ impl StreamPool {
                         .any(|ours| ours.stream_id() == event.stream_id() && ours.seq >= event.seq)
                 };
                 let stalled_by = &entry.stalled_by;
-                let joins = !stalled_by.is_reached()
+                let joins = entry.leases == 0
+                    && !stalled_by.is_reached()
                     && stalled_by.iter().all(|event| event.is_reached() || is_earlier(event));
                 if joins {
                     entry.stalled_by.merge(after);

@@ -1,9 +1,13 @@
-//! Large transfers leave room on the bus for small and urgent ones.
+//! Large transfers go in pieces, which leaves room on the bus for small and urgent ones and holds nobody up.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bufferry::testing::Call;
-use bufferry::{Operation, Priority, Route, TransferManager, TransferOptions};
+use bufferry::{
+    DeviceOptions, Operation, Priority, Route, ShapedBuffer, Stream, StreamPolicy, TransferManager,
+    TransferOptions,
+};
 
 use crate::rig::*;
 
@@ -82,4 +86,56 @@ fn a_transfer_keeps_one_piece_queued_while_a_more_urgent_one_runs_its_way() {
         held.release();
         assert!(rig.read(&running) == data);
     }
+}
+
+/// The output of a kernel that sets each byte to 1.
+fn ones(manager: &TransferManager, stream: &Stream, text: &str) -> ShapedBuffer {
+    let mut launch = manager.launch(stream).unwrap();
+    launch.output(&shape(text)).unwrap();
+    launch.run(|_, outputs| outputs.iter_mut().for_each(|leaf| leaf.fill(1))).unwrap().remove(0)
+}
+
+#[test]
+fn an_urgent_transfer_behind_a_kernel_slows_nobody() {
+    let (rig, data) = (Rig::new(), pattern(20 * PIECE, 1));
+    let (urgent, usual, stream) =
+        (ranked(&rig, Priority::Highest), ranked(&rig, Priority::Default), rig.stream());
+    let (source, _kernel) = (rig.holding(&data), stream.hold().unwrap());
+    let output = ones(&rig, &stream, &format!("u8[{}]", data.len()));
+    let _waiting = urgent.from_device_into_owned(&output, pinned_row(&rig, &data).unwrap());
+    let (_hold, _download) = (
+        rig.backend.hold_all(),
+        usual.from_device_into_owned(&source, pinned_row(&rig, &data).unwrap()),
+    );
+    assert_eq!(direct_bytes(&usual, Operation::FromDevice), 4 * PIECE);
+}
+
+#[test]
+fn the_later_pieces_of_a_transfer_do_not_go_behind_a_later_kernel() {
+    let rig = Rig::with(
+        DeviceOptions::default(),
+        TransferOptions::default().in_flight_bytes(4 * PIECE).pooled_streams(2),
+    );
+    let (stream, text) = (rig.stream(), format!("u8[{}]", 20 * PIECE));
+    let (first_kernel, first) = (stream.hold().unwrap(), ones(&rig, &stream, &text));
+    let early = rig.from_device_into_owned(&first, rig.pinned_literal(first.shape()).unwrap());
+    let (_second_kernel, second) = (stream.hold().unwrap(), ones(&rig, &stream, "u8[1]"));
+    let _late = rig.from_device_async(&second);
+    first_kernel.release();
+    assert!(bytes_of(&early.wait().unwrap()) == [1; 20 * PIECE]);
+}
+
+#[test]
+fn a_download_of_awkward_sizes_that_fits_half_the_ring_is_issued_whole() {
+    let rig = Rig::new();
+    let stream = rig.stream();
+    let options =
+        TransferOptions::default().threads(8).stream_policy(StreamPolicy::Merged(stream.clone()));
+    let manager = TransferManager::with_options(rig.device().clone(), options).unwrap();
+    let _kernel = stream.hold().unwrap();
+    // Each is just over half of a chunk.
+    let mut output = ones(&manager, &stream, &format!("({})", ["u8[133120]"; 65].join(",")));
+    let _download = manager.from_device_async(&output);
+    let mut launch = manager.with_deadline(Instant::now() + PATIENCE / 10).launch(&stream).unwrap();
+    launch.donate(&mut output).unwrap();
 }

@@ -88,3 +88,22 @@ fn an_uploads_handle_keeps_its_own_outcome_when_the_buffer_is_written_again() {
     rig.to_device_into(row(&[3]), &mut buffer).unwrap();
     assert_eq!(rig.read(&buffer), [3]);
 }
+
+#[test]
+fn they_give_their_slots_to_a_download_behind_a_kernel() {
+    let rig = Rig::tiny();
+    let (stream, buffer) = (rig.stream(), rig.holding(&[7; KIB]));
+    // These fill the half of the ring that a download behind a producer may use.
+    let unasked = [(); 2].map(|()| rig.from_device_async(&buffer));
+    settle();
+    let (hold, mut launch) = (stream.hold().unwrap(), rig.launch(&stream).unwrap());
+    launch.output(buffer.shape()).unwrap();
+    let mut output = launch.run(|_, outputs| outputs[0].fill(1)).unwrap().remove(0);
+    let download = rig.from_device_async(&output);
+    let mut launch = rig.with_deadline(Instant::now()).launch(&stream).unwrap();
+    launch.donate(&mut output).expect("the download is on its stream");
+    launch.run(|_, outputs| outputs[0].fill(2)).unwrap();
+    hold.release();
+    assert!(bytes_of(&download.wait().unwrap()) == [1; KIB]);
+    assert!(unasked.into_iter().all(|download| bytes_of(&download.wait().unwrap()) == [7; KIB]));
+}

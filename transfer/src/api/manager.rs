@@ -336,7 +336,10 @@ impl TransferManager {
     /// A pool's segment that still holds a live buffer stays, and its idle part with it.
     pub fn trim(&self) -> usize {
         let engine = &*self.engine;
-        engine.device.check_process().map_or(0, |()| engine.trim_staging() + engine.device.trim())
+        engine
+            .device
+            .check_process()
+            .map_or(0, |()| engine.up.ring.trim() + engine.down.ring.trim() + engine.device.trim())
     }
 
     /// Refuses new work, closes the feeds, fails parked work, and waits for the rest and for the manager's threads.
@@ -348,12 +351,12 @@ impl TransferManager {
         self.device().check_process()?;
         self.feeds.close();
         self.engine.shut_down(deadline)?;
-        let in_time = self.trim_staging_until(deadline) && self.device().trim_until(deadline);
+        let in_time = self.trim_staging(deadline) && self.device().trim_until(deadline);
         if in_time { Ok(()) } else { Err(Error::TimedOut) }
     }
 
     /// On a thread of its own, since a driver's free may wait for the device past any deadline.
-    fn trim_staging_until(&self, deadline: Instant) -> bool {
+    fn trim_staging(&self, deadline: Instant) -> bool {
         let rings = [&self.engine.up.ring, &self.engine.down.ring].map(Arc::clone);
         if rings.iter().all(|ring| ring.stats().reserved == 0) {
             return true;

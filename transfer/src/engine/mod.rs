@@ -46,7 +46,6 @@ use self::sizes::Sizes;
 use self::spill::SpillBudget;
 pub(crate) use self::start::{Call, Handle, PlanRef, Request};
 use self::streams::Streams;
-use self::unclaimed::Unclaimed;
 use crate::buffer::{BufferView, Packing};
 use crate::order::block_until;
 use crate::plan::{Batcher, Direction, Plan};
@@ -74,7 +73,6 @@ pub(crate) struct Engine {
     workers: Workers,
     pub spill: SpillBudget,
     pub running: Running,
-    unclaimed: Unclaimed,
     pub counters: Arc<Counters>,
     pub registry: Registry,
 }
@@ -116,18 +114,18 @@ impl Engine {
         let chunk = options.chunk();
         let chunks = options.staging_bytes / 2 / chunk;
         let sizes = Sizes::new(&options, chunks / 2 * chunk);
-        let channel = |streams, name| Channel {
+        let channel = |streams, queue| Channel {
             streams,
-            ring: Ring::new(&device, chunk, chunks),
+            ring: Ring::new(&device, chunk, chunks, &queue),
             helpers: Helpers::new(sizes.most_lanes - 1),
-            queue: WorkQueue::new(name),
+            queue,
             cost: CostModel::default(),
             host_addressable: device.info().host_addressable,
         };
         Self {
             packing: Packing::new(&options),
-            up: channel(up, "bufferry-upload"),
-            down: channel(down, "bufferry-fetch"),
+            up: channel(up, WorkQueue::new("bufferry-upload")),
+            down: channel(down, WorkQueue::new("bufferry-fetch")),
             across,
             copies: WorkQueue::new("bufferry-copy"),
             relays: Mutex::default(),
@@ -136,7 +134,6 @@ impl Engine {
             workers: Workers::new(options.thread_count()),
             spill: SpillBudget::new(options.spill_bytes),
             running: Running::new(&device),
-            unclaimed: Unclaimed::default(),
             sizes,
             counters: Arc::default(),
             registry: Registry::default(),
@@ -184,7 +181,6 @@ impl Engine {
     pub fn shut_down(&self, deadline: Instant) -> Result<()> {
         block_until(Some(deadline), async |_| {
             self.running.close().await?;
-            self.claim_all();
             self.up.ring.idle().await?;
             Ok(self.down.ring.idle().await?)
         })?;
@@ -196,21 +192,15 @@ impl Engine {
         if in_time { Ok(()) } else { Err(Error::TimedOut) }
     }
 
-    /// Frees the staging that nothing uses, and returns its bytes.
-    pub fn trim_staging(&self) -> usize {
-        self.unclaimed.settle();
-        self.up.ring.trim() + self.down.ring.trim()
-    }
-
     /// How many transfers still need the host, and how many of those are parked.
     pub fn counts(&self) -> (usize, usize) {
         let (jobs, parked) = self.running.counts();
-        (jobs + self.unclaimed.settle().len(), parked)
+        (jobs + self.down.ring.unclaimed.settle().len(), parked)
     }
 
     pub fn waits(&self) -> Vec<Wait> {
         let mut waits = self.running.waits();
-        waits.extend(self.unclaimed.waits());
+        waits.extend(self.down.ring.unclaimed.waits());
         waits
     }
 

@@ -10,11 +10,12 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use bufferry_backend::runtime::{Mutex, WaitQueue, Wakers, contain_panic};
+use bufferry_backend::runtime::{Mutex, WaitQueue, Wakers, WorkQueue, contain_panic};
 use bufferry_backend::{
     Address, Block, Device, DeviceError, Event, Fault, Frontier, MemoryKind, MemoryPool,
 };
 
+use super::unclaimed::Unclaimed;
 use crate::StagingStats;
 
 /// Slots start on a boundary that suits both vector stores and copy engines.
@@ -30,6 +31,8 @@ pub(crate) struct Ring {
     max_chunks: usize,
     state: Mutex<State>,
     waiting: WaitQueue,
+    /// The downloads that hold a slot until they are asked about.
+    pub(super) unclaimed: Unclaimed,
 }
 
 #[derive(Debug, Default)]
@@ -64,7 +67,12 @@ impl Drop for Chunk {
 }
 
 impl Ring {
-    pub fn new(device: &Device, chunk_bytes: usize, max_chunks: usize) -> Arc<Self> {
+    pub fn new(
+        device: &Device,
+        chunk_bytes: usize,
+        max_chunks: usize,
+        queue: &WorkQueue,
+    ) -> Arc<Self> {
         let pool = |kind| MemoryPool::for_staging(device, kind);
         let (pinned, unpinned) = (pool(MemoryKind::PinnedHost), pool(MemoryKind::UnpinnedHost));
         Arc::new(Self {
@@ -75,6 +83,7 @@ impl Ring {
             max_chunks,
             state: Mutex::default(),
             waiting: WaitQueue::default(),
+            unclaimed: Unclaimed::new(queue),
         })
     }
 
@@ -90,6 +99,12 @@ impl Ring {
     /// The same in bytes.
     pub fn half_bytes(&self) -> usize {
         self.half() * self.chunk_bytes
+    }
+
+    /// How much of the ring a slot keeps from others: two that are over half a chunk cannot share one.
+    pub fn room_for(&self, len: usize) -> usize {
+        let in_a_chunk = self.chunk_bytes.checked_div(len.next_multiple_of(SLOT_ALIGNMENT));
+        in_a_chunk.map_or(0, |slots| self.chunk_bytes / slots)
     }
 
     pub fn all_but_a_chunk(&self) -> usize {
@@ -119,7 +134,11 @@ impl Ring {
         if state.chunks.len() + state.growing.len() >= self.max_chunks
             || (stalled && !self.may_stall(&state))
         {
-            return Ok(None);
+            drop(state);
+            let may_have_room = self.unclaimed.claim_all();
+            return Ok(may_have_room
+                .then(|| self.cut(&mut self.state.lock(), len, stalled))
+                .flatten());
         }
         state.growing.push(stalled);
         drop(state);
@@ -143,6 +162,7 @@ impl Ring {
 
     /// Resolves once nobody holds a slot, and the copies through all slots have stopped.
     pub async fn idle(&self) -> Result<(), Fault> {
+        self.unclaimed.claim_all();
         poll_fn(|cx| {
             let mut state = self.state.lock();
             if state.growing.is_empty() && state.chunks.iter().all(|chunk| chunk.holders == 0) {
@@ -158,6 +178,7 @@ impl Ring {
 
     /// Frees the chunks that nothing uses, and returns their bytes.
     pub fn trim(&self) -> usize {
+        self.unclaimed.settle();
         self.copies().refresh();
         let free: Vec<_> =
             self.update(|state| state.chunks.extract_if(.., |chunk| chunk.is_free()).collect());

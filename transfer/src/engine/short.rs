@@ -91,7 +91,8 @@ impl Engine {
                 }
                 hold.iter_mut().for_each(|hold| hold.accept(&self.device));
                 let (plan, batch, hold) = (plan.take(), std::mem::take(&mut batch), hold.take());
-                let drain = Drain { plan, batch, slot, hold, trace: trace.clone() };
+                let drain = Drain { plan, batch, slot, hold };
+                trace.keep_until(self, Some(&event));
                 // SAFETY: the request vouches for the host side, and `submit` has noted the copy on the slot.
                 let done = unsafe {
                     self.leave_to_handle(drain, from, event, submitted, dependencies, deadline)

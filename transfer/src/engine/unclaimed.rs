@@ -2,18 +2,18 @@
 //!
 //! Their handles own them, so one that nobody asks about costs no thread, and ends when its handles are dropped.
 
+use std::future::poll_fn;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use bufferry_backend::Event;
-use bufferry_backend::runtime::Mutex;
+use bufferry_backend::runtime::{Mutex, WorkQueue};
 use bufferry_shape::Shape;
 use smallvec::SmallVec;
 
 use super::cpu::Cpu;
 use super::ring::Slot;
-use super::trace::Trace;
 use super::{Engine, HostHold, Wait};
 use crate::buffer::BufferView;
 use crate::order::{
@@ -28,7 +28,6 @@ pub(super) struct Drain {
     pub batch: Batch,
     pub slot: Slot,
     pub hold: Option<HostHold>,
-    pub trace: Trace,
 }
 
 pub(super) struct Download {
@@ -42,8 +41,28 @@ pub(super) struct Download {
 }
 
 /// A manager's unclaimed downloads: for listing them, and for getting their staging back.
+#[derive(Debug)]
+pub(super) struct Unclaimed {
+    lists: Mutex<Lists>,
+    queue: WorkQueue,
+}
+
 #[derive(Debug, Default)]
-pub(super) struct Unclaimed(Mutex<Vec<Weak<Download>>>);
+struct Lists {
+    fresh: Vec<Weak<Download>>,
+    /// Those that a task will drain, unless a handle does so first.
+    watched: Vec<Weak<Download>>,
+}
+
+/// Pruning only when full, and leaving room behind, keeps a long list linear.
+#[inline]
+fn add(list: &mut Vec<Weak<Download>>, download: Weak<Download>) {
+    if list.len() == list.capacity() {
+        list.retain(|download| download.strong_count() > 0);
+        list.reserve(list.len());
+    }
+    list.push(download);
+}
 
 impl Engine {
     /// Gives the event of a download whose `copy` is on its stream, as far as it was `submitted`. One with no hold
@@ -74,30 +93,22 @@ impl Engine {
             drain: Mutex::new(Some(drain)),
             done,
         });
+        let unclaimed = &self.down.ring.unclaimed;
         match submitted {
-            Ok(()) => self.unclaimed.add(&download),
+            Ok(()) => add(&mut unclaimed.lists.lock().fresh, Arc::downgrade(&download)),
             failure => download.end(failure),
         }
-        let event = download.event_on(self);
-        let Some(is_private) = is_private else { return wait_here(event, deadline) };
         // A shutdown that has begun may have missed it in the list.
-        if !is_private || self.running.check_open().is_err() {
-            self.claim(event.clone());
+        if is_private == Some(false) || self.running.check_open().is_err() {
+            let download = Arc::clone(&download);
+            unclaimed.queue.spawn(poll_fn(move |cx| download.poll_end(cx)));
         }
-        Ok(event)
-    }
-
-    /// Sees to it that a download ends, even if nobody else asks.
-    fn claim(&self, download: DefinitionEvent) {
-        self.down.queue.spawn(async move { _ = download.await });
-    }
-
-    /// Has all unclaimed downloads drained as they arrive.
-    pub(super) fn claim_all(&self) {
-        self.unclaimed
-            .settle()
-            .into_iter()
-            .for_each(|download| self.claim(download.event_on(self)));
+        let event = DefinitionEvent::of_deferred(
+            &self.device,
+            download.done.completion().clone(),
+            download,
+        );
+        if is_private.is_some() { Ok(event) } else { wait_here(event, deadline) }
     }
 }
 
@@ -115,16 +126,26 @@ fn wait_here(mut event: DefinitionEvent, deadline: Option<Instant>) -> Result<De
 }
 
 impl Unclaimed {
-    #[inline]
-    fn add(&self, download: &Arc<Download>) {
-        let mut downloads = self.0.lock();
-        // Pruning only when full, and leaving room behind, keeps a long list linear.
-        if downloads.len() == downloads.capacity() {
-            downloads.retain(|download| download.strong_count() > 0);
-            let kept = downloads.len();
-            downloads.reserve(kept);
+    pub fn new(queue: &WorkQueue) -> Self {
+        Self { lists: Mutex::default(), queue: queue.clone() }
+    }
+
+    /// For when their slots are wanted: drains those that have arrived, and has a task drain each of the others when it
+    /// does. It says whether there were any.
+    pub fn claim_all(&self) -> bool {
+        let mut lists = self.lists.lock();
+        let fresh = std::mem::take(&mut lists.fresh);
+        fresh.iter().for_each(|download| add(&mut lists.watched, download.clone()));
+        drop(lists);
+        let any = !fresh.is_empty();
+        for download in fresh.into_iter().filter(|download| download.strong_count() > 0) {
+            // The task is no handle, so dropping the last of those still cancels the download.
+            let poll = move |cx: &mut Context<'_>| {
+                download.upgrade().map_or(Poll::Ready(()), |it| it.poll_end(cx))
+            };
+            self.queue.spawn_started(poll_fn(poll));
         }
-        downloads.push(Arc::downgrade(download));
+        any
     }
 
     pub fn waits(&self) -> Vec<Wait> {
@@ -138,19 +159,27 @@ impl Unclaimed {
 
     /// Drains the downloads that have arrived, and gives the others.
     pub fn settle(&self) -> Vec<Arc<Download>> {
-        let mut downloads: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
+        let lists = self.lists.lock();
+        let mut downloads: Vec<_> =
+            lists.watched.iter().chain(&lists.fresh).filter_map(Weak::upgrade).collect();
+        drop(lists);
         downloads.retain(|download| {
             download.advance(None);
-            download.drain.lock().is_some()
+            !download.has_ended()
         });
         downloads
     }
 }
 
 impl Download {
-    #[inline]
-    fn event_on(self: Arc<Self>, engine: &Engine) -> DefinitionEvent {
-        DefinitionEvent::of_deferred(&engine.device, self.done.completion().clone(), self)
+    /// Whether its last step has at least begun.
+    fn has_ended(&self) -> bool {
+        self.drain.lock().is_none()
+    }
+
+    fn poll_end(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.advance(Some(cx));
+        if self.has_ended() { Poll::Ready(()) } else { Poll::Pending }
     }
 
     fn waiting_for(&self) -> Vec<String> {
@@ -185,14 +214,14 @@ impl Download {
     /// Drains the slot if all went well, and gives the outcome. Only the first call does anything.
     #[inline]
     fn end(&self, arrival: Result<()>) {
-        let Some(Drain { plan, batch, slot, hold, trace }) = self.drain.lock().take() else {
+        let Some(Drain { plan, batch, slot, hold }) = self.drain.lock().take() else {
             return;
         };
         let cpu = Cpu::alone(Direction::FromDevice, &self.tree, false);
         // SAFETY: the copy into the slot is over. The host side is held, or its borrower waits for the outcome.
         let result = arrival
             .and_then(|()| unsafe { cpu.through_slot(&batch, &plan.segments, slot.address()) });
-        drop((slot, trace));
+        drop(slot);
         self.done.settle(match hold {
             Some(hold) => hold.release(result),
             None => result,

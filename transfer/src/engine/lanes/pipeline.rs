@@ -18,7 +18,7 @@ use bufferry_shape::Shape;
 use crate::engine::cpu::Cpu;
 use crate::engine::job::{Job, submit};
 use crate::engine::leg::Leg;
-use crate::engine::ring::Slot;
+use crate::engine::ring::{Ring, Slot};
 use crate::engine::streams::Streams;
 use crate::engine::{Channel, Engine};
 use crate::order::CancelToken;
@@ -38,6 +38,8 @@ pub(super) struct Pipeline {
     after: Frontier,
     cancel: CancelToken,
     most_load: Load,
+    /// Its priority counts against that of other transfers.
+    takes_turns: bool,
     /// How often a lane has stopped being busy. It changes only under the lock.
     changes: AtomicU64,
     state: Mutex<State>,
@@ -59,6 +61,8 @@ struct State {
     /// What became of each batch's submission, until the job takes it.
     submissions: Vec<Option<Submission>>,
     has_submitted: bool,
+    /// A batch has been seen to arrive.
+    has_landed: bool,
     /// The batches whose host side is done with: issued for an upload, drained for a download.
     finished: usize,
     busy: usize,
@@ -91,10 +95,8 @@ struct Load {
 }
 
 impl Load {
-    fn of(batch: &Batch) -> Self {
-        // Two slots that are over half of the ring's chunk cannot share one.
-        let staged = if batch.staged == 0 { 0 } else { batch.staged.next_power_of_two() };
-        Self { staged, direct: batch.direct }
+    fn of(batch: &Batch, ring: &Ring) -> Self {
+        Self { staged: ring.room_for(batch.staged), direct: batch.direct }
     }
 
     fn plus(self, other: Self) -> Self {
@@ -145,7 +147,7 @@ impl Busy<'_> {
     fn put_back(self) {
         let Self { pipeline, position } = *ManuallyDrop::new(self);
         let mut state = pipeline.state.lock();
-        state.load = state.load.minus(Load::of(&pipeline.batches[position]));
+        state.load = state.load.minus(pipeline.load_of(position));
         state.returned.push(position);
         if state.is_stopped || std::mem::take(&mut state.has_idle_lane) {
             return pipeline.end_busy(state, Ok(()));
@@ -172,19 +174,22 @@ impl Pipeline {
         let is_pooled = matches!(channel.streams, Streams::Pooled(..));
         // It leaves half of the ring to others, so that a stream that is held up stops nobody. But an upload that
         // fits with a chunk to spare is not made to wait for the device, nor is one that shares its stream with all.
-        let whole = leg.batches.iter().map(Load::of).fold(Load::default(), Load::plus);
+        let whole = leg
+            .batches
+            .iter()
+            .map(|batch| Load::of(batch, &channel.ring))
+            .fold(Load::default(), Load::plus);
         let fits = is_upload && (!is_pooled || whole.staged <= channel.ring.all_but_a_chunk());
         let staged = if fits || has_all_slots { usize::MAX } else { channel.ring.half_bytes() };
         let takes_turns = is_pooled && leg.batches.len() > 1 && !has_all_slots;
         let state = State {
             reserved: std::mem::take(&mut leg.reserved),
             submissions: leg.batches.iter().map(|_| None).collect(),
-            user: takes_turns
-                .then(|| BusUser::new(&engine.device, is_upload, engine.options.priority)),
             ..State::default()
         };
         Self {
             most_load: Load { staged, direct: engine.sizes.direct_in_flight() },
+            takes_turns,
             engine,
             direction,
             tree: leg.tree.clone(),
@@ -270,15 +275,27 @@ impl Pipeline {
         flight.event.known_status().unwrap_or(Ok(())).map_err(blame)
     }
 
+    fn load_of(&self, position: usize) -> Load {
+        Load::of(&self.batches[position], &self.channel().ring)
+    }
+
     fn take_next(&self, state: &mut State) -> Option<Busy<'_>> {
         while self.direction == Direction::ToDevice
             && let Some(flight) = state.flights.front().filter(|flight| flight.event.is_reached())
         {
-            state.load = state.load.minus(Load::of(&self.batches[flight.batch]));
+            state.load = state.load.minus(self.load_of(flight.batch));
             state.flights.pop_front();
+            state.has_landed = true;
         }
         let position = state.returned.last().copied().unwrap_or(state.next);
-        let load = state.load.plus(Load::of(self.batches.get(position)?));
+        self.batches.get(position)?;
+        // While it is behind a producer it is not on the bus, so it neither outranks others nor gives way to them.
+        if self.takes_turns && state.user.is_none() && (state.has_landed || self.after.is_reached())
+        {
+            let (engine, is_upload) = (&self.engine, self.direction == Direction::ToDevice);
+            state.user = Some(BusUser::new(&engine.device, is_upload, engine.options.priority));
+        }
+        let load = state.load.plus(self.load_of(position));
         let fits = load.staged <= self.most_load.staged
             && load.direct <= self.most_load.direct
             && !state.user.as_ref().is_some_and(BusUser::is_outranked);
@@ -341,8 +358,9 @@ impl Pipeline {
 
     fn drain_oldest(&self, mut state: MutexGuard<'_, State>) -> Step {
         let Some(flight) = state.flights.pop_front() else { return Step::WaitForLanes };
-        state.busy += 1;
+        (state.busy, state.has_landed) = (state.busy + 1, true);
         drop(state);
+        let load = self.load_of(flight.batch);
         let (busy, batch) =
             (Busy { pipeline: self, position: flight.batch }, &self.batches[flight.batch]);
         let result = self.check(&flight).and_then(|()| match &flight.slot {
@@ -352,7 +370,7 @@ impl Pipeline {
         });
         drop(flight);
         busy.end(result, |state| {
-            state.load = state.load.minus(Load::of(batch));
+            state.load = state.load.minus(load);
             state.finished += 1;
         });
         Step::Copied
