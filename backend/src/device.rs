@@ -209,6 +209,13 @@ impl Device {
         if self.0.driver.process.has_forked() { Err(DeviceError::Forked) } else { Ok(()) }
     }
 
+    /// [`Backend::reports_failed_work`].
+    #[doc(hidden)]
+    #[inline]
+    pub fn reports_failed_work(&self) -> bool {
+        self.0.driver.reports_failed_work
+    }
+
     /// Creates a stream outside any pool.
     pub fn create_stream(&self, priority: Priority) -> Result<Stream, DeviceError> {
         Stream::new(&self.0.driver, priority)

@@ -306,6 +306,7 @@ impl Stream {
     /// # Safety
     /// Each operation meets [`Op`]'s rules, and its ranges stay valid and free of conflicting use until the
     /// event, or [`SubmitError::enqueued`], [is reached](Event::is_reached).
+    #[inline]
     pub unsafe fn submit(&self, after: &Frontier, ops: &[Op]) -> Result<Event, SubmitError> {
         // SAFETY: the stream is live, and the caller vouches for the operations.
         self.0.submit_with(after, None, ops.iter().map(bytes_moved).sum(), || unsafe {

@@ -1,4 +1,4 @@
-//! The short way, for a transfer that fits one slot: one submission, one event, and no job.
+//! The short way, for a transfer that fits one slot. It has no job, and a small one is one submission and one event.
 //!
 //! It is taken only if a stream and a slot are to be had at once, so there is nothing to park or to cancel before
 //! the copy is on its stream. A shutdown finds such transfers through their slots.
@@ -6,7 +6,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use bufferry_backend::{Event, Frontier};
+use bufferry_backend::{Event, Frontier, Stream};
+use smallvec::SmallVec;
 
 use super::Engine;
 use super::cpu::Cpu;
@@ -16,12 +17,15 @@ use super::start::{Buffers, Handle, Request, Task};
 use super::streams::Borrowed;
 use super::trace::Trace;
 use super::unclaimed::Drain;
+use crate::Result;
 use crate::buffer::{BufferView, BufferViewMut};
 use crate::order::{
     Blame, Completion, DefinitionEvent, Dependencies, Issued, Label, Promise, Transfer, Work,
 };
 use crate::plan::{Batch, Batches, Direction, Plan, Segment};
-use crate::{Error, Result};
+
+/// The event that follows whatever was enqueued, and whether that was all of it.
+type Submitted = (Option<Event>, Result<()>);
 
 impl Engine {
     /// Runs a transfer the short way. After `None`, or an error before the copy is issued, nothing has changed.
@@ -37,10 +41,11 @@ impl Engine {
             return Ok(None);
         };
         let (direction, channel) = (*direction, self.channel(*direction));
-        let is_small = plan.bytes <= self.sizes.shortest_chunk && plan.dynamic.is_none();
-        if !is_small
+        let is_small = plan.bytes <= self.sizes.shortest_chunk;
+        if !(is_small || hold.is_none() && self.may_go_in_chunks(plan))
             || channel.host_addressable
             || plan.has_host_leaves
+            || plan.dynamic.is_some()
             || hold.is_some() && !channel.cost.is_cheap(plan)
             || !dependencies.is_recorded()
             || dependencies.check_producers().is_err()
@@ -69,7 +74,8 @@ impl Engine {
         self.running.check_open()?;
 
         let _entered = trace.enter();
-        let short = Short { engine: self, direction, plan, batch: &batch, dependencies, trace };
+        let short =
+            Short { engine: self, direction, plan, batch: &batch, is_small, dependencies, trace };
         match buffers {
             Buffers::To(to) => {
                 let upload = short.upload(to, stream, slot)?;
@@ -82,17 +88,16 @@ impl Engine {
                 })))
             }
             Buffers::From(from) | Buffers::Both(from, _) => {
-                let (event, submitted) = short.submit(from, stream, &mut slot);
-                let Some(event) = event else { return submitted.map(|()| None) };
-                if hold.is_none() && submitted.is_ok() && short.has_arrived(&event) {
-                    // SAFETY: the copy into the slot is over, and the call still borrows the host side.
-                    unsafe { short.through_slot(from, &slot) }?;
+                let Some((event, submitted)) =
+                    short.download(from, stream, &mut slot, hold.is_none())?
+                else {
                     return Ok(Some(H::finished(&self.device)));
-                }
+                };
+                let Some(event) = event else { return submitted.map(|()| None) };
                 hold.iter_mut().for_each(|hold| hold.accept(&self.device));
                 let (plan, batch, hold) = (plan.take(), std::mem::take(&mut batch), hold.take());
-                let drain = Drain { plan, batch, slot, hold };
                 trace.keep_until(self, Some(&event));
+                let drain = Drain { plan, batch, slot, hold };
                 // SAFETY: the request vouches for the host side, and `submit` has noted the copy on the slot.
                 let done = unsafe {
                     self.leave_to_handle(drain, from, event, submitted, dependencies, deadline)
@@ -100,6 +105,15 @@ impl Engine {
                 Ok(Some(H::running(|| Transfer::new(done))))
             }
         }
+    }
+
+    /// Whether it is one plain array that a single lane would copy, and the last chunk's event can answer for all.
+    #[inline]
+    fn may_go_in_chunks(&self, plan: &Plan) -> bool {
+        self.sizes.fits_one_slot(plan.bytes)
+            && plan.segments.len() == 1
+            && !plan.converts
+            && !self.device.reports_failed_work()
     }
 
     /// Memory that a DMA engine is given needs a job, to release it afterwards.
@@ -119,6 +133,8 @@ struct Short<'a> {
     direction: Direction,
     plan: &'a Plan,
     batch: &'a Batch,
+    /// Otherwise it goes in chunks, so that the CPU's copying overlaps with the bus.
+    is_small: bool,
     dependencies: &'a Dependencies,
     trace: &'a Trace,
 }
@@ -133,10 +149,14 @@ impl Short<'_> {
         mut slot: Slot,
     ) -> Result<Completion> {
         let view = to.as_view();
-        // SAFETY: the slot is new, and a request's host side is valid.
-        unsafe { self.through_slot(&view, &slot) }?;
-        let (event, submitted) = self.submit(&view, stream, &mut slot);
-        drop(slot);
+        let (event, submitted) = if self.is_small {
+            // SAFETY: the slot is new, and a request's host side is valid.
+            unsafe { self.through_slot(self.batch, &view, &slot) }?;
+            self.submit(self.batch, &view, &stream, &mut slot)
+        } else {
+            self.upload_chunks(&view, &stream, &mut slot)
+        };
+        drop((stream, slot));
         event.iter().for_each(|event| view.note_use(event));
         self.trace.keep_until(self.engine, event.as_ref());
         let blame = Blame::Copy { tree: view.tree().clone(), leaf: self.batch.runs[0].leaf };
@@ -146,6 +166,19 @@ impl Short<'_> {
             }
             (issued, submitted) => self.define_by_promise(to, issued, submitted),
         })
+    }
+
+    #[inline(never)]
+    fn upload_chunks(&self, view: &BufferView<'_>, stream: &Stream, slot: &mut Slot) -> Submitted {
+        let mut last = None;
+        let result = self.chunks().try_for_each(|chunk| {
+            // SAFETY: no copy uses this part of the slot yet, and a request's host side is valid.
+            unsafe { self.through_slot(&chunk, view, slot) }?;
+            let (event, submitted) = self.submit(&chunk, view, stream, slot);
+            last = event.or(last.take());
+            submitted
+        });
+        (last, result)
     }
 
     /// For an upload that has failed, or that fails if the rest of its leaf does.
@@ -178,19 +211,90 @@ impl Short<'_> {
         upload
     }
 
-    /// Issues the copy, and gives the stream back. The caller must keep the view's memory until the event is reached.
+    /// Issues the copy. A caller who `waits` drains it too if it arrives soon, and then gets `None`.
+    #[inline(always)]
+    fn download(
+        &self,
+        from: &BufferView<'_>,
+        stream: Borrowed,
+        slot: &mut Slot,
+        waits: bool,
+    ) -> Result<Option<Submitted>> {
+        if !self.is_small {
+            return self.download_chunks(from, stream, slot);
+        }
+        let submitted = self.submit(self.batch, from, &stream, slot);
+        drop(stream);
+        match &submitted {
+            (Some(copy), Ok(()))
+                if waits && self.drain_if_soon(self.batch, copy, from, slot)? =>
+            {
+                Ok(None)
+            }
+            _ => Ok(Some(submitted)),
+        }
+    }
+
+    /// If a chunk is late, all of the slot is left to be drained after the last.
+    #[inline(never)]
+    fn download_chunks(
+        &self,
+        from: &BufferView<'_>,
+        stream: Borrowed,
+        slot: &mut Slot,
+    ) -> Result<Option<Submitted>> {
+        let mut copies = SmallVec::<[Event; 8]>::new();
+        let mut result = self.chunks().try_for_each(|chunk| {
+            let (event, submitted) = self.submit(&chunk, from, &stream, slot);
+            copies.extend(event);
+            submitted
+        });
+        drop(stream);
+        if result.is_ok() {
+            let drain = |(chunk, copy)| self.drain_if_soon(&chunk, copy, from, slot);
+            match self.chunks().zip(&copies).map(drain).find(|drained| !matches!(drained, Ok(true)))
+            {
+                None => return Ok(None),
+                Some(late) => result = late.map(drop),
+            }
+        }
+        Ok(Some((copies.pop(), result)))
+    }
+
+    /// Drains a batch if its copy and the producers succeed in about the time that the copy should take.
+    #[inline(always)]
+    fn drain_if_soon(
+        &self,
+        batch: &Batch,
+        copy: &Event,
+        from: &BufferView<'_>,
+        slot: &Slot,
+    ) -> Result<bool> {
+        if !matches!(copy.poll_briefly(), Some(Ok(()))) || !self.dependencies.is_open() {
+            return Ok(false);
+        }
+        // SAFETY: the copy into this part of the slot is over, and the call still borrows the host side.
+        unsafe { self.through_slot(batch, from, slot) }.map(|()| true)
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = Batch> {
+        self.batch.chunks(self.engine.sizes.shortest_chunk)
+    }
+
+    /// Issues a batch. The caller must keep the view's memory until the event is reached.
     #[inline(always)]
     fn submit(
         &self,
+        batch: &Batch,
         view: &BufferView<'_>,
-        stream: Borrowed,
+        stream: &Stream,
         slot: &mut Slot,
-    ) -> (Option<Event>, Result<(), Error>) {
-        let (ops, runs) = (self.batch.ops(self.direction, slot.address()), &self.batch.runs);
+    ) -> Submitted {
+        let (ops, runs) = (batch.ops(self.direction, slot.address()), &batch.runs);
         // SAFETY: the stream follows all earlier work on the view. The slot is noted here, and the view's memory by
         // our callers, unless they see the copy stop first.
         let submitted = unsafe {
-            submit(&stream, &self.dependencies.points, &ops, view.tree(), |op| runs[op].leaf)
+            submit(stream, &self.dependencies.points, &ops, view.tree(), |op| runs[op].leaf)
         };
         submitted.0.iter().for_each(|event| slot.note_use(event));
         for run in runs.iter().filter(|_| submitted.1.is_ok()) {
@@ -199,20 +303,13 @@ impl Short<'_> {
         submitted
     }
 
-    /// Whether a download's copy and its producers succeed in about the time that the copy should take.
-    #[inline]
-    fn has_arrived(&self, copy: &Event) -> bool {
-        matches!(copy.poll_briefly(), Some(Ok(()))) && self.dependencies.is_open()
-    }
-
     /// # Safety
     /// As [`Cpu::through_slot`].
-    #[inline]
-    unsafe fn through_slot(&self, view: &BufferView<'_>, slot: &Slot) -> Result<()> {
-        let _sample =
-            self.engine.channel(self.direction).cost.sample_batch(self.plan, self.batch, 1);
+    #[inline(always)]
+    unsafe fn through_slot(&self, batch: &Batch, view: &BufferView<'_>, slot: &Slot) -> Result<()> {
+        let _sample = self.engine.channel(self.direction).cost.sample_batch(self.plan, batch, 1);
         let cpu = Cpu::alone(self.direction, view.tree(), self.engine.is_cold(self.plan.bytes));
         // SAFETY: the caller's promise.
-        unsafe { cpu.through_slot(self.batch, &self.plan.segments, slot.address()) }
+        unsafe { cpu.through_slot(batch, &self.plan.segments, slot.address()) }
     }
 }

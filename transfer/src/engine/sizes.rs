@@ -35,6 +35,12 @@ impl Sizes {
         Self { shortest_chunk, longest_chunk, staging, most_lanes, piece }
     }
 
+    /// Whether a transfer is too short for a second lane, and fits one slot.
+    #[inline]
+    pub fn fits_one_slot(&self, bytes: usize) -> bool {
+        bytes < 2 * CHUNKS_PER_LANE * self.shortest_chunk && bytes <= self.longest_chunk
+    }
+
     pub fn lanes_for(&self, staged_bytes: usize) -> usize {
         (staged_bytes / CHUNKS_PER_LANE / self.shortest_chunk).clamp(1, self.most_lanes)
     }

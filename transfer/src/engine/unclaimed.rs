@@ -1,4 +1,4 @@
-//! Small downloads that are on their stream, and are drained by whoever first asks for their outcome.
+//! Short downloads that are on their stream, and are drained by whoever first asks for their outcome.
 //!
 //! Their handles own them, so one that nobody asks about costs no thread, and ends when its handles are dropped.
 

@@ -123,6 +123,17 @@ impl Batch {
         Self { staged: segment.len, direct: 0, runs: [run].into() }
     }
 
+    /// Cuts [such a batch](Self::of) of a plain segment into chunks, which keep their places in its slot.
+    #[inline]
+    pub fn chunks(&self, chunk_bytes: usize) -> impl Iterator<Item = Self> + use<> {
+        let whole = self.runs[0];
+        (0..whole.len).step_by(chunk_bytes).map(move |start| {
+            let host = HostSide::Slot { offset: start, first: 0, count: 1, start };
+            let (device, len) = (whole.device.offset(start), chunk_bytes.min(whole.len - start));
+            Self { staged: len, direct: 0, runs: [Run { host, device, len, ..whole }].into() }
+        })
+    }
+
     #[inline]
     pub fn ops(&self, direction: Direction, slot: Address) -> SmallVec<[Op; 1]> {
         match self.runs.as_slice() {
