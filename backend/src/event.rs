@@ -23,7 +23,6 @@ const BYTES_PER_NANOSECOND: u64 = 10;
 ///
 /// Only a successful record makes one, so unlike a bare CUDA event it never passes for complete by mistake.
 /// Its outcome is that of the one submission that made it. It can be polled, waited on or awaited.
-#[derive(Clone)]
 pub struct Event {
     timeline: Arc<Timeline>,
     pub(crate) seq: u64,
@@ -134,6 +133,22 @@ impl Event {
     }
 }
 
+impl Clone for Event {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self::new(&self.timeline, self.seq, self.slot.clone())
+    }
+
+    /// Within one stream it changes no shared count.
+    #[inline]
+    fn clone_from(&mut self, source: &Self) {
+        if !Arc::ptr_eq(&self.timeline, &source.timeline) {
+            self.timeline = Arc::clone(&source.timeline);
+        }
+        (self.seq, self.slot, self.waiter) = (source.seq, source.slot.clone(), Waiter::default());
+    }
+}
+
 impl PartialEq for Event {
     fn eq(&self, other: &Self) -> bool {
         self.seq == other.seq && self.stream_id() == other.stream_id()
@@ -175,9 +190,7 @@ impl Frontier {
             return;
         }
         match self.0.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, &event.timeline)) {
-            Some(known) if known.seq < event.seq => {
-                (known.seq, known.slot) = (event.seq, event.slot.clone());
-            }
+            Some(known) if known.seq < event.seq => known.clone_from(event),
             Some(_) => {}
             None => {
                 if !self.0.is_empty() {

@@ -254,16 +254,19 @@ impl Timeline {
         // What must not be done under the lock: waking, and giving an event back.
         let mut unfinished = Vec::new();
         for _ in 0..=last {
-            let Some(mut mark) = state.pending.pop_front() else { break };
+            let Some(mark) = state.pending.pop_front() else { break };
             state.reached_bytes = mark.bytes;
             if mark.slot.as_ref().is_some_and(|slot| slot.get().is_some()) {
                 self.mark_failed();
             }
+            // An event is cloned only under this lock, so one that nobody is asking about stays so.
             let is_spare = mark.wakers.is_empty()
                 && state.spare_events.len() < MOST_SPARE_EVENTS
-                && Arc::get_mut(&mut mark.event).is_some();
+                && Arc::strong_count(&mark.event) == 1;
             if is_spare { state.spare_events.push(mark.event) } else { unfinished.push(mark) }
         }
+        // Orders the reuse of a spare event after the last question about it.
+        std::sync::atomic::fence(Ordering::Acquire);
         self.reached.store(seq, Ordering::Release);
         drop(guard);
         for Mark { event, wakers, .. } in unfinished {

@@ -1,5 +1,6 @@
 //! Plain copies, which use threads and streaming stores where those pay.
 
+use std::hint::black_box;
 use std::slice;
 
 use super::Workers;
@@ -46,15 +47,23 @@ pub fn copy_streaming(dst: &mut [u8], src: &[u8], workers: &Workers) {
 #[inline]
 fn copy_cached(dst: &mut [u8], src: &[u8]) {
     /// Up to this size glibc uses vectors instead.
-    const PIECE: usize = 2048;
+    const SHORT: usize = 2048;
     let skew = dst.as_ptr().addr().wrapping_sub(src.as_ptr().addr()) % 4096;
-    if !cfg!(target_arch = "x86_64") || src.len() <= PIECE || !(1..32).contains(&skew) {
-        return dst.copy_from_slice(src);
+    if cfg!(target_arch = "x86_64") && src.len() > SHORT && (1..32).contains(&skew) {
+        copy_by_vectors(dst, src);
+    } else {
+        dst.copy_from_slice(src);
     }
+}
+
+#[inline(never)]
+fn copy_by_vectors(dst: &mut [u8], src: &[u8]) {
+    const STEP: usize = 2 * LINE;
     assert_eq!(dst.len(), src.len(), "the two sides of a copy differ in length");
-    // The compiler must not join the pieces again.
-    let piece = std::hint::black_box(PIECE);
-    dst.chunks_mut(piece).zip(src.chunks(piece)).for_each(|(dst, src)| dst.copy_from_slice(src));
+    let ((dst, dst_rest), (src, src_rest)) = (dst.as_chunks_mut::<STEP>(), src.as_chunks::<STEP>());
+    // The compiler must not turn the loop back into `memcpy`.
+    dst.iter_mut().zip(src).for_each(|(dst, src)| *black_box(dst) = *src);
+    dst_rest.copy_from_slice(src_rest);
 }
 
 fn copy_large(dst: &mut [u8], src: &[u8], workers: &Workers, cold: bool) {
@@ -104,4 +113,22 @@ pub(super) unsafe fn copy_bytes(ends: Ends, len: usize, runner: Runner) {
             }
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_is_exact_at_every_distance_within_a_page() {
+        let source: Vec<u8> = (0..10_000u32).map(|at| (at % 251) as u8 + 1).collect();
+        for (skew, len) in (0..40).flat_map(|skew| [2048, 2049, 4096, 9999].map(|len| (skew, len)))
+        {
+            let mut memory = vec![0; 4096 + source.len()];
+            let start = (source.as_ptr().addr() + skew).wrapping_sub(memory.as_ptr().addr()) % 4096;
+            copy(&mut memory[start..][..len], &source[..len], &Workers::serial());
+            assert!(memory[start..][..len] == source[..len]);
+            assert_eq!(memory.iter().filter(|byte| **byte != 0).count(), len);
+        }
+    }
 }

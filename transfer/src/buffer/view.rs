@@ -14,7 +14,7 @@ use super::hazards::{Definition, Hazards};
 use super::{Blocks, LeafMemory, ShapedBuffer};
 use crate::error::leaf_index;
 use crate::order::{
-    Completion, DefinitionEvent, Dependencies, Issued, Label, Work, unregister_on_drop,
+    Blame, Completion, DefinitionEvent, Dependencies, Issued, Label, Work, unregister_on_drop,
 };
 use crate::{Error, Result};
 
@@ -354,7 +354,7 @@ impl BufferViewMut<'_> {
     ///
     /// A definition that only these leaves hold is used again, so that uploads in a loop allocate nothing.
     #[inline]
-    pub(crate) fn define_by_upload(&mut self, issued: Issued) -> Completion {
+    pub(crate) fn define_by_upload(&mut self, copy: &Event, first_leaf: usize) -> Completion {
         let leaves = self.part.leaves.clone();
         let hazards = &mut self.buffer.hazards.get_mut()[leaves.clone()];
         if let Some(Hazards { definition: Definition::By(former), .. }) = hazards.first()
@@ -362,11 +362,13 @@ impl BufferViewMut<'_> {
             && hazards.iter().all(|leaf| leaf.is_defined_by(former))
         {
             let upload = former.clone();
-            upload.reissue(issued);
+            upload.reissue(copy, &self.buffer.shape, first_leaf);
             hazards.iter_mut().for_each(Hazards::forget_reads);
             return upload;
         }
-        let upload = Completion::issued(Label::new(Work::Upload), issued);
+        let blame = Blame::Copy { tree: self.buffer.shape.clone(), leaf: first_leaf };
+        let upload =
+            Completion::issued(Label::new(Work::Upload), Issued { event: copy.clone(), blame });
         self.define(leaves, &upload);
         upload
     }

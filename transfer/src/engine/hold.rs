@@ -43,6 +43,7 @@ pub(crate) struct HostHold {
 }
 
 impl HostHold {
+    #[inline]
     fn new(release: impl FnOnce(End<'_>) -> Result<()> + Send + 'static) -> Self {
         let (release, pinned) = (Some(Box::new(release) as Release), Some(Vec::new()));
         Self { release, pinned, device: None, is_private: false }
@@ -84,6 +85,7 @@ impl HostHold {
 
     /// Hands a download's literal to its handle. After a failure it does so only if that `is_callers`: a new one
     /// would show an earlier block's bytes.
+    #[inline]
     pub fn delivering(
         mut literal: OwnedLiteral,
         delivery: Delivery<OwnedLiteral>,
@@ -133,6 +135,7 @@ impl HostHold {
     }
 
     /// Lets go of memory that no DMA engine was given.
+    #[inline]
     pub(super) fn release(mut self, outcome: Result<()>) -> Result<()> {
         self.end(Released::Unused, outcome)
     }
@@ -144,6 +147,7 @@ impl HostHold {
         self.end(lost.map_or(Released::Unused, Released::MayBeInUse), outcome)
     }
 
+    #[inline]
     fn end(&mut self, released: Released, outcome: Result<()>) -> Result<()> {
         let used_dma = self.uses_dma();
         self.pinned = None;

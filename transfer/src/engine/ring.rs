@@ -229,8 +229,8 @@ impl Ring {
     fn cut_from(self: &Arc<Self>, chunk: &mut Chunk, len: usize) -> Slot {
         let slot = Slot {
             ring: Arc::clone(self),
-            chunk: chunk.block.address(),
-            offset: chunk.used,
+            chunk: Some(chunk.block.address()),
+            address: chunk.block.address().offset(chunk.used),
             len,
             copy: None,
         };
@@ -274,6 +274,7 @@ impl Ring {
         }
     }
 
+    #[inline]
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
@@ -288,8 +289,9 @@ impl Ring {
 #[derive(Debug)]
 pub(crate) struct Slot {
     ring: Arc<Ring>,
-    chunk: Address,
-    offset: usize,
+    /// The start of its chunk, until it has been given back.
+    chunk: Option<Address>,
+    address: Address,
     len: usize,
     copy: Option<Event>,
 }
@@ -301,7 +303,7 @@ impl Slot {
 
     #[inline]
     pub fn address(&self) -> Address {
-        self.chunk.offset(self.offset)
+        self.address
     }
 
     /// Keeps the slot from being refilled until `copy` has been reached.
@@ -309,23 +311,33 @@ impl Slot {
     pub fn note_use(&mut self, copy: &Event) {
         self.copy = Some(copy.clone());
     }
+
+    /// [`note_use`](Self::note_use) and a drop in one, which saves a clone of the event.
+    #[inline]
+    pub fn give_back_after(mut self, copy: Option<&Event>) {
+        self.give_back(copy);
+    }
+
+    #[inline]
+    fn give_back(&mut self, copy: Option<&Event>) {
+        let Some(address) = self.chunk.take().filter(|_| self.ring.device.check_process().is_ok())
+        else {
+            return;
+        };
+        self.ring.update(|state| {
+            if let Some(chunk) =
+                state.chunks.iter_mut().find(|chunk| chunk.block.address() == address)
+            {
+                chunk.holders -= 1;
+                self.copy.iter().chain(copy).for_each(|copy| chunk.copies.insert(copy));
+            }
+        });
+    }
 }
 
 impl Drop for Slot {
+    #[inline]
     fn drop(&mut self) {
-        if self.ring.device.check_process().is_err() {
-            return;
-        }
-        self.ring.update(|state| {
-            let Some(chunk) =
-                state.chunks.iter_mut().find(|chunk| chunk.block.address() == self.chunk)
-            else {
-                return;
-            };
-            chunk.holders -= 1;
-            if let Some(copy) = &self.copy {
-                chunk.copies.insert(copy);
-            }
-        });
+        self.give_back(None);
     }
 }

@@ -89,16 +89,17 @@ impl Engine {
             }
             Buffers::From(from) | Buffers::Both(from, _) => {
                 let Some((event, submitted)) =
-                    short.download(from, stream, &mut slot, hold.is_none())?
+                    short.download(from, stream, &slot, hold.is_none())?
                 else {
                     return Ok(Some(H::finished(&self.device)));
                 };
                 let Some(event) = event else { return submitted.map(|()| None) };
+                slot.note_use(&event);
                 hold.iter_mut().for_each(|hold| hold.accept(&self.device));
                 let (plan, batch, hold) = (plan.take(), std::mem::take(&mut batch), hold.take());
                 trace.keep_until(self, Some(&event));
                 let drain = Drain { plan, batch, slot, hold };
-                // SAFETY: the request vouches for the host side, and `submit` has noted the copy on the slot.
+                // SAFETY: the request vouches for the host side, and the copy is noted on the slot.
                 let done = unsafe {
                     self.leave_to_handle(drain, from, event, submitted, dependencies, deadline)
                 }?;
@@ -146,30 +147,30 @@ impl Short<'_> {
         &self,
         to: &mut BufferViewMut<'_>,
         stream: Borrowed,
-        mut slot: Slot,
+        slot: Slot,
     ) -> Result<Completion> {
         let view = to.as_view();
         let (event, submitted) = if self.is_small {
             // SAFETY: the slot is new, and a request's host side is valid.
             unsafe { self.through_slot(self.batch, &view, &slot) }?;
-            self.submit(self.batch, &view, &stream, &mut slot)
+            self.submit(self.batch, &view, &stream, &slot)
         } else {
-            self.upload_chunks(&view, &stream, &mut slot)
+            self.upload_chunks(&view, &stream, &slot)
         };
-        drop((stream, slot));
+        drop(stream);
+        slot.give_back_after(event.as_ref());
         event.iter().for_each(|event| view.note_use(event));
         self.trace.keep_until(self.engine, event.as_ref());
-        let blame = Blame::Copy { tree: view.tree().clone(), leaf: self.batch.runs[0].leaf };
-        Ok(match (event.map(|event| Issued { event, blame }), submitted) {
-            (Some(issued), Ok(())) if self.dependencies.producers().is_empty() => {
-                to.define_by_upload(issued)
+        Ok(match (&event, &submitted) {
+            (Some(copy), Ok(())) if self.dependencies.producers().is_empty() => {
+                to.define_by_upload(copy, self.batch.runs[0].leaf)
             }
-            (issued, submitted) => self.define_by_promise(to, issued, submitted),
+            _ => self.define_by_promise(to, (event, submitted)),
         })
     }
 
     #[inline(never)]
-    fn upload_chunks(&self, view: &BufferView<'_>, stream: &Stream, slot: &mut Slot) -> Submitted {
+    fn upload_chunks(&self, view: &BufferView<'_>, stream: &Stream, slot: &Slot) -> Submitted {
         let mut last = None;
         let result = self.chunks().try_for_each(|chunk| {
             // SAFETY: no copy uses this part of the slot yet, and a request's host side is valid.
@@ -186,9 +187,11 @@ impl Short<'_> {
     fn define_by_promise(
         &self,
         to: &mut BufferViewMut<'_>,
-        issued: Option<Issued>,
-        submitted: Result<()>,
+        (event, submitted): Submitted,
     ) -> Completion {
+        let blame =
+            Blame::Copy { tree: to.as_view().tree().clone(), leaf: self.batch.runs[0].leaf };
+        let issued = event.map(|event| Issued { event, blame });
         let (promise, queue) =
             (Promise::after(Label::new(Work::Upload), &[]), &self.engine.outcomes);
         let upload = promise.completion().clone();
@@ -217,7 +220,7 @@ impl Short<'_> {
         &self,
         from: &BufferView<'_>,
         stream: Borrowed,
-        slot: &mut Slot,
+        slot: &Slot,
         waits: bool,
     ) -> Result<Option<Submitted>> {
         if !self.is_small {
@@ -241,7 +244,7 @@ impl Short<'_> {
         &self,
         from: &BufferView<'_>,
         stream: Borrowed,
-        slot: &mut Slot,
+        slot: &Slot,
     ) -> Result<Option<Submitted>> {
         let mut copies = SmallVec::<[Event; 8]>::new();
         let mut result = self.chunks().try_for_each(|chunk| {
@@ -281,22 +284,20 @@ impl Short<'_> {
         self.batch.chunks(self.engine.sizes.shortest_chunk)
     }
 
-    /// Issues a batch. The caller must keep the view's memory until the event is reached.
+    /// Issues a batch. The caller must note the event on the slot and on the view's memory, unless it sees it reached.
     #[inline(always)]
     fn submit(
         &self,
         batch: &Batch,
         view: &BufferView<'_>,
         stream: &Stream,
-        slot: &mut Slot,
+        slot: &Slot,
     ) -> Submitted {
         let (ops, runs) = (batch.ops(self.direction, slot.address()), &batch.runs);
-        // SAFETY: the stream follows all earlier work on the view. The slot is noted here, and the view's memory by
-        // our callers, unless they see the copy stop first.
+        // SAFETY: the stream follows all earlier work on the view, and our callers keep both sides until it is over.
         let submitted = unsafe {
             submit(stream, &self.dependencies.points, &ops, view.tree(), |op| runs[op].leaf)
         };
-        submitted.0.iter().for_each(|event| slot.note_use(event));
         for run in runs.iter().filter(|_| submitted.1.is_ok()) {
             self.trace.count(self.engine, self.direction.operation(), run.route, run.len, 1);
         }

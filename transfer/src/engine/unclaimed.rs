@@ -10,7 +10,6 @@ use std::time::Instant;
 use bufferry_backend::Event;
 use bufferry_backend::runtime::{Mutex, WorkQueue};
 use bufferry_shape::Shape;
-use smallvec::SmallVec;
 
 use super::cpu::Cpu;
 use super::ring::Slot;
@@ -34,7 +33,7 @@ pub(super) struct Download {
     copy: Event,
     tree: Shape,
     first_leaf: usize,
-    producers: SmallVec<[Completion; 1]>,
+    producers: Vec<Completion>,
     /// Taken by whoever ends the download.
     drain: Mutex<Option<Drain>>,
     done: Promise,
@@ -89,7 +88,7 @@ impl Engine {
             copy,
             tree: from.tree().clone(),
             first_leaf: drain.batch.runs[0].leaf,
-            producers: dependencies.producers().iter().cloned().collect(),
+            producers: dependencies.producers().to_vec(),
             drain: Mutex::new(Some(drain)),
             done,
         });
@@ -189,7 +188,6 @@ impl Download {
     }
 
     /// The outcome of the copy and of the producers.
-    #[inline]
     fn poll_arrival(&self, mut cx: Option<&mut Context<'_>>) -> Poll<Result<()>> {
         let asked = |status: Option<_>| status.map_or(Poll::Pending, Poll::Ready);
         let copied = match &mut cx {
@@ -235,9 +233,12 @@ impl Deferred for Download {
     }
 
     fn advance(&self, cx: Option<&mut Context<'_>>) {
-        if !self.done.completion().has_succeeded()
-            && let Poll::Ready(arrival) = self.poll_arrival(cx)
-        {
+        if self.done.completion().has_succeeded() {
+            return;
+        }
+        if self.producers.is_empty() && matches!(self.copy.known_status(), Some(Ok(()))) {
+            self.end(Ok(()));
+        } else if let Poll::Ready(arrival) = self.poll_arrival(cx) {
             self.end(arrival);
         }
     }

@@ -130,20 +130,25 @@ impl Completion {
         Arc::strong_count(&self.0) == count && Arc::weak_count(&self.0) == 0 && !self.needs_user()
     }
 
-    /// Turns it into what [`issued`](Self::issued) gives, without allocating. The caller has every handle.
+    /// Makes it stand for another copy of the same leaves, which follows its work so far. The caller has every handle.
     #[inline]
-    pub fn reissue(&self, issued: Issued) {
+    pub fn reissue(&self, copy: &Event, tree: &Shape, leaf: usize) {
         let mut state = self.0.state.lock();
-        let order = state.order.get_or_insert_default();
-        order.clear();
-        order.insert(&issued.event);
+        state.order.get_or_insert_default().insert(copy);
         self.0.succeeded.store(false, Ordering::Release);
-        // An error's destructor is not run under the lock.
-        if matches!(state.outcome, Outcome::Known(Err(_))) {
-            let _error = std::mem::replace(&mut state.outcome, Outcome::Of([issued].into()));
-            return drop(state);
+        if let Outcome::Of(submissions) = &mut state.outcome
+            && let [Issued { event, blame: Blame::Copy { tree: known, leaf: first } }] =
+                &mut submissions[..]
+            && known.ptr_eq(tree)
+            && *first == leaf
+        {
+            return event.clone_from(copy);
         }
-        state.outcome = Outcome::Of([issued].into());
+        let issued =
+            Issued { event: copy.clone(), blame: Blame::Copy { tree: tree.clone(), leaf } };
+        let former = std::mem::replace(&mut state.outcome, Outcome::Of([issued].into()));
+        // An error's destructor is not run under the lock.
+        drop((state, former));
     }
 
     pub fn label(&self) -> Label {
@@ -248,8 +253,12 @@ impl Completion {
                 self.0.succeeded.store(true, Ordering::Release);
                 return Poll::Ready(Ok(()));
             };
+            let is_last = submissions.len() == 1;
             drop(state);
-            _ = ready!(ask(&event));
+            if ready!(ask(&event)).is_ok() && is_last {
+                // The state may stay as it is: all that it names has been reached, and went well.
+                self.0.succeeded.store(true, Ordering::Release);
+            }
         }
     }
 

@@ -157,12 +157,12 @@ impl DefinitionEvent {
     /// [`wait`](Self::wait), for the holder of a handle that nobody else borrows.
     #[inline]
     pub(crate) fn wait_alone(&mut self) -> Result<()> {
-        // With no other handle to cancel it through, it can sleep in the driver.
-        if let Some(deferred) = self.deferred().filter(|rest| Arc::strong_count(rest) == 1)
-            && deferred.event().status().is_none()
-            && self.status().is_none()
-        {
-            _ = deferred.event().wait();
+        if let Some(deferred) = self.deferred().filter(|rest| Arc::strong_count(rest) == 1) {
+            // With no other handle to cancel it through, it can sleep in the driver, unless it has ended already.
+            if deferred.event().status().is_none() && self.status().is_none() {
+                _ = deferred.event().wait();
+            }
+            deferred.advance(None);
         }
         self.wait()
     }
@@ -292,6 +292,7 @@ impl DefinitionEvent {
     }
 
     /// A forked child must not touch a lock that one of its parent's threads may hold.
+    #[inline]
     fn check_process(&self) -> Result<()> {
         Ok(self.device.check_process()?)
     }
