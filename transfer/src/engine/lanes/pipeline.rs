@@ -66,6 +66,8 @@ struct State {
     /// The batches whose host side is done with: issued for an upload, drained for a download.
     finished: usize,
     busy: usize,
+    /// The busy lanes that have no batch to issue.
+    draining: usize,
     /// A lane has found nothing to do but to wait for the busy ones.
     has_idle_lane: bool,
     failure: Option<Error>,
@@ -287,6 +289,10 @@ impl Pipeline {
             state.flights.pop_front();
             state.has_landed = true;
         }
+        // A download's batch takes no work before it is issued, so two lanes would only queue for the stream.
+        if self.direction == Direction::FromDevice && state.busy > state.draining {
+            return None;
+        }
         let position = state.returned.last().copied().unwrap_or(state.next);
         self.batches.get(position)?;
         // While it is behind a producer it is not on the bus, so it neither outranks others nor gives way to them.
@@ -358,7 +364,7 @@ impl Pipeline {
 
     fn drain_oldest(&self, mut state: MutexGuard<'_, State>) -> Step {
         let Some(flight) = state.flights.pop_front() else { return Step::WaitForLanes };
-        (state.busy, state.has_landed) = (state.busy + 1, true);
+        (state.busy, state.draining, state.has_landed) = (state.busy + 1, state.draining + 1, true);
         drop(state);
         let load = self.load_of(flight.batch);
         let (busy, batch) =
@@ -371,7 +377,7 @@ impl Pipeline {
         drop(flight);
         busy.end(result, |state| {
             state.load = state.load.minus(load);
-            state.finished += 1;
+            (state.finished, state.draining) = (state.finished + 1, state.draining - 1);
         });
         Step::Copied
     }
