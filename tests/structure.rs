@@ -226,3 +226,30 @@ fn a_waiter_asks_only_about_its_own_event() {
         assert_eq!(stand_in::counters().calls("cuEventQuery"), 1);
     });
 }
+
+#[test]
+fn one_lanes_chunks_overlap_and_survive_a_late_or_refused_copy() {
+    StandIn::new().rerun(|| {
+        let (manager, mut data) = (manager(TransferOptions::default()), vec![0; MIB + 1]);
+        fastrand::Rng::with_seed(1).fill(&mut data);
+        let hold = stand_in::hold();
+        let mut buffer = manager.to_device(row(&data)).unwrap();
+        assert_eq!(stand_in::counters().live.copies, 5);
+        thread::scope(|threads| {
+            let download = threads.spawn(|| manager.from_device(&buffer).unwrap());
+            eventually(|| manager.waits().len() == 1);
+            drop(hold);
+            assert!(download.join().unwrap() == row(&data));
+        });
+        for nth in 1..=5 {
+            stand_in::fail("cuMemcpyDtoHAsync_v2", nth, stand_in::code::INVALID_VALUE);
+            assert!(manager.from_device(&buffer).is_err());
+            stand_in::fail("cuMemcpyHtoDAsync_v2", nth, stand_in::code::INVALID_VALUE);
+            assert!(manager.to_device_into(row(&data), &mut buffer).unwrap().wait().is_err());
+            assert!(manager.from_device(&buffer).is_err());
+            data.rotate_left(1);
+            manager.to_device_into(row(&data), &mut buffer).unwrap();
+            assert!(manager.from_device(&buffer).unwrap() == row(&data));
+        }
+    });
+}

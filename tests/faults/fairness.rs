@@ -31,7 +31,7 @@ fn a_small_copy_has_at_most_16_mib_of_a_pinned_gigabyte_ahead_of_it() {
     let upload = rig.to_device_into(literal, &mut buffer).unwrap();
     // Each hold stops the stream ahead of the next piece, so all that is issued after it stays queued.
     for round in 1..=8 {
-        eventually(|| direct_bytes(&rig, Operation::ToDevice) > before);
+        eventually(|| direct_bytes(&rig, Operation::ToDevice) >= before + 16 * MIB);
         settle();
         rig.to_device_into(row(&[round]), &mut small).unwrap().wait().unwrap();
         let issued = direct_bytes(&rig, Operation::ToDevice);

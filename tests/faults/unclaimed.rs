@@ -4,9 +4,16 @@ use std::thread;
 use std::time::Instant;
 
 use bufferry::testing::Call;
-use bufferry::{Error, FaultKind, LiteralMut};
+use bufferry::{Error, FaultKind, LiteralMut, OwnedLiteral, Transfer};
 
 use crate::rig::*;
+
+/// Waits until a download's copy is over, without asking for its outcome.
+fn let_arrive(rig: &Rig, download: &Transfer<OwnedLiteral>) {
+    let stream = rig.stream();
+    download.event().hold_back(&stream).unwrap();
+    stream.record().unwrap().wait().unwrap();
+}
 
 #[test]
 fn downloads_that_nobody_asks_for_starve_no_other_and_keep_their_value() {
@@ -28,7 +35,7 @@ fn trimming_and_shutting_down_get_their_staging_back() {
     let rig = Rig::new();
     let buffer = rig.holding(&[7]);
     let arrived = rig.from_device_async(&buffer);
-    settle();
+    let_arrive(&rig, &arrived);
     rig.trim();
     assert_eq!(rig.stats().download_staging.reserved, 0);
 
@@ -95,7 +102,7 @@ fn they_give_their_slots_to_a_download_behind_a_kernel() {
     let (stream, buffer) = (rig.stream(), rig.holding(&[7; KIB]));
     // These fill the half of the ring that a download behind a producer may use.
     let unasked = [(); 2].map(|()| rig.from_device_async(&buffer));
-    settle();
+    unasked.iter().for_each(|download| let_arrive(&rig, download));
     let (hold, mut launch) = (stream.hold().unwrap(), rig.launch(&stream).unwrap());
     launch.output(buffer.shape()).unwrap();
     let mut output = launch.run(|_, outputs| outputs[0].fill(1)).unwrap().remove(0);
