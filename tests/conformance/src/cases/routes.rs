@@ -89,8 +89,11 @@ fn leaves_around_every_threshold(rig: &Rig) {
 
 fn a_driver_that_will_not_pin_is_only_slower(rig: &Rig) {
     let ((rig, probe), value) = (rig.probed(), sample("u8[1000]", 1));
-    probe.inject(Call::AllocatePinned, 1, FaultKind::OutOfMemory);
-    assert_eq!(rig.from_device(&rig.to_device(&value).unwrap()).unwrap(), value);
+    // A refused pool asks again when another one frees pinned memory, as those of other cases may.
+    (1..=1000).for_each(|nth| probe.inject(Call::AllocatePinned, nth, FaultKind::OutOfMemory));
+    let buffer = rig.to_device(&value).unwrap();
+    probe.clear_injections();
+    assert_eq!(rig.from_device(&buffer).unwrap(), value);
     assert_eq!(rig.stats().upload_staging.unpinned_chunks, u64::from(rig.is_discrete()));
 }
 
