@@ -173,11 +173,7 @@ impl StreamPool {
         // Nor does it cost anything to wait behind work that waits for less, once all of that has been issued.
         Ok(idle.or_else(|| {
             self.join(priority, |entry| {
-                let is_earlier = |event: &Event| {
-                    after
-                        .iter()
-                        .any(|ours| ours.stream_id() == event.stream_id() && ours.seq >= event.seq)
-                };
+                let is_earlier = |event: &Event| after.iter().any(|ours| ours.covers(event));
                 let stalled_by = &entry.stalled_by;
                 let joins = entry.leases == 0
                     && !stalled_by.is_reached()

@@ -335,7 +335,7 @@ impl Job {
         let Some(done) = self.done.take() else { return };
         self.own.refresh();
         self.registrations.iter().for_each(|entry| entry.release_blocks(&self.own.points));
-        std::mem::take(&mut self.trace).finish(&self.engine, self.last());
+        std::mem::take(&mut self.trace).keep_until(&self.engine, self.last());
         match &result {
             Ok(()) => self.conclude_writes(usize::MAX),
             Err(error) => self.fail_writes(error),

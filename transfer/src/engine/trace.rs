@@ -110,18 +110,11 @@ impl Trace {
         }
     }
 
-    /// Keeps the span open until the device has reached `last`.
+    /// Keeps the span open until the device has reached `last`, so that it covers the time on the bus.
     #[inline]
     pub fn keep_until(&self, engine: &Engine, last: Option<&Event>) {
-        if self.0.is_some() {
-            self.clone().finish(engine, last);
-        }
-    }
-
-    /// Closes the span once the device has reached `last`, so that it covers the time on the bus.
-    pub fn finish(self, engine: &Engine, last: Option<&Event>) {
-        if let Some(watched) = self.0 {
-            engine.keep_until(last, watched);
+        if let Some(watched) = &self.0 {
+            engine.keep_until(last, Arc::clone(watched));
         }
     }
 }

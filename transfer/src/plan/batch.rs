@@ -54,14 +54,15 @@ impl Run {
     }
 
     /// Takes in the segment after its last, if only padding lies between them and it adds at most `room` bytes.
-    /// Returns the length of that padding. This is the only place where neighbours are merged.
+    /// It says whether it did. This is the only place where neighbours are merged.
     #[inline]
-    pub(super) fn merge(&mut self, segment: &Segment, room: usize) -> Option<usize> {
+    pub(super) fn merge(&mut self, segment: &Segment, room: usize) -> bool {
         let gap = segment.device.0.wrapping_sub(self.device.offset(self.len).0) as usize;
-        (segment.follows_padding && gap + segment.len <= room).then(|| {
+        let merges = segment.follows_padding && gap + segment.len <= room;
+        if merges {
             self.len += gap + segment.len;
-            gap
-        })
+        }
+        merges
     }
 
     /// The address of its other side.
@@ -201,7 +202,7 @@ impl Batcher<'_> {
                 if !next.follows_padding || next.is_host_leaf() || self.is_direct(next, few) {
                     break;
                 }
-                is_full = run.merge(next, self.chunk_bytes - offset - run.len).is_none();
+                is_full = !run.merge(next, self.chunk_bytes - offset - run.len);
                 if is_full {
                     break;
                 }

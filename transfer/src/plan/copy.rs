@@ -80,12 +80,7 @@ impl CopyPlan {
                     let gaps =
                         (direct_from.before(&download, source), direct_to.before(&upload, target));
                     upload.follows_padding = gaps.0.is_some() && gaps.0 == gaps.1;
-                    if plan
-                        .direct
-                        .last_mut()
-                        .and_then(|run| run.merge(&upload, usize::MAX))
-                        .is_none()
-                    {
+                    if !plan.direct.last_mut().is_some_and(|run| run.merge(&upload, usize::MAX)) {
                         plan.direct.push(Run::direct(&upload, route));
                     }
                 }
