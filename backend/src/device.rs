@@ -2,90 +2,20 @@
 
 use std::any::Any;
 use std::fmt;
-use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::driver::Driver;
 use crate::memory::pages;
-use crate::runtime::{WorkQueue, log};
+use crate::runtime::WorkQueue;
 use crate::{
-    Address, Backend, DeviceError, DeviceInfo, DeviceOptions, Fault, HostBackend, MemoryKind,
-    MemoryPool, MemoryStats, Op, Priority, Stream, StreamPool, StreamPoolStats,
+    Address, Backend, DeviceError, DeviceInfo, DeviceOptions, Fault, MemoryKind, MemoryPool,
+    MemoryStats, Op, Platform, Priority, Stream, StreamPool, StreamPoolStats,
 };
 
-const BACKEND_VARIABLE: &str = "BUFFERRY_BACKEND";
 /// Streams kept for adopting and exporting events.
 const EVENT_STREAMS: usize = 4;
-
-/// The backends that come with bufferry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Platform {
-    /// The host's own memory and threads.
-    Host,
-    /// NVIDIA GPUs, through a driver that is loaded at run time.
-    Cuda,
-}
-
-impl Platform {
-    /// The platform that `BUFFERRY_BACKEND` forces, if it is set and not blank.
-    pub fn from_env() -> Result<Option<Self>, DeviceError> {
-        let value = std::env::var_os(BACKEND_VARIABLE).unwrap_or_default();
-        let value = value.to_string_lossy();
-        (!value.trim().is_empty()).then(|| Self::parse(BACKEND_VARIABLE, &value)).transpose()
-    }
-
-    fn parse(name: &'static str, text: &str) -> Result<Self, DeviceError> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "host" => Ok(Self::Host),
-            "cuda" => Ok(Self::Cuda),
-            _ => Err(DeviceError::InvalidSetting {
-                name,
-                value: text.into(),
-                expected: "`host` or `cuda`".into(),
-            }),
-        }
-    }
-
-    /// How many devices it has, never zero. The host has one, though any ordinal of it can be opened.
-    pub fn device_count(self) -> Result<usize, DeviceError> {
-        match self {
-            Self::Host => Ok(1),
-            #[cfg(feature = "cuda")]
-            Self::Cuda => crate::cuda::device_count().map_err(no_cuda),
-            #[cfg(not(feature = "cuda"))]
-            Self::Cuda => Err(no_cuda(NOT_BUILT)),
-        }
-    }
-
-    /// Opens the bare backend of one device, to wrap it or pass it to [`Device::new`].
-    pub fn backend(self, ordinal: usize) -> Result<Arc<dyn Backend>, DeviceError> {
-        match self {
-            Self::Host => Ok(Arc::new(HostBackend::new(ordinal))),
-            #[cfg(feature = "cuda")]
-            Self::Cuda => Ok(Arc::new(crate::cuda::CudaBackend::open(ordinal).map_err(no_cuda)?)),
-            #[cfg(not(feature = "cuda"))]
-            Self::Cuda => Err(no_cuda(NOT_BUILT)),
-        }
-    }
-}
-
-#[cfg(not(feature = "cuda"))]
-const NOT_BUILT: &str = "bufferry was built without its `cuda` feature";
-
-fn no_cuda(reason: impl ToString) -> DeviceError {
-    DeviceError::Unavailable { platform: "cuda", reason: reason.to_string() }
-}
-
-impl FromStr for Platform {
-    type Err = DeviceError;
-
-    fn from_str(text: &str) -> Result<Self, DeviceError> {
-        Self::parse("the backend", text)
-    }
-}
 
 /// What a [`Device`]'s pools hold and have done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,15 +64,13 @@ pub(crate) struct Inner {
 }
 
 impl Device {
-    /// Opens CUDA's first device if it is usable, and the host otherwise. `BUFFERRY_BACKEND=host|cuda` forces one.
+    /// Opens the first usable device of the [default platform](Platform::detect).
+    ///
+    /// # Errors
+    /// CUDA is installed but broken, or none of its devices can be opened. The host never stands in for those.
     pub fn open_default() -> Result<Self, DeviceError> {
-        match Platform::from_env()? {
-            Some(platform) => Self::open(platform, 0),
-            None => Self::open(Platform::Cuda, 0).or_else(|reason| {
-                log!(debug, %reason, "using the host backend");
-                Self::open(Platform::Host, 0)
-            }),
-        }
+        let backend = Platform::detect()?.usable_backends(1)?.remove(0);
+        Ok(Self::new(backend, DeviceOptions::default()))
     }
 
     /// Opens one device with the default options.

@@ -21,6 +21,7 @@ mod host;
 mod memory;
 pub mod nvtx;
 mod options;
+mod platform;
 #[doc(hidden)]
 pub mod runtime;
 mod stream;
@@ -35,12 +36,13 @@ pub use backend::{
     RawEvent, RawStream,
 };
 pub use bus::BusUser;
-pub use device::{Device, DeviceStats, Platform};
+pub use device::{Device, DeviceStats};
 pub use error::{DeviceError, OutOfMemory};
 pub use event::{Event, Frontier};
 pub use fault::{Fault, FaultKind};
 pub use host::HostBackend;
 pub use memory::{Allocator, Block, MemoryLimits, MemoryPool, MemoryStats, Released};
 pub use options::DeviceOptions;
+pub use platform::Platform;
 pub use stream::{Stream, StreamId, SubmitError};
 pub use stream_pool::{StreamLease, StreamPool, StreamPoolStats};

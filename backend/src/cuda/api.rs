@@ -13,6 +13,7 @@ use cudarc::driver::sys::{
 };
 
 use super::Unavailable;
+use super::library::Library;
 
 /// The `CUresult` values that we act on.
 pub(super) mod code {
@@ -47,26 +48,6 @@ pub(super) struct Refusal {
 
 pub(super) fn check(symbol: &'static str, code: u32) -> Result<(), Refusal> {
     if code == code::SUCCESS { Ok(()) } else { Err(Refusal { symbol, code }) }
-}
-
-/// Proof that the driver library can be loaded, without which `sys::culib` panics.
-#[derive(Clone, Copy)]
-pub(super) struct Library(());
-
-impl Library {
-    pub fn find() -> Result<Self, Unavailable> {
-        // SAFETY: this runs the initialisers of the library that the system offers as the CUDA driver.
-        let present = unsafe { sys::is_culib_present() };
-        present.then_some(Self(())).ok_or(Unavailable::NoDriver)
-    }
-
-    /// # Safety
-    /// `F` is the function pointer type of that symbol.
-    pub unsafe fn function<F: Copy>(self, symbol: &'static str) -> Result<F, Unavailable> {
-        // SAFETY: the library is present and cudarc never unloads it. The caller vouches for `F`.
-        let found = unsafe { sys::culib().get::<F>(symbol.as_bytes()) };
-        found.map(|function| *function).map_err(|_| Unavailable::MissingSymbol { symbol })
-    }
 }
 
 /// Declares the table, and checks each signature against cudarc's.

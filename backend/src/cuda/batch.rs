@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult, CUstream};
 
-use super::api::{Library, Refusal, check, code};
+use super::api::{Refusal, check, code};
+use super::library::Library;
 use crate::Op;
 use crate::runtime::log;
 

@@ -8,8 +8,9 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::CUdevice;
 
 use super::Unavailable;
-use super::api::{Api, GetVersion, Library, Refusal, check, code};
+use super::api::{Api, GetVersion, Refusal, check, code};
 use super::batch::BatchCopy;
+use super::library::Library;
 use super::pinned::Queries;
 use super::process::{self, ExitGuard};
 use crate::{Fault, FaultKind};
@@ -38,7 +39,7 @@ impl CudaDriver {
     }
 
     fn load() -> Result<Self, Unavailable> {
-        let library = Library::find()?;
+        let library = Library::load()?;
         let mut version: c_int = 0;
         // SAFETY: that is the symbol's type. It writes one integer and needs no `cuInit`.
         let status = unsafe { library.function::<GetVersion>("cuDriverGetVersion")?(&mut version) };

@@ -10,8 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute, CUdeviceptr, CUresult};
 
-use super::api::{Api, Library, check};
+use super::api::{Api, check};
 use super::context::Context;
+use super::library::Library;
 use crate::memory::pages;
 use crate::runtime::{Mutex, log};
 use crate::{Address, Fault};

@@ -1,8 +1,12 @@
 //! Why CUDA cannot be used.
 
 use std::fmt;
+use std::path::Path;
 
 use crate::Fault;
+
+/// One of these exists where the kernel offers this process a GPU: on Linux itself, and under WSL.
+const DEVICE_FILES: [&str; 2] = ["/dev/nvidiactl", "/dev/dxg"];
 
 /// What stands between this process and a CUDA device. Each message says what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -14,9 +18,15 @@ pub enum Unavailable {
          its folder to LD_LIBRARY_PATH (a container must be started with GPU access)"
     )]
     NoDriver,
+    /// There is a driver library, but the system cannot load it.
+    #[error("the CUDA driver library cannot be loaded ({}); reinstall the NVIDIA driver", reason.escape_debug())]
+    Unloadable {
+        /// What the system said.
+        reason: String,
+    },
     /// The library is the toolkit's link stub, which runs nothing.
     #[error(
-        "the libcuda.so that was loaded is the CUDA toolkit's stub library; take its `stubs` \
+        "the driver library that was loaded is the CUDA toolkit's stub; take its `stubs` \
          folder off the library search path, and install the NVIDIA driver if it is missing"
     )]
     StubLibrary,
@@ -63,10 +73,38 @@ pub enum Unavailable {
     CallFailed(Fault),
 }
 
+impl Unavailable {
+    /// Whether this machine simply has no driver or no GPU, and not one that fails.
+    pub(crate) fn means_no_gpu(&self) -> bool {
+        self.means_no_gpu_given(|| DEVICE_FILES.iter().any(|file| Path::new(file).exists()))
+    }
+
+    fn means_no_gpu_given(&self, has_device_file: impl FnOnce() -> bool) -> bool {
+        match self {
+            Self::NoDriver | Self::NoDevice => true,
+            // Build machines have only the stub. Beside a GPU, it is hiding the real library.
+            Self::StubLibrary => !has_device_file(),
+            _ => false,
+        }
+    }
+}
+
 struct Version(u32);
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.0 / 1000, self.0 % 1000 / 10)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stub_beside_a_gpu_is_a_fault() {
+        assert!(Unavailable::StubLibrary.means_no_gpu_given(|| false));
+        assert!(!Unavailable::StubLibrary.means_no_gpu_given(|| true));
+        assert!(Unavailable::NoDevice.means_no_gpu_given(|| true));
     }
 }

@@ -15,7 +15,7 @@ const RERUN: &str = "BUFFERRY_TEST_RERUN";
 const FINISHED: &str = "the child's test body finished";
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// A temporary folder in which the driver is called `libcuda.so`, and the driver's settings. Keep it until the
+/// A temporary folder in which the driver is called `libcuda.so.1`, and the driver's settings. Keep it until the
 /// children have finished.
 #[derive(Debug)]
 pub struct StandIn {
@@ -112,7 +112,10 @@ fn offer_library() -> PathBuf {
             created => break created.map(|()| folder).unwrap(),
         }
     };
-    std::os::unix::fs::symlink(library, folder.join("libcuda.so")).unwrap();
+    // bufferry asks for the first name, and cudarc for the second.
+    for name in ["libcuda.so.1", "libcuda.so"] {
+        std::os::unix::fs::symlink(&library, folder.join(name)).unwrap();
+    }
     folder
 }
 

@@ -1,7 +1,7 @@
 //! A stand-in CUDA driver, so that tests reach the real CUDA backend on any Linux machine.
 //!
 //! The crate is built twice over: as the driver library, and as the helpers below. [`StandIn`] offers that library
-//! to a child process as `libcuda.so`. In the child, [`counters`], [`hold`] and [`fail`] watch and steer it.
+//! to a child process as `libcuda.so.1`. In the child, [`counters`], [`hold`] and [`fail`] watch and steer it.
 //!
 //! ```no_run
 //! // The body of a `#[test]`:
