@@ -1,7 +1,9 @@
 //! bufferry for callers outside Rust. It uses the public API of the `bufferry` crate alone.
 
 pub mod c;
+mod codes;
 pub mod dlpack;
+mod panic;
 pub mod pjrt;
 mod wait;
 pub mod xla_abi;

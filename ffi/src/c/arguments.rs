@@ -5,10 +5,7 @@ use std::fmt::Display;
 use std::slice;
 use std::time::{Duration, Instant};
 
-use super::error::{BUFFERRY_UNSUPPORTED, Failure, Result};
-
-/// No version of a struct will be larger, so such a `struct_size` was never set.
-const LARGEST_STRUCT: usize = 4096;
+use super::error::{Failure, Result};
 
 #[inline]
 pub(super) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
@@ -102,73 +99,6 @@ pub(super) unsafe fn write_text(
         *length = value.len();
     }
     Ok(())
-}
-
-/// A struct of the header that starts with its `struct_size`.
-///
-/// # Safety
-/// It is `repr(C)`, its first field is that `usize`, it has no padding, and any bytes are a value of it.
-pub(super) unsafe trait Versioned: Copy {
-    /// What the caller says that its struct's size is.
-    ///
-    /// # Safety
-    /// Unless it is null, `pointer` points to a `usize`.
-    #[inline]
-    unsafe fn size_at(pointer: *const Self, name: impl Display + Copy) -> Result<usize> {
-        check_array(pointer, 1, name)?;
-        // SAFETY: the check and the caller's promise.
-        let (size, least) = (unsafe { pointer.cast::<usize>().read() }, size_of::<Self>());
-        if (least..=LARGEST_STRUCT).contains(&size) {
-            return Ok(size);
-        }
-        Err(Failure::invalid(format_args!(
-            "the struct_size of `{name}` is {size}; set it to the struct's sizeof, which is {least} in this version"
-        )))
-    }
-
-    /// Reads the fields that this version knows. Any later ones must be zero.
-    ///
-    /// # Safety
-    /// Unless it is null, `pointer` points to as many bytes as its `struct_size` says.
-    #[inline]
-    unsafe fn read(pointer: *const Self, name: impl Display + Copy) -> Result<Self> {
-        // SAFETY: the caller's promise, and the size has been checked before it is used.
-        let (known, newer) = unsafe {
-            let newer = Self::size_at(pointer, name)? - size_of::<Self>();
-            (pointer.read(), slice::from_raw_parts(pointer.add(1).cast::<u8>(), newer))
-        };
-        if newer.iter().any(|&byte| byte != 0) {
-            let message = format_args!("`{name}` sets a field that is newer than this library");
-            return Err(Failure::new(BUFFERRY_UNSUPPORTED, message));
-        }
-        Ok(known)
-    }
-
-    /// [`read`](Self::read), where null stands for all zeros.
-    ///
-    /// # Safety
-    /// As there.
-    #[inline]
-    unsafe fn read_or_default(pointer: *const Self, name: &str) -> Result<Self> {
-        // SAFETY: zeros are a value, and the caller vouches for the pointer.
-        unsafe {
-            if pointer.is_null() { Ok(std::mem::zeroed()) } else { Self::read(pointer, name) }
-        }
-    }
-
-    /// Fills the fields that this version knows, and sets `struct_size` to their size.
-    ///
-    /// # Safety
-    /// As [`read`](Self::read), and the bytes are writable.
-    unsafe fn write(self, pointer: *mut Self, name: &str) -> Result<()> {
-        // SAFETY: the caller's promise, and the check that there is room.
-        unsafe {
-            Self::size_at(pointer, name)?;
-            pointer.write(self);
-            pointer.cast::<usize>().write(size_of::<Self>());
-        }
-        Ok(())
-    }
 }
 
 /// `None` for a negative timeout, and for one that ends beyond what the clock can tell.

@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use bufferry::{BufferView, BufferViewMut, Error, Shape, ShapedBuffer};
 
-use super::arguments::{Versioned, array, null, required};
-use super::error::{Failure, Result, call, create, free};
+use super::arguments::{array, null, required};
+use super::call::{call, create, free};
+use super::error::{Failure, Result};
+use super::versioned::Versioned;
 use super::{BufferryError, BufferryEvent, BufferryManager, BufferryShape};
 use crate::wait;
 

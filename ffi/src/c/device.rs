@@ -6,9 +6,11 @@ use std::sync::Arc;
 use bufferry::cuda::CudaBackend;
 use bufferry::{AddressSpace, Device, DeviceError, DeviceOptions, MemoryKind, Platform};
 
-use super::arguments::{Versioned, apply, required, text, unknown};
-use super::error::{Result, call, create, free};
+use super::arguments::{apply, required, text, unknown};
+use super::call::{call, create, free};
+use super::error::Result;
 use super::release::Release;
+use super::versioned::Versioned;
 use super::{BufferryError, BufferryRelease};
 
 /// Where memory lives.

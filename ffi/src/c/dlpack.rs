@@ -4,7 +4,8 @@ use std::ptr::{self, NonNull};
 
 use super::arguments::{required, unknown};
 use super::buffer::view;
-use super::error::{Failure, Result, call, create};
+use super::call::{call, create};
+use super::error::{Failure, Result};
 use super::{
     BUFFERRY_UNSUPPORTED, BufferryBuffer, BufferryError, BufferryManager, BufferryPart,
     BufferryStream,

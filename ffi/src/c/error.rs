@@ -1,14 +1,12 @@
-//! Errors, and the guard that keeps a panic from crossing into C.
+//! Errors as C sees them.
 
-use std::any::Any;
 use std::ffi::{CString, c_char};
 use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
 
-use bufferry::{DeviceError, Error, FaultKind, LiteralError};
+use bufferry::Error;
 
-use super::arguments::required;
+use super::call::free;
+use crate::codes;
 
 /// What kind of failure an error is. Later versions may add codes.
 pub type BufferryCode = i32;
@@ -81,7 +79,7 @@ pub extern "C" fn bufferry_error_free(error: Option<Box<BufferryError>>) {
 
 /// An error on its way out.
 #[derive(Debug)]
-pub(super) struct Failure(Box<BufferryError>);
+pub(super) struct Failure(pub Box<BufferryError>);
 
 pub(super) type Result<T> = std::result::Result<T, Failure>;
 
@@ -96,17 +94,6 @@ impl Failure {
     pub fn invalid(message: impl Display) -> Self {
         Self::new(BUFFERRY_INVALID_ARGUMENT, message)
     }
-
-    #[cold]
-    fn of_panic(payload: Box<dyn Any + Send>) -> Self {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        let failure = Self::new(BUFFERRY_INTERNAL, format_args!("bufferry panicked: {text}"));
-        if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
-            std::mem::forget(second);
-        }
-        failure
-    }
 }
 
 impl<E> From<E> for Failure
@@ -115,92 +102,9 @@ where
 {
     #[cold]
     fn from(error: E) -> Self {
-        match Error::from(error) {
-            // Its own message names a function that only Rust has.
-            Error::Refused { cause, .. } => Self::new(code_of(&cause), cause),
-            error => Self::new(code_of(&error), error),
-        }
+        let error = Error::from(error);
+        Self::new(codes::of(&error).0, codes::reported(&error))
     }
-}
-
-fn code_of(error: &Error) -> BufferryCode {
-    match error {
-        Error::Allocation { cause, .. }
-        | Error::Copy { cause, .. }
-        | Error::Kernel { cause }
-        | Error::Device(cause) => code_of_device(cause),
-        Error::Literal(LiteralError::OutOfMemory { .. }) => BUFFERRY_OUT_OF_MEMORY,
-        Error::Undefined { .. }
-        | Error::Taken { .. }
-        | Error::Exported { .. }
-        | Error::ReadOnly { .. } => BUFFERRY_INVALID_STATE,
-        Error::NotCopyable { .. } | Error::Relayout { .. } => BUFFERRY_UNSUPPORTED,
-        Error::NotRecorded { .. } => BUFFERRY_NOT_RECORDED,
-        Error::TimedOut => BUFFERRY_TIMED_OUT,
-        Error::Cancelled => BUFFERRY_CANCELLED,
-        Error::Closed | Error::ShutDown => BUFFERRY_CLOSED,
-        Error::WouldDeadlock => BUFFERRY_WOULD_DEADLOCK,
-        Error::Producer(_) | Error::Abandoned => BUFFERRY_PRODUCER_FAILED,
-        _ => BUFFERRY_INVALID_ARGUMENT,
-    }
-}
-
-fn code_of_device(error: &DeviceError) -> BufferryCode {
-    match error {
-        DeviceError::Unavailable { .. } => BUFFERRY_UNAVAILABLE,
-        DeviceError::OutOfMemory(_) => BUFFERRY_OUT_OF_MEMORY,
-        DeviceError::Capturing
-        | DeviceError::AlreadyPinned { .. }
-        | DeviceError::StreamsExhausted { .. } => BUFFERRY_INVALID_STATE,
-        DeviceError::Forked => BUFFERRY_FORKED,
-        DeviceError::Fault(fault) => match fault.kind() {
-            FaultKind::Lost => BUFFERRY_DEVICE_LOST,
-            FaultKind::OutOfMemory => BUFFERRY_OUT_OF_MEMORY,
-            _ => BUFFERRY_DEVICE_FAILED,
-        },
-        _ => BUFFERRY_INVALID_ARGUMENT,
-    }
-}
-
-/// Runs the body of a C function.
-#[inline]
-pub(super) fn call(body: impl FnOnce() -> Result<()>) -> Option<Box<BufferryError>> {
-    let outcome = catch_unwind(AssertUnwindSafe(body));
-    outcome.unwrap_or_else(|payload| Err(Failure::of_panic(payload))).err().map(|failure| failure.0)
-}
-
-/// Runs the body of a C function that makes a handle for the argument `name`, which is null after a failure.
-#[inline]
-pub(super) fn create<T>(
-    out: Option<&mut *mut T>,
-    name: &str,
-    make: impl FnOnce() -> Result<T>,
-) -> Option<Box<BufferryError>> {
-    call(|| {
-        let out = required(out, name)?;
-        *out = ptr::null_mut();
-        *out = Box::into_raw(Box::new(make()?));
-        Ok(())
-    })
-}
-
-/// [`create`], for a handle that the caller need not ask for.
-#[inline]
-pub(super) fn create_if_wanted<T>(
-    out: Option<&mut *mut T>,
-    make: impl FnOnce() -> Result<T>,
-) -> Option<Box<BufferryError>> {
-    match out {
-        Some(_) => create(out, "", make),
-        None => call(|| make().map(drop)),
-    }
-}
-
-pub(super) fn free<T>(handle: Option<Box<T>>) {
-    call(|| {
-        drop(handle);
-        Ok(())
-    });
 }
 
 #[cfg(test)]

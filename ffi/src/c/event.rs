@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use bufferry::{DefinitionEvent, Transfer};
 
 use super::arguments::{deadline, required};
-use super::error::{call, free};
+use super::call::{call, free};
 use super::release::UserData;
 use super::{BufferryError, BufferryStream};
 use crate::wait;

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use super::arguments::{deadline, required, text};
 use super::buffer::view;
-use super::error::{call, create};
+use super::call::{call, create};
 use super::release::Release;
 use super::transfer::source;
 use super::{

@@ -7,7 +7,7 @@ use bufferry::{Address, Block, Export, LiteralError, ShapedBuffer};
 
 use super::arguments::{array, null, required};
 use super::buffer::view;
-use super::error::{call, create, free};
+use super::call::{call, create, free};
 use super::launch::write_addresses;
 use super::release::Release;
 use super::{

@@ -6,7 +6,8 @@ use bufferry::{Address, Launch, Operand, Shape, ShapedBuffer};
 
 use super::arguments::{array_mut, required, text};
 use super::buffer::{view, view_mut};
-use super::error::{Failure, Result, call, create, free};
+use super::call::{call, create, free};
+use super::error::{Failure, Result};
 use super::{
     BUFFERRY_INVALID_STATE, BufferryBuffer, BufferryError, BufferryManager, BufferryPart,
     BufferryShape, BufferryStream,

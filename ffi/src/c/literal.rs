@@ -5,8 +5,10 @@ use std::ptr;
 
 use bufferry::{Leaf, LeafMut, Literal, LiteralError, LiteralMut, OwnedLiteral, Shape, Strides};
 
-use super::arguments::{Versioned, array, array_mut, required};
-use super::error::{Result, call, create, free};
+use super::arguments::{array, array_mut, required};
+use super::call::{call, create, free};
+use super::error::Result;
+use super::versioned::Versioned;
 use super::{BufferryError, BufferryManager, BufferryShape};
 
 /// The host memory of one leaf, at any alignment.

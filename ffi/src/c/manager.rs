@@ -4,8 +4,10 @@ use std::time::{Duration, Instant};
 
 use bufferry::{DynamicForm, StreamPolicy, TransferManager, TransferOptions};
 
-use super::arguments::{Versioned, apply, deadline, required, unknown};
-use super::error::{Failure, Result, call, create, free};
+use super::arguments::{apply, deadline, required, unknown};
+use super::call::{call, create, free};
+use super::error::{Failure, Result};
+use super::versioned::Versioned;
 use super::{BufferryDevice, BufferryError, BufferryShape, BufferryStream};
 
 /// Stands in for no deadline.

@@ -9,6 +9,10 @@
 // In the header's order, which the blank lines keep rustfmt from sorting.
 mod arguments;
 
+mod versioned;
+
+mod call;
+
 mod error;
 
 mod release;

@@ -6,7 +6,8 @@ use std::ptr::{self, NonNull};
 use bufferry::Prepared;
 
 use super::arguments::{array, check_array, deadline, required};
-use super::error::{Result, call, create, free};
+use super::call::{call, create, free};
+use super::error::Result;
 use super::{BufferryBuffer, BufferryError, BufferryEvent, BufferryManager, BufferryShape};
 
 /// Uploads and downloads between one host shape and one device shape, planned ahead. Each call takes one pointer

@@ -5,8 +5,10 @@ use std::ptr;
 
 use bufferry::{ArrayShape, Layout, PrimitiveType, Shape, ShapeKind};
 
-use super::arguments::{self, Versioned, array, required, unknown, write_text};
-use super::error::{Failure, Result, call, create, free};
+use super::arguments::{self, array, required, unknown, write_text};
+use super::call::{call, create, free};
+use super::error::{Failure, Result};
+use super::versioned::Versioned;
 use super::{BufferryError, BufferryType};
 
 /// A tree of tuples whose leaves are arrays, with their layouts, and tokens. It never changes.

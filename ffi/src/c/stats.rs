@@ -5,9 +5,11 @@ use std::fmt::Write;
 
 use bufferry::{Device, DeviceError, Operation, Route, TransferStats};
 
-use super::arguments::{Versioned, required, unknown, write_text};
+use super::arguments::{required, unknown, write_text};
+use super::call::call;
 use super::device::memory_kind;
-use super::error::{Result, call};
+use super::error::Result;
+use super::versioned::Versioned;
 use super::{BufferryDevice, BufferryError, BufferryManager, BufferryMemoryKind};
 
 /// What a transfer does.

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use bufferry::{Frontier, Priority, RawStream, Stream};
 
 use super::arguments::{deadline, required, unknown};
-use super::error::{BUFFERRY_UNSUPPORTED, Failure, call, create, free};
+use super::call::{call, create, free};
+use super::error::{BUFFERRY_UNSUPPORTED, Failure};
 use super::release::UserData;
 use super::{BUFFERRY_FOREVER, BufferryDevice, BufferryError};
 use crate::wait;

@@ -6,7 +6,8 @@ use bufferry::Source;
 
 use super::arguments::required;
 use super::buffer::{check_distinct, view, view_mut};
-use super::error::{Result, call, create, create_if_wanted};
+use super::call::{call, create, create_if_wanted};
+use super::error::Result;
 use super::release::Release;
 use super::{
     BufferryBuffer, BufferryError, BufferryEvent, BufferryLiteral, BufferryManager,

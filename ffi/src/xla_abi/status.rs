@@ -1,11 +1,11 @@
 //! Errors as XLA has them: one of Abseil's codes, and a message.
 
 use std::fmt;
-use std::panic::{self, AssertUnwindSafe};
 
-use bufferry::{DeviceError, Error, FaultKind, LeafError, LiteralError, ShapeError};
+use bufferry::{DeviceError, Error, LeafError, LiteralError, ShapeError};
 
 use super::c_enum;
+use crate::{codes, panic};
 
 pub(crate) type Result<T, E = Status> = std::result::Result<T, E>;
 
@@ -49,11 +49,7 @@ impl Status {
     /// Runs `call`, and turns a panic into a status, since none may unwind into C.
     #[inline]
     pub fn catch(call: impl FnOnce() -> Result<()>) -> Result<()> {
-        panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| {
-            let text = payload.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            Err(Self::new(Code::INTERNAL, format!("bufferry panicked: {text}")))
-        })
+        panic::catch(call).unwrap_or_else(|message| Err(Self::new(Code::INTERNAL, message)))
     }
 }
 
@@ -68,46 +64,13 @@ impl std::error::Error for Status {}
 impl From<Error> for Status {
     #[cold]
     fn from(error: Error) -> Self {
-        let code = match &error {
-            // Its own message names a function that only Rust has.
-            Error::Refused { cause, .. } => return Self::from(Error::clone(cause)),
-            Error::Producer(cause) => match cause.downcast_ref::<Self>() {
-                Some(status) => return status.clone(),
-                None => Code::ABORTED,
-            },
-            Error::Allocation { cause, .. }
-            | Error::Copy { cause, .. }
-            | Error::Kernel { cause }
-            | Error::Device(cause) => device_code(cause),
-            Error::Literal(LiteralError::OutOfMemory { .. }) => Code::RESOURCE_EXHAUSTED,
-            Error::Undefined { .. }
-            | Error::Taken { .. }
-            | Error::Exported { .. }
-            | Error::NotRecorded { .. }
-            | Error::WouldDeadlock => Code::FAILED_PRECONDITION,
-            Error::Abandoned => Code::ABORTED,
-            Error::Cancelled | Error::ShutDown => Code::CANCELLED,
-            Error::Closed => Code::OUT_OF_RANGE,
-            Error::TimedOut => Code::DEADLINE_EXCEEDED,
-            _ => Code::INVALID_ARGUMENT,
-        };
-        Self::new(code, error.to_string())
-    }
-}
-
-fn device_code(error: &DeviceError) -> Code {
-    match error {
-        DeviceError::Unavailable { .. } => Code::UNAVAILABLE,
-        DeviceError::OutOfMemory(_) | DeviceError::StreamsExhausted { .. } => {
-            Code::RESOURCE_EXHAUSTED
+        let error = codes::reported(&error);
+        if let Error::Producer(cause) = error
+            && let Some(status) = cause.downcast_ref::<Self>()
+        {
+            return status.clone();
         }
-        DeviceError::AlreadyPinned { .. } => Code::ALREADY_EXISTS,
-        DeviceError::Capturing | DeviceError::Forked => Code::FAILED_PRECONDITION,
-        DeviceError::Fault(fault) if fault.kind() == FaultKind::OutOfMemory => {
-            Code::RESOURCE_EXHAUSTED
-        }
-        DeviceError::Fault(_) => Code::INTERNAL,
-        _ => Code::INVALID_ARGUMENT,
+        Self::new(codes::of(error).1, error.to_string())
     }
 }
 
