@@ -1,6 +1,6 @@
 //! Where the elements of a host array lie when it is not dense.
 
-use bufferry_shape::ArrayShape;
+use bufferry_shape::{ArrayShape, Layout};
 use smallvec::SmallVec;
 
 use crate::LeafError;
@@ -34,15 +34,33 @@ impl Strides {
 
     /// The strides of a dense host array in its dimension order. Those of an empty array are 0.
     pub fn dense(array: &ArrayShape) -> Self {
-        let mut byte_strides = SmallVec::from_elem(0, array.rank());
-        if array.element_count() > 0 {
-            let mut stride = array.element_type().byte_width();
-            for &dimension in array.layout().minor_to_major() {
-                byte_strides[dimension] = stride as isize;
-                stride *= array.dimensions()[dimension];
-            }
+        let unit = if array.element_count() > 0 { array.element_type().byte_width() } else { 0 };
+        Self {
+            origin: 0,
+            byte_strides: Self::dense_steps(array.dimensions(), array.layout(), unit),
         }
-        Self { origin: 0, byte_strides }
+    }
+
+    /// The stride of each of `dimensions` when they lie in `order` without gaps. `unit` is that of the most minor:
+    /// 1 for strides in elements, or an element's width for strides in bytes.
+    ///
+    /// A size of 0 counts as 1, as in PyTorch.
+    ///
+    /// ```
+    /// # use bufferry_literal::Strides;
+    /// # use bufferry_shape::Layout;
+    /// assert_eq!(*Strides::dense_steps(&[2, 0, 3], &Layout::row_major(3), 1), [3, 3, 1]);
+    /// assert_eq!(*Strides::dense_steps(&[2, 3], &Layout::column_major(2), 4), [4, 8]);
+    /// ```
+    #[doc(hidden)]
+    pub fn dense_steps(dimensions: &[usize], order: &Layout, unit: usize) -> SmallVec<[isize; 4]> {
+        let (mut steps, mut step) = (SmallVec::from_elem(0, dimensions.len()), unit as isize);
+        for &dimension in order.minor_to_major() {
+            steps[dimension] = step;
+            // Only an empty array's product can overflow, and its strides mean nothing.
+            step = step.checked_mul(dimensions[dimension].max(1) as isize).unwrap_or(unit as isize);
+        }
+        steps
     }
 
     /// Strides in bytes as C libraries give them, from a pointer to the element whose indices are all 0, and the

@@ -38,11 +38,12 @@ impl HostArray {
         let Some(array) = shape.as_array().filter(|_| !byte_strides.is_empty()) else {
             return Ok(dense);
         };
-        if is_dense(array, byte_strides) {
+        let given = byte_strides.iter().map(|&stride| stride as isize);
+        // JAX gives strides with every array, and most are these.
+        if given.clone().eq(Strides::dense(array).byte_strides().iter().copied()) {
             return Ok(dense);
         }
-        let given: Vec<_> = byte_strides.iter().map(|&stride| stride as isize).collect();
-        let (strides, len) = Strides::enclosing(array, given)?;
+        let (strides, len) = Strides::enclosing(array, Vec::from_iter(given))?;
         Ok(Self { strides: Some(strides), len, ..dense })
     }
 
@@ -110,14 +111,4 @@ impl HostArray {
         }
         Ok(LiteralMut::from_leaves(&self.shape, [leaf])?)
     }
-}
-
-/// JAX gives strides with every array, and most are these.
-fn is_dense(array: &ArrayShape, byte_strides: &[i64]) -> bool {
-    let step = |stride: i64, &axis: &usize| {
-        (byte_strides[axis] == stride)
-            .then(|| stride.saturating_mul(array.dimensions()[axis] as i64))
-    };
-    let (width, order) = (array.element_type().byte_width(), array.layout().minor_to_major());
-    byte_strides.len() == array.rank() && order.iter().try_fold(width as i64, step).is_some()
 }
