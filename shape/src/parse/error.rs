@@ -1,5 +1,6 @@
 //! Why a text is not a shape.
 
+use super::hint::advise;
 use crate::{MAX_TEXT_BYTES, PrimitiveType, ShapeError};
 
 /// Why a text is not a shape, and where.
@@ -30,11 +31,11 @@ pub enum ParseErrorKind {
         found: Option<String>,
     },
     /// A word names no element type.
-    #[error("unknown element type `{name}`; {}", advise(*suggestion))]
+    #[error("unknown element type `{name}`; {}", advise(name))]
     UnknownType {
         /// The word.
         name: String,
-        /// The type that it probably means.
+        /// The type that it means, unless it is unknown or means different types in different libraries.
         suggestion: Option<PrimitiveType>,
     },
     /// A number does not fit what it stands for.
@@ -71,6 +72,11 @@ pub enum ParseErrorKind {
     /// The text is well formed, but its shape is not valid.
     #[error(transparent)]
     Invalid(#[from] ShapeError),
+    /// A number other than 0 starts with a 0, as the groups after a thousands separator may.
+    #[error(
+        "this number has a leading zero; write numbers without those, and without thousands separators"
+    )]
+    LeadingZero,
 }
 
 impl ParseError {
@@ -87,40 +93,5 @@ fn describe(found: &Option<String>) -> String {
     match found {
         Some(found) => format!("`{}`", found.escape_debug()),
         None => "the end of the text".to_owned(),
-    }
-}
-
-fn advise(suggestion: Option<PrimitiveType>) -> String {
-    match suggestion {
-        Some(element_type) => format!("write `{element_type}`"),
-        None => {
-            let names: Vec<_> = PrimitiveType::ALL.iter().map(|known| known.name()).collect();
-            format!("the types are {}", names.join(", "))
-        }
-    }
-}
-
-/// The type that `name` means in NumPy, PyTorch, Rust or C, or in another case.
-pub(super) fn suggest_type(name: &str) -> Option<PrimitiveType> {
-    const PREFIXES: [(&str, &str); 8] = [
-        ("", ""),
-        ("float", "f"),
-        ("fp", "f"),
-        ("bfloat", "bf"),
-        ("int", "s"),
-        ("i", "s"),
-        ("uint", "u"),
-        ("complex", "c"),
-    ];
-    let name = name.to_ascii_lowercase();
-    match name.strip_suffix("_t").unwrap_or(&name).replace('_', "").as_str() {
-        "bool" | "boolean" => Some(PrimitiveType::Pred),
-        "half" => Some(PrimitiveType::F16),
-        "float" => Some(PrimitiveType::F32),
-        "double" => Some(PrimitiveType::F64),
-        "int" => Some(PrimitiveType::S32),
-        name => PREFIXES.iter().find_map(|(theirs, ours)| {
-            PrimitiveType::from_name(&format!("{ours}{}", name.strip_prefix(theirs)?))
-        }),
     }
 }

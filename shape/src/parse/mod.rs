@@ -2,8 +2,8 @@
 //!
 //! The parser descends recursively, but checks every limit before it descends or stores more.
 
-mod census;
 mod error;
+mod hint;
 mod layout;
 mod scanner;
 
@@ -24,15 +24,7 @@ impl FromStr for Shape {
 
     #[doc(alias = "ParseShape")]
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        parse_all(text, |scanner| {
-            // Counting is far cheaper than building millions of leaves only to refuse them.
-            if text.len() > MAX_NODES
-                && let Some(offset) = scanner.clone().node_offsets().nth(MAX_NODES)
-            {
-                return Err(scanner.error_at(offset, ShapeError::TooManyNodes));
-            }
-            scanner.shape(0)
-        })
+        parse_all(text, |scanner| scanner.shape(0, MAX_NODES))
     }
 }
 
@@ -84,26 +76,35 @@ fn parse_all<'a, T>(
 }
 
 impl Scanner<'_> {
-    /// Reads a shape that lies inside `depth` tuples.
-    fn shape(&mut self, depth: usize) -> Result<Shape, ParseError> {
-        if self.at("(") { self.tuple(depth) } else { self.leaf() }
+    /// Reads a shape of at most `room` nodes that lies inside `depth` tuples.
+    fn shape(&mut self, depth: usize, room: usize) -> Result<Shape, ParseError> {
+        if room == 0 {
+            return Err(self.error(ShapeError::TooManyNodes));
+        }
+        if self.at("(") { self.tuple(depth, room - 1) } else { self.leaf() }
     }
 
-    fn tuple(&mut self, depth: usize) -> Result<Shape, ParseError> {
+    fn tuple(&mut self, depth: usize, mut room: usize) -> Result<Shape, ParseError> {
         if depth == MAX_DEPTH {
             return Err(self.error(ShapeError::TooDeep));
         }
         let start = self.offset();
         self.advance(1)?;
-        let mut children: Vec<Shape> = Vec::new();
+        let (mut children, mut last_text) = (Vec::<Shape>::new(), "");
         while !self.eat(")")? {
             if !children.is_empty() {
                 self.expect(",", "`,` or `)`, as in (f32[2], s32[])")?;
             }
-            let child = self.shape(depth + 1)?;
-            // Long tuples tend to repeat a leaf, and shared leaves are smaller and compare at once.
-            let repeated = children.last().filter(|&last| !child.is_tuple() && *last == child);
-            children.push(repeated.cloned().unwrap_or(child));
+            let child_start = self.offset();
+            // Long tuples tend to repeat a child. A shared one costs no parsing and no memory.
+            let child = match children.last() {
+                Some(last) if last.node_count() <= room && self.at_element(last_text) => {
+                    self.advance(last_text.len()).map(|()| last.clone())?
+                }
+                _ => self.shape(depth + 1, room)?,
+            };
+            (last_text, room) = (self.since(child_start), room - child.node_count());
+            children.push(child);
         }
         Shape::tuple(children).map_err(|error| self.error_at(start, error))
     }
@@ -167,7 +168,7 @@ impl Scanner<'_> {
             }));
         }
         let name = self.found().unwrap_or_default();
-        let suggestion = error::suggest_type(&name);
+        let suggestion = hint::suggest_type(&name);
         Err(self.error(ParseErrorKind::UnknownType { name, suggestion }))
     }
 

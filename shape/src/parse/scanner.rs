@@ -6,7 +6,6 @@ use super::error::{ParseError, ParseErrorKind};
 const QUOTED_BYTES: usize = 32;
 
 /// A position in a text. It always rests at the start of a token, or at the end.
-#[derive(Clone)]
 pub(super) struct Scanner<'a> {
     text: &'a str,
     rest: &'a str,
@@ -14,7 +13,7 @@ pub(super) struct Scanner<'a> {
 
 impl<'a> Scanner<'a> {
     pub(super) fn new(text: &'a str) -> Result<Self, ParseError> {
-        let mut scanner = Self { text, rest: text };
+        let mut scanner = Self { text, rest: text.strip_prefix('\u{feff}').unwrap_or(text) };
         scanner.advance(0)?;
         Ok(scanner)
     }
@@ -31,6 +30,16 @@ impl<'a> Scanner<'a> {
         self.rest.starts_with(token)
     }
 
+    /// Whether `text` comes next, as a whole element of a tuple.
+    pub(super) fn at_element(&self, text: &str) -> bool {
+        self.rest.strip_prefix(text).is_some_and(|after| after.starts_with([',', ')']))
+    }
+
+    /// What has been passed over since `offset`.
+    pub(super) fn since(&self, offset: usize) -> &'a str {
+        &self.text[offset..self.offset()]
+    }
+
     /// The letters, digits and underscores that come next. There may be none.
     pub(super) fn word(&self) -> &'a str {
         let length = self.rest.bytes().take_while(|&b| b.is_ascii_alphanumeric() || b == b'_');
@@ -41,8 +50,7 @@ impl<'a> Scanner<'a> {
     pub(super) fn advance(&mut self, length: usize) -> Result<(), ParseError> {
         self.rest = &self.rest[length..];
         loop {
-            self.rest =
-                self.rest.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+            self.rest = self.rest.trim_start();
             if let Some(comment) = self.rest.strip_prefix("//") {
                 self.rest = comment.trim_start_matches(|c| c != '\n' && c != '\r');
             } else if let Some(comment) = self.rest.strip_prefix("/*") {
@@ -52,21 +60,6 @@ impl<'a> Scanner<'a> {
             } else {
                 return Ok(());
             }
-        }
-    }
-
-    /// Passes over everything up to the next of these ASCII `marks` outside a comment, and takes it.
-    /// Returns it with its offset, or `None` if there is none, or a `/` starts no whole comment.
-    pub(super) fn take_mark(&mut self, marks: &[u8]) -> Option<(u8, usize)> {
-        loop {
-            let skipped = self.rest.bytes().position(|b| b == b'/' || marks.contains(&b))?;
-            self.rest = &self.rest[skipped..];
-            let (mark, offset) = (self.rest.as_bytes()[0], self.offset());
-            if mark != b'/' {
-                self.rest = &self.rest[1..];
-                return Some((mark, offset));
-            }
-            self.advance(0).ok().filter(|()| self.offset() > offset)?;
         }
     }
 
@@ -94,6 +87,10 @@ impl<'a> Scanner<'a> {
         let length = self.rest.bytes().take_while(u8::is_ascii_digit).count();
         if length == 0 {
             return Err(self.expected(what));
+        }
+        // No printer writes one, and `32,000` must not pass for a 32 and a 0.
+        if length > 1 && self.at("0") {
+            return Err(self.error(ParseErrorKind::LeadingZero));
         }
         let value = self.rest[..length].parse().ok().filter(|&value| value <= max);
         let value = value.ok_or_else(|| self.error(out_of_range))?;

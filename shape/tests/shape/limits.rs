@@ -50,6 +50,17 @@ fn nodes_in_text() {
 }
 
 #[test]
+fn nodes_in_text_count_across_tuples_up_to_the_limit() {
+    let row = format!("({}u8[]),", "u8[],".repeat(1022));
+    let text =
+        |last| format!("({}({}u8[]))", row.repeat(MAX_NODES / 1024 - 1), "u8[],".repeat(last));
+    assert_eq!(shape(&text(1021)).node_count(), MAX_NODES);
+    let error = text(1022).parse::<Shape>().unwrap_err();
+    assert_eq!(*error.kind, ShapeError::TooManyNodes.into());
+    assert_eq!(&text(1022)[error.offset..], "u8[]))");
+}
+
+#[test]
 fn text_size() {
     let text = " ".repeat(MAX_TEXT_BYTES + 1);
     assert_eq!(refusal(&text), ParseErrorKind::TooLong { bytes: text.len() });

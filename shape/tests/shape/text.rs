@@ -1,6 +1,6 @@
 //! Text as people type and save it, and what they are told when it is wrong.
 
-use bufferry_shape::{Layout, Shape};
+use bufferry_shape::{Layout, ParseErrorKind, Shape};
 
 use crate::shape;
 
@@ -82,4 +82,60 @@ fn positions_count_lines_of_any_ending_and_characters_not_bytes() {
         let error = text.parse::<Shape>().unwrap_err();
         assert_eq!((error.line, error.column, &text[error.offset..]), (3, 7, "x[])"));
     }
+}
+
+#[test]
+fn a_leading_zero_is_refused_wherever_a_number_stands() {
+    for text in [
+        "f32[32,@000,768]",
+        "f32[1,@024]",
+        "f32[<=@08]",
+        "f32[2,3]{1,@00}",
+        "f32[2]{0:T(1,@024)}",
+        "f32[2]{0:L(@02)}",
+        "s4[2]{0:E(@04)}",
+        "f32[2]{0:S(@01)}",
+        "f32[2]{0:SC(@00:1)}",
+        "f32[2048]{0:SC(0:1,@024)}",
+        "f32[<=2]{0:M(@08)}",
+    ] {
+        let error = text.replace('@', "").parse::<Shape>().unwrap_err();
+        assert_eq!(Some(error.offset), text.find('@'), "{text}: {error}");
+        assert!(error.to_string().contains("thousands separators"), "{text}: {error}");
+    }
+    assert_eq!(shape("f32[32,0,100]").as_array().unwrap().dimensions(), [32, 0, 100]);
+}
+
+#[test]
+fn a_name_that_libraries_disagree_on_gets_both_types_and_no_suggestion() {
+    for (names, types) in [
+        ("F8_E4M3 F8E4M3 fp8_e4m3 float8_e4m3 float8_e4m3_t", ["f8e4m3fn", "f8e4m3"]),
+        ("float", ["f32", "f64"]),
+        ("int int_", ["s32", "s64"]),
+        ("i1", ["pred", "s8"]),
+        ("i2", ["s2", "s16"]),
+        ("i4", ["s4", "s32"]),
+        ("i8", ["s8", "s64"]),
+        ("Complex64", ["c64", "c128"]),
+    ] {
+        for name in names.split(' ') {
+            let error = format!("{name}[1]").parse::<Shape>().unwrap_err();
+            let message = error.to_string();
+            assert!(types.iter().all(|name| message.contains(&format!("`{name}` for"))), "{error}");
+            assert!(matches!(*error.kind, ParseErrorKind::UnknownType { suggestion: None, .. }));
+        }
+    }
+}
+
+#[test]
+fn a_byte_order_mark_is_passed_over_only_at_the_start() {
+    let error = "f32[2,\u{feff}3]".parse::<Shape>().unwrap_err().to_string();
+    assert!(error.ends_with(r"found `\u{feff}`"), "{error}");
+}
+
+#[test]
+fn an_element_that_starts_as_the_one_before_is_read_to_its_end() {
+    let children = ["u8[2,3]", "u8[2,3]", "u8[2,3]{0,1}", "(u8[]) ", "(u8[]) ", "(u8[],u8[])"];
+    let expected = Shape::tuple(children.map(shape)).unwrap();
+    assert_eq!(shape(&format!("({})", children.join(","))), expected);
 }
