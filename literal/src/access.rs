@@ -6,7 +6,7 @@ use bufferry_shape::{ArrayShape, PrimitiveType, Shape};
 use bytemuck::checked::{self, CheckedCastError};
 
 use crate::error::try_with_capacity;
-use crate::grid::Grid;
+use crate::positions::Positions;
 use crate::{
     Element, Leaf, LeafError, LeafMut, Literal, LiteralError, LiteralMut, OwnedLiteral, element,
 };
@@ -40,8 +40,8 @@ macro_rules! reads {
             pub fn to_vec<T: Element>(&self, index: &[usize]) -> Result<Vec<T>, LiteralError> {
                 let (array, position) = find(self.shape(), index)?;
                 let leaf = self.leaf(position);
-                let grid = typed_grid::<T>(array, &leaf).map_err(at(self.shape(), index))?;
-                gather(array.element_type(), leaf.bytes(), &grid)
+                let positions = locate::<T>(array, &leaf).map_err(at(self.shape(), index))?;
+                gather(array.element_type(), leaf.bytes(), &positions)
             }
 
             /// The current size of each dimension of the array at `index`, checked against its
@@ -49,8 +49,8 @@ macro_rules! reads {
             #[doc(alias = "GetDynamicSize")]
             pub fn sizes(&self, index: &[usize]) -> Result<Vec<usize>, LiteralError> {
                 let (array, position) = find(self.shape(), index)?;
-                let grid = Grid::of(array, &self.leaf(position)).map_err(at(self.shape(), index))?;
-                Ok(grid.sizes().to_vec())
+                let positions = Positions::of(array, &self.leaf(position));
+                Ok(positions.map_err(at(self.shape(), index))?.sizes().to_vec())
             }
         }
 
@@ -142,13 +142,13 @@ fn cast_error<T>(error: CheckedCastError) -> LeafError {
     }
 }
 
-fn typed_grid<T: Element>(array: &ArrayShape, leaf: &Leaf<'_>) -> Result<Grid, LeafError> {
+fn locate<T: Element>(array: &ArrayShape, leaf: &Leaf<'_>) -> Result<Positions, LeafError> {
     element::check_value::<T>(array.element_type())?;
-    Grid::of(array, leaf)
+    Positions::of(array, leaf)
 }
 
 fn get<T: Element>(array: &ArrayShape, leaf: &Leaf<'_>, element: &[usize]) -> Result<T, LeafError> {
-    let range = typed_grid::<T>(array, leaf)?.element(element)?;
+    let range = locate::<T>(array, leaf)?.element(element)?;
     Ok(element::decode(array.element_type(), &leaf.bytes()[range]))
 }
 
@@ -158,7 +158,7 @@ fn set<T: Element>(
     element: &[usize],
     value: T,
 ) -> Result<(), LeafError> {
-    let range = typed_grid::<T>(array, &leaf.as_leaf())?.element(element)?;
+    let range = locate::<T>(array, &leaf.as_leaf())?.element(element)?;
     element::encode(array.element_type(), value, &mut leaf.into_bytes()[range])
 }
 
@@ -175,11 +175,11 @@ fn set_sizes(array: &ArrayShape, mut leaf: LeafMut<'_>, sizes: &[i32]) -> Result
 fn gather<T: Element>(
     stored: PrimitiveType,
     bytes: &[u8],
-    grid: &Grid,
+    positions: &Positions,
 ) -> Result<Vec<T>, LiteralError> {
-    let mut values = try_with_capacity(grid.element_count())?;
+    let mut values = try_with_capacity(positions.element_count())?;
     let decode = |element| element::decode::<T>(stored, element);
-    for row in grid.rows() {
+    for row in positions.rows() {
         match row.contiguous() {
             Some(range) => values.extend(bytes[range].chunks_exact(size_of::<T>()).map(decode)),
             None => values.extend(row.elements().map(|range| decode(&bytes[range]))),

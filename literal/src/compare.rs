@@ -3,7 +3,7 @@
 use bufferry_shape::{ArrayShape, Shape};
 
 use crate::element::{canonical, has_many_spellings};
-use crate::grid::Grid;
+use crate::positions::Positions;
 use crate::{Leaf, Literal, LiteralMut, OwnedLiteral};
 
 macro_rules! equality {
@@ -49,10 +49,10 @@ fn same_array(array: &ArrayShape, left: &Leaf<'_>, other: &ArrayShape, right: &L
             return identical;
         }
     }
-    let (Ok(left_grid), Ok(right_grid)) = (Grid::of(array, left), Grid::of(other, right)) else {
+    let (Ok(lefts), Ok(rights)) = (Positions::of(array, left), Positions::of(other, right)) else {
         return false;
     };
-    if stored != other.element_type() || left_grid.sizes() != right_grid.sizes() {
+    if stored != other.element_type() || lefts.sizes() != rights.sizes() {
         return false;
     }
     let same = |left: &[u8], right: &[u8]| {
@@ -63,7 +63,7 @@ fn same_array(array: &ArrayShape, left: &Leaf<'_>, other: &ArrayShape, right: &L
         }
     };
     let same_at = |(l, r)| same(&left.bytes()[l], &right.bytes()[r]);
-    left_grid.rows().zip(right_grid.rows()).all(|(left_row, right_row)| {
+    lefts.rows().zip(rights.rows()).all(|(left_row, right_row)| {
         match left_row.contiguous().zip(right_row.contiguous()) {
             Some(ranges) => same_at(ranges),
             None => left_row.elements().zip(right_row.elements()).all(same_at),

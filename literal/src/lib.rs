@@ -35,12 +35,12 @@ mod element;
 mod error;
 #[cfg(feature = "file")]
 mod file;
-mod grid;
 mod leaf;
 mod literal;
 mod literal_mut;
 mod memory;
 mod owned;
+mod positions;
 mod print;
 #[cfg(feature = "proto")]
 mod proto;

@@ -4,7 +4,7 @@ use bufferry_shape::{ArrayShape, Layout};
 use smallvec::SmallVec;
 
 use crate::LeafError;
-use crate::grid::Grid;
+use crate::positions::Positions;
 
 /// Where the elements of a host array lie in a slice of bytes.
 ///
@@ -162,8 +162,8 @@ impl Strides {
             return false;
         }
         taken.resize(span.div_ceil(8), 0);
-        let grid = Grid::at_bounds(array, Some(self));
-        grid.rows().flat_map(|row| row.elements()).flatten().all(|byte| {
+        let positions = Positions::at_bounds(array, Some(self));
+        positions.rows().flat_map(|row| row.elements()).flatten().all(|byte| {
             let (slot, bit) = (&mut taken[(byte - start) / 8], 1 << ((byte - start) % 8));
             std::mem::replace(slot, *slot | bit) & bit == 0
         })

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::tiling::Tiling;
 use crate::{MAX_SIZE, MAX_TILE_LEVELS, ShapeError, Tile};
 
 /// How an array's elements are arranged in memory: a dimension order, and optional attributes.
@@ -208,9 +209,7 @@ impl Layout {
         let tiled = if self.tiles().is_empty() {
             checked_product(dimensions)?
         } else {
-            let mut extents = self.minor_to_major.iter().rev().map(|&d| dimensions[d]).collect();
-            self.tiles().iter().try_for_each(|tile| tile.apply(&mut extents))?;
-            checked_product(&extents)?
+            Tiling::new(dimensions, self)?.slots
         };
         tiled.checked_next_multiple_of(self.tail_padding_alignment())
     }

@@ -31,6 +31,8 @@ mod proto;
 mod serde;
 mod shape;
 mod tile;
+#[doc(hidden)]
+pub mod tiling;
 mod tree;
 
 pub use array::{ArrayShape, Dimension};

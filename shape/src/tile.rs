@@ -53,22 +53,4 @@ impl Tile {
             Err(ShapeError::InvalidTile { tile: self.clone() })
         }
     }
-
-    /// Replaces physical extents, major first, by the tiled ones. `None` on overflow.
-    pub(crate) fn apply(&self, extents: &mut Vec<usize>) -> Option<()> {
-        let mut covered = extents.split_off(extents.len().saturating_sub(self.0.len()));
-        covered.splice(..0, std::iter::repeat_n(1, self.0.len() - covered.len()));
-        let mut inner = Vec::new();
-        let mut folded = 1usize;
-        for (extent, entry) in covered.into_iter().zip(&self.0) {
-            folded = folded.checked_mul(extent)?;
-            if let TileDimension::Size(size) = *entry {
-                extents.push(folded.div_ceil(size));
-                inner.push(size);
-                folded = 1;
-            }
-        }
-        extents.append(&mut inner);
-        Some(())
-    }
 }

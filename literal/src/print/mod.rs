@@ -7,7 +7,7 @@ use std::fmt::{self, Display, Formatter};
 use bufferry_shape::{ArrayShape, PrimitiveType, Shape};
 
 use crate::element::canonical;
-use crate::grid::Grid;
+use crate::positions::Positions;
 use crate::{Leaf, Literal, LiteralMut, OwnedLiteral};
 use float::Format;
 
@@ -115,7 +115,7 @@ struct Printer<'a, 'f> {
 struct Elements<'a> {
     element_type: PrimitiveType,
     bytes: &'a [u8],
-    grid: Grid,
+    positions: Positions,
     is_long: bool,
 }
 
@@ -150,22 +150,22 @@ impl Printer<'_, '_> {
             write!(self.f, "({})", sizes.join(","))?;
         }
         self.f.write_str(" ")?;
-        let grid = match Grid::of(array, leaf) {
-            Ok(grid) => grid,
+        let positions = match Positions::of(array, leaf) {
+            Ok(positions) => positions,
             Err(cause) => return write!(self.f, "<{cause}>"),
         };
         // An empty array still prints a pair of braces for each of its empty rows.
-        let listed = grid.sizes().iter().take_while(|&&size| size > 0);
+        let listed = positions.sizes().iter().take_while(|&&size| size > 0);
         let is_long = listed.fold(1usize, |entries, &size| entries.saturating_mul(size)) > LONG;
         let (element_type, bytes) = (array.element_type(), leaf.bytes());
-        self.elements(&Elements { element_type, bytes, grid, is_long }, &mut Vec::new())
+        self.elements(&Elements { element_type, bytes, positions, is_long }, &mut Vec::new())
     }
 
     /// Prints the elements whose index starts with `index`.
     fn elements(&mut self, array: &Elements<'_>, index: &mut Vec<usize>) -> fmt::Result {
-        let (rank, line_break) = (array.grid.sizes().len(), self.line_break());
-        let Some(&size) = array.grid.sizes().get(index.len()) else {
-            let range = array.grid.element(index).map_err(|_| fmt::Error)?;
+        let (rank, line_break) = (array.positions.sizes().len(), self.line_break());
+        let Some(&size) = array.positions.sizes().get(index.len()) else {
+            let range = array.positions.element(index).map_err(|_| fmt::Error)?;
             return write_element(self.f, array.element_type, &array.bytes[range], rank == 0);
         };
         let (gap, before_end) = if index.len() + 1 == rank {

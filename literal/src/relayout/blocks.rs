@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 use super::copy::Ends;
 use super::kernels::{LINE, Lookahead, Loop, prefetch_near};
 use super::nest::{Kernel, Loops, Nest, for_each_step};
-use super::tuning::Runner;
+use super::runner::Runner;
 
 /// From this length, the partial lines at the ends of a run no longer matter.
 const LONG_RUN: usize = 32 * LINE;
@@ -84,9 +84,9 @@ impl<'a> Blocks<'a> {
         let mut counts: PerLoop =
             nest.loops.iter().zip(&extents).map(|(each, &n)| each.extent.div_ceil(n)).collect();
         let kernel = Kernel::choose(nest.width, &typical, runner.tuning.kernels);
-        let route = if runner.stream && fills_lines(nest, &typical) {
-            Route::Direct(Kernel::streaming(runner.tuning.kernels))
-        } else if let Some(stage) = Stage::new(nest, &extents, runner.stream) {
+        let route = if runner.bypass && fills_lines(nest, &typical) {
+            Route::Direct(Kernel::bypassing(runner.tuning.kernels))
+        } else if let Some(stage) = Stage::new(nest, &extents, runner.bypass) {
             let (cut, extent) = (stage.cut, nest.loops[stage.cut].extent);
             counts[cut] = (extent - stage.shift).div_ceil(extents[cut]);
             typical[cut].extent += stage.overlap;
@@ -199,8 +199,8 @@ impl<'a> Blocks<'a> {
             // either side find the same boundaries, so each byte is written by one block.
             unsafe {
                 let (src, dst) = (src.add(start), dst.add(start));
-                if self.runner.stream {
-                    (self.runner.tuning.kernels.stream)(src, dst, len, ahead);
+                if self.runner.bypass {
+                    (self.runner.tuning.kernels.bypass)(src, dst, len, ahead);
                 } else {
                     ahead.advance(len);
                     std::ptr::copy_nonoverlapping(src, dst, len);
@@ -212,7 +212,7 @@ impl<'a> Blocks<'a> {
 
 impl Stage {
     /// Returns `None` where writing directly is as fast.
-    fn new(nest: &Nest, extents: &[usize], stream: bool) -> Option<Self> {
+    fn new(nest: &Nest, extents: &[usize], bypass: bool) -> Option<Self> {
         let loops = &nest.loops;
         if loops[0].dst != nest.width as isize {
             return None;
@@ -232,12 +232,12 @@ impl Stage {
         // A single line is worth staging only if the next is so far off that nothing prefetches it.
         let is_far = loops.get(cut + 1).is_some_and(|next| next.dst as usize >= PAGE);
         let is_short = run < if is_far { LINE } else { 2 * LINE };
-        if is_short || is_planes || !(stream || is_scattered) {
+        if is_short || is_planes || !(bypass || is_scattered) {
             return None;
         }
 
         let (mut shift, mut overlap) = (0, 0);
-        if stream && run < LONG_RUN && extent < loops[cut].extent {
+        if bypass && run < LONG_RUN && extent < loops[cut].extent {
             let to_line = nest.ends.dst.addr().wrapping_neg() % LINE;
             let alike = run.is_multiple_of(LINE)
                 && loops[cut + 1..].iter().all(|each| each.dst % LINE as isize == 0);

@@ -1,16 +1,17 @@
-//! Plain copies, which use threads and streaming stores where those pay.
+//! Plain copies, which use threads and non-temporal stores where those pay.
 
 use std::hint::black_box;
 use std::slice;
 
 use super::Workers;
 use super::kernels::{LINE, Lookahead};
-use super::tuning::{Runner, Tuning};
+use super::runner::Runner;
+use super::tuning::Tuning;
 
 /// Below this, both sides are likely in the caller's own cache, where nothing beats `memcpy`.
 const SHARE_FROM: usize = 2 << 20;
-/// Below this, the fence after streaming stores costs more than they save.
-const STREAM_FROM: usize = 64 << 10;
+/// Below this, the fence after non-temporal stores costs more than they save.
+const BYPASS_FROM: usize = 64 << 10;
 
 /// Copies `src` to `dst`: with `memcpy` when small, and on several threads and past the cache when
 /// large.
@@ -35,7 +36,7 @@ pub fn copy(dst: &mut [u8], src: &[u8], workers: &Workers) {
 /// If the lengths differ.
 #[inline]
 pub fn copy_streaming(dst: &mut [u8], src: &[u8], workers: &Workers) {
-    if src.len() < STREAM_FROM {
+    if src.len() < BYPASS_FROM {
         copy_cached(dst, src);
     } else {
         copy_large(dst, src, workers, true);
@@ -69,7 +70,7 @@ fn copy_by_vectors(dst: &mut [u8], src: &[u8]) {
 fn copy_large(dst: &mut [u8], src: &[u8], workers: &Workers, cold: bool) {
     assert_eq!(dst.len(), src.len(), "the two sides of a copy differ in length");
     let tuning = &Tuning::native();
-    let runner = Runner { tuning, workers, stream: cold || src.len() >= tuning.stream_from };
+    let runner = Runner { tuning, workers, bypass: cold || src.len() >= tuning.bypass_from };
     // SAFETY: the slices are equally long, and cannot overlap.
     unsafe { copy_bytes(Ends { src: src.as_ptr(), dst: dst.as_mut_ptr() }, src.len(), runner) }
 }
@@ -105,8 +106,8 @@ pub(super) unsafe fn copy_bytes(ends: Ends, len: usize, runner: Runner) {
         let Ends { src, dst } = ends.offset(start as isize, start as isize);
         // SAFETY: tasks have disjoint parts of `0..len`, and `share` fences.
         unsafe {
-            if runner.stream {
-                (runner.tuning.kernels.stream)(src, dst, end - start, &mut Lookahead::idle());
+            if runner.bypass {
+                (runner.tuning.kernels.bypass)(src, dst, end - start, &mut Lookahead::idle());
             } else {
                 let len = end - start;
                 copy_cached(slice::from_raw_parts_mut(dst, len), slice::from_raw_parts(src, len));

@@ -9,9 +9,8 @@
 use std::mem::take;
 use std::ops::Range;
 
+use bufferry_shape::tiling::{Step, Tiling};
 use smallvec::{SmallVec, smallvec};
-
-use super::tiling::{Step, Tiling};
 
 /// One loop over device slots. Its extent is at least 2.
 #[derive(Clone, Debug, Default)]
@@ -53,9 +52,9 @@ impl Axis {
 type Axes = Vec<Axis>;
 
 /// A range of indices on each axis.
-pub(super) type Region = SmallVec<[Range<usize>; 8]>;
+pub(super) type Cuboid = SmallVec<[Range<usize>; 8]>;
 
-/// What the slots of a region hold.
+/// What the slots of a cuboid hold.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Content {
     Elements,
@@ -156,30 +155,30 @@ impl Grid {
         slots
     }
 
-    /// Covers `slots` with disjoint regions, each all elements or all padding.
-    pub fn for_each_region(&self, slots: Range<usize>, mut visit: impl FnMut(&Region, Content)) {
-        let mut pending: SmallVec<[Region; 4]> = SmallVec::new();
+    /// Covers `slots` with disjoint cuboids, each all elements or all padding.
+    pub fn for_each_cuboid(&self, slots: Range<usize>, mut visit: impl FnMut(&Cuboid, Content)) {
+        let mut pending: SmallVec<[Cuboid; 4]> = SmallVec::new();
         let mut start = slots.start;
         while start < slots.end {
-            let (region, len) = self.largest_region(start, slots.end - start);
+            let (cuboid, len) = self.largest_cuboid(start, slots.end - start);
             start += len;
-            pending.push(region);
-            while let Some(region) = pending.pop() {
-                if let Some(content) = self.sort_out(&region, |part| pending.push(part)) {
-                    visit(&region, content);
+            pending.push(cuboid);
+            while let Some(cuboid) = pending.pop() {
+                if let Some(content) = self.sort_out(&cuboid, |part| pending.push(part)) {
+                    visit(&cuboid, content);
                 }
             }
         }
     }
 
-    /// The region of the most consecutive slots from `start`, up to `limit`, and their number.
-    fn largest_region(&self, start: usize, limit: usize) -> (Region, usize) {
-        let mut region: Region = smallvec![];
+    /// The cuboid of the most consecutive slots from `start`, up to `limit`, and their number.
+    fn largest_cuboid(&self, start: usize, limit: usize) -> (Cuboid, usize) {
+        let mut cuboid: Cuboid = smallvec![];
         let (mut rest, mut len) = (start, None);
         for axis in &self.axes {
             let first = rest / axis.slots;
             rest %= axis.slots;
-            region.push(if len.is_some() {
+            cuboid.push(if len.is_some() {
                 0..axis.extent
             } else if rest == 0 && axis.slots <= limit {
                 let count = (axis.extent - first).min(limit / axis.slots);
@@ -189,14 +188,14 @@ impl Grid {
                 first..first + 1
             });
         }
-        (region, len.unwrap_or(1))
+        (cuboid, len.unwrap_or(1))
     }
 
-    /// Says what a region holds, or cuts it along a bound that crosses it.
-    fn sort_out(&self, region: &Region, mut emit: impl FnMut(Region)) -> Option<Content> {
+    /// Says what a cuboid holds, or cuts it along a bound that crosses it.
+    fn sort_out(&self, cuboid: &Cuboid, mut emit: impl FnMut(Cuboid)) -> Option<Content> {
         let mut crossing = None;
         for (bound, &limit) in self.bounds.iter().enumerate() {
-            let terms = self.axes.iter().zip(region).map(|(axis, r)| (axis.weight(bound), r));
+            let terms = self.axes.iter().zip(cuboid).map(|(axis, r)| (axis.weight(bound), r));
             let (least, most) = terms.fold((0, 0), |(least, most), (weight, range)| {
                 (least + weight * range.start, most + weight * (range.end - 1))
             });
@@ -209,18 +208,18 @@ impl Grid {
         }
         let Some((bound, room, spread)) = crossing else { return Some(Content::Elements) };
 
-        let free = (0..region.len()).filter(|&i| region[i].len() > 1);
+        let free = (0..cuboid.len()).filter(|&i| cuboid[i].len() > 1);
         let cut = free.max_by_key(|&i| self.axes[i].weight(bound)).expect("the sum varies");
-        let (weight, range) = (self.axes[cut].weight(bound), &region[cut]);
+        let (weight, range) = (self.axes[cut].weight(bound), &cuboid[cut]);
         let others = spread - weight * (range.len() - 1);
         let inside_end = range.start + room.saturating_sub(others).div_ceil(weight);
         let outside_start = range.end.min(range.start + room.div_ceil(weight));
         let crossed = (inside_end..outside_start).map(|index| index..index + 1);
         for part in crossed.chain([outside_start..range.end, range.start..inside_end]) {
             if !part.is_empty() {
-                let mut region = region.clone();
-                region[cut] = part;
-                emit(region);
+                let mut cuboid = cuboid.clone();
+                cuboid[cut] = part;
+                emit(cuboid);
             }
         }
         None

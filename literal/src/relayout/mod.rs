@@ -1,7 +1,7 @@
 //! The relayout engine: every pass of the CPU over an array's bytes.
 //!
 //! A [`Plan`] converts between a host array and the bytes that a device holds for it, whole or a
-//! chunk at a time. [`copy()`] is for bytes that need no conversion. Both share large jobs with
+//! chunk at a time. [`copy()`] is for bytes that need no conversion. Both share large arrays with
 //! [`Workers`].
 //!
 //! ```
@@ -24,9 +24,9 @@ mod kernels;
 mod nest;
 mod pass;
 mod plan;
+mod runner;
 #[cfg(test)]
 mod tests;
-mod tiling;
 mod tuning;
 mod workers;
 

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::blocks::Blocks;
 use super::copy::{Ends, copy_bytes};
 use super::kernels::{Kernels, Lookahead, Loop, Plane, PlaneKernel, STRIDED, suits_vectors};
-use super::tuning::Runner;
+use super::runner::Runner;
 
 /// Loops, innermost first.
 pub(super) type Loops = SmallVec<[Loop; 8]>;
@@ -125,12 +125,13 @@ impl Kernel {
         // A loop this short costs more to enter than to run.
         const SHORT: usize = 8;
         let by_width = width.ilog2() as usize;
-        let longest_but = |taken| {
+        // The innermost loop that is not short, or else the longest.
+        let long_except = |taken| {
             let others = (0..loops.len()).filter(|&i| i != taken);
             others.min_by_key(|&i| SHORT.saturating_sub(loops[i].extent)).unwrap_or(loops.len())
         };
         if dense_run(width, loops).is_some() {
-            return Self { run: kernels.runs, inner: 0, outer: longest_but(0) };
+            return Self { run: kernels.runs, inner: 0, outer: long_except(0) };
         }
         if loops[0].dst == width as isize
             && let Some(outer) = loops.iter().position(|each| each.src == width as isize)
@@ -138,13 +139,13 @@ impl Kernel {
         {
             return Self { run: kernels.transpose[by_width], inner: 0, outer };
         }
-        let inner = longest_but(loops.len());
-        Self { run: STRIDED[by_width], inner, outer: longest_but(inner) }
+        let inner = long_except(loops.len());
+        Self { run: STRIDED[by_width], inner, outer: long_except(inner) }
     }
 
     /// Takes dense runs past the cache, in the order of the destination.
-    pub fn streaming(kernels: &Kernels) -> Self {
-        Self { run: kernels.stream_runs, inner: 0, outer: 1 }
+    pub fn bypassing(kernels: &Kernels) -> Self {
+        Self { run: kernels.bypass_runs, inner: 0, outer: 1 }
     }
 
     /// Copies the elements that `loops` reach from `ends`.

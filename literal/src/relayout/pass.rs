@@ -8,7 +8,7 @@ use super::grid::{Content, Grid};
 use super::kernels::Loop;
 use super::nest::{Loops, Nest};
 use super::plan::Plan;
-use super::tuning::Runner;
+use super::runner::Runner;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Direction {
@@ -66,11 +66,11 @@ impl Pass<'_> {
 
     /// Moves slots that take whole bytes at `device`.
     unsafe fn move_slots(&self, slots: Range<usize>) {
-        let (width, tail) = (self.plan.width, self.plan.tiled_slots.clamp(slots.start, slots.end));
+        let (width, tail) = (self.plan.width, self.plan.tiling.slots.clamp(slots.start, slots.end));
         // SAFETY: both parts lie within `slots`.
         unsafe {
             match &self.plan.grid {
-                Some(grid) => self.move_regions(grid, slots.start..tail),
+                Some(grid) => self.move_cuboids(grid, slots.start..tail),
                 None => self.move_one_by_one(slots.start..tail),
             }
             if self.direction == Direction::Encode && tail < slots.end {
@@ -80,11 +80,11 @@ impl Pass<'_> {
         }
     }
 
-    unsafe fn move_regions(&self, grid: &Grid, slots: Range<usize>) {
+    unsafe fn move_cuboids(&self, grid: &Grid, slots: Range<usize>) {
         let width = self.plan.width;
-        grid.for_each_region(slots.clone(), |region, content| {
+        grid.for_each_cuboid(slots.clone(), |cuboid, content| {
             let (mut host_offset, mut slot, mut loops) = (0isize, 0, Loops::new());
-            for (axis, range) in grid.axes.iter().zip(region).rev() {
+            for (axis, range) in grid.axes.iter().zip(cuboid).rev() {
                 host_offset =
                     host_offset.wrapping_add(axis.host.wrapping_mul(range.start as isize));
                 slot += axis.slots * range.start;
@@ -95,7 +95,7 @@ impl Pass<'_> {
                 });
             }
             let ends = self.ends(host_offset, (slot - slots.start) * width);
-            // SAFETY: the region lies within `slots`, and only elements touch the host.
+            // SAFETY: the cuboid lies within `slots`, and only elements touch the host.
             unsafe {
                 match (content, self.direction) {
                     (Content::Elements, _) => Nest::new(ends, width, loops).copy(self.runner),
@@ -138,7 +138,7 @@ impl Pass<'_> {
         self.runner.share(dense, dense * per_byte, |part| {
             let host = self.host.wrapping_add((range.start + part.start) * per_byte);
             // SAFETY: tasks have disjoint bytes of the range, whose elements are dense at `host`.
-            unsafe { self.skip(part.start).convert(host, part.len(), self.runner.stream) }
+            unsafe { self.skip(part.start).convert(host, part.len(), self.runner.bypass) }
         });
         if dense < range.len() {
             // SAFETY: this is the rest of the range.
@@ -162,8 +162,8 @@ impl Pass<'_> {
             let mut buffer = Box::<[u8]>::new_uninit_slice(most * per_byte);
             let buffer = buffer.as_mut_ptr().cast::<u8>();
             // Decoding writes the host from here, but encoding writes only the buffer.
-            let stream = self.runner.stream && self.direction == Direction::Decode;
-            let runner = Runner { workers: &Workers::serial(), stream, ..self.runner };
+            let bypass = self.runner.bypass && self.direction == Direction::Decode;
+            let runner = Runner { workers: &Workers::serial(), bypass, ..self.runner };
             let unpacked = Pass { device: buffer, runner, ..*self };
             for piece in pieces {
                 let (start, end) = (cuts[piece], cuts[piece + 1]);
@@ -173,7 +173,7 @@ impl Pass<'_> {
                 unsafe {
                     if self.direction == Direction::Encode {
                         unpacked.move_slots(start * per_byte..end * per_byte);
-                        packed.convert(buffer, end - start, self.runner.stream);
+                        packed.convert(buffer, end - start, self.runner.bypass);
                     } else {
                         packed.convert(buffer, end - start, false);
                         unpacked.move_slots(start * per_byte..end * per_byte);
@@ -184,14 +184,14 @@ impl Pass<'_> {
     }
 
     /// Packs `len` bytes at `device` from the dense elements at `unpacked`, or unpacks them.
-    unsafe fn convert(&self, unpacked: *mut u8, len: usize, stream: bool) {
+    unsafe fn convert(&self, unpacked: *mut u8, len: usize, bypass: bool) {
         let kernels = self.runner.tuning.kernels;
         let by_bits = (8 / self.plan.per_byte).ilog2() as usize;
         // SAFETY: the caller vouches for both sides.
         unsafe {
             match self.direction {
-                Direction::Encode => kernels.pack[by_bits](unpacked, self.device, len, stream),
-                Direction::Decode => kernels.unpack[by_bits](self.device, unpacked, len, stream),
+                Direction::Encode => kernels.pack[by_bits](unpacked, self.device, len, bypass),
+                Direction::Decode => kernels.unpack[by_bits](self.device, unpacked, len, bypass),
             }
         }
     }

@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use bufferry_shape::ArrayShape;
+use bufferry_shape::tiling::Tiling;
 
 use super::grid::Grid;
 use super::host::HostView;
 use super::kernels::LINE;
 use super::pass::{Direction, Pass};
-use super::tiling::Tiling;
-use super::tuning::{Runner, Tuning};
+use super::runner::Runner;
+use super::tuning::Tuning;
 use super::{RelayoutError, Workers};
 use crate::Strides;
 
@@ -29,8 +30,6 @@ pub struct Plan {
     pub(super) width: usize,
     /// Elements in a device byte if they are packed, and otherwise 1.
     pub(super) per_byte: usize,
-    /// The slots before the tail padding.
-    pub(super) tiled_slots: usize,
     /// How many leading slots are known to be adjacent on the host too.
     pub(super) dense_slots: usize,
     device_len: usize,
@@ -57,12 +56,16 @@ impl Plan {
         let host = HostView::new(host, strides)?;
         let width = device.element_type().byte_width();
         let is_empty = device.element_count() == 0;
-        let tiling = if is_empty { Tiling::default() } else { Tiling::new(device) };
+        let tiling = if is_empty {
+            Tiling::default()
+        } else {
+            Tiling::new(device.dimensions(), device.layout())
+                .expect("the shape has counted its slots")
+        };
         let grid = if is_empty { None } else { Grid::new(&tiling, host.strides.byte_strides()) };
         Ok(Self {
             width,
             per_byte: (8 / device.device_element_bits() as usize).max(1),
-            tiled_slots: if is_empty { 0 } else { tiling.slots() },
             dense_slots: grid.as_ref().and_then(|grid| grid.dense_prefix(width)).unwrap_or(0),
             device_len: device.payload_byte_size(),
             tuning: Tuning::native(),
@@ -128,7 +131,7 @@ impl Plan {
         }
         let slot = limit / self.width * self.per_byte;
         let axes = self.grid.iter().flat_map(|grid| &grid.axes);
-        let cuts = axes.filter(|_| slot < self.tiled_slots).flat_map(|axis| {
+        let cuts = axes.filter(|_| slot < self.tiling.slots).flat_map(|axis| {
             // Cutting the host's dense dimension within a line would load that line twice.
             let together = if axis.host == self.width as isize { LINE / self.width } else { 1 };
             let index = slot / axis.slots % axis.extent;
@@ -228,8 +231,8 @@ impl Plan {
         workers: &'a Workers,
     ) -> Pass<'a> {
         // The whole array decides: a chunk of a large one will not be read before it is evicted.
-        let stream = self.device_len * self.per_byte >= self.tuning.stream_from;
-        let runner = Runner { tuning: &self.tuning, workers, stream };
+        let bypass = self.device_len * self.per_byte >= self.tuning.bypass_from;
+        let runner = Runner { tuning: &self.tuning, workers, bypass };
         Pass {
             plan: self,
             direction,

@@ -82,7 +82,7 @@ impl Wide for uint8x16_t {
     /// An ordinary store: Arm's cores bypass the cache by themselves once they see whole lines
     /// being written in a row.
     #[inline(always)]
-    unsafe fn stream(self, dst: *mut u8) {
+    unsafe fn bypass(self, dst: *mut u8) {
         // SAFETY: the caller's duties are the same.
         unsafe { self.store(dst) }
     }

@@ -15,7 +15,7 @@ pub(super) unsafe fn pack<V: Wide, const N: usize>(
     src: *const u8,
     dst: *mut u8,
     len: usize,
-    stream: bool,
+    bypass: bool,
 ) {
     let body = whole_lines(dst.addr().wrapping_neg() % V::BYTES, len);
     // SAFETY: packed byte `at` is below `len`, and its elements start at `at * N`. The vectors of
@@ -31,7 +31,7 @@ pub(super) unsafe fn pack<V: Wide, const N: usize>(
             }
         }
         let (src, dst, lines) = (src.add(body.start * N), dst.add(body.start), body.len() / LINE);
-        match stream {
+        match bypass {
             true => pack_lines::<V, N, true>(src, dst, lines),
             false => pack_lines::<V, N, false>(src, dst, lines),
         }
@@ -39,14 +39,14 @@ pub(super) unsafe fn pack<V: Wide, const N: usize>(
 }
 
 #[inline(always)]
-unsafe fn pack_lines<V: Wide, const N: usize, const STREAM: bool>(
+unsafe fn pack_lines<V: Wide, const N: usize, const BYPASS: bool>(
     mut src: *const u8,
     mut dst: *mut u8,
     lines: usize,
 ) {
     for _ in 0..lines {
         fetch_ahead(src, N * LINE);
-        if !STREAM {
+        if !BYPASS {
             fetch_ahead(dst, LINE);
         }
         for _ in 0..LINE / V::BYTES {
@@ -61,7 +61,7 @@ unsafe fn pack_lines<V: Wide, const N: usize, const STREAM: bool>(
                         parts[i] = parts[2 * i].join(parts[2 * i + 1], 4 >> level);
                     }
                 }
-                put(parts[0], dst, STREAM);
+                put(parts[0], dst, BYPASS);
                 (src, dst) = (src.add(N * V::BYTES), dst.add(V::BYTES));
             }
         }
@@ -74,12 +74,12 @@ pub(super) unsafe fn unpack<V: Wide, const N: usize>(
     src: *const u8,
     dst: *mut u8,
     len: usize,
-    stream: bool,
+    bypass: bool,
 ) {
     let to_aligned = dst.addr().wrapping_neg() % V::BYTES;
-    let stream = stream && to_aligned.is_multiple_of(N);
+    let bypass = bypass && to_aligned.is_multiple_of(N);
     let body = whole_lines(to_aligned / N, len);
-    // SAFETY: packed byte `at` is below `len`, and its elements start at `at * N`. If `stream`
+    // SAFETY: packed byte `at` is below `len`, and its elements start at `at * N`. If `bypass`
     // is still set, the vectors of `body` are aligned in `dst`.
     unsafe {
         for edge in [0..body.start, body.end..len] {
@@ -90,7 +90,7 @@ pub(super) unsafe fn unpack<V: Wide, const N: usize>(
             }
         }
         let (src, dst, lines) = (src.add(body.start), dst.add(body.start * N), body.len() / LINE);
-        match stream {
+        match bypass {
             true => unpack_lines::<V, N, true>(src, dst, lines),
             false => unpack_lines::<V, N, false>(src, dst, lines),
         }
@@ -98,19 +98,19 @@ pub(super) unsafe fn unpack<V: Wide, const N: usize>(
 }
 
 #[inline(always)]
-unsafe fn unpack_lines<V: Wide, const N: usize, const STREAM: bool>(
+unsafe fn unpack_lines<V: Wide, const N: usize, const BYPASS: bool>(
     mut src: *const u8,
     mut dst: *mut u8,
     lines: usize,
 ) {
     for _ in 0..lines {
         fetch_ahead(src, LINE);
-        if !STREAM {
+        if !BYPASS {
             fetch_ahead(dst, N * LINE);
         }
         for _ in 0..LINE / V::BYTES {
             // SAFETY: the caller vouches for the lines and their elements, and for the alignment of
-            // `dst` if it streams.
+            // `dst` if it bypasses the cache.
             unsafe {
                 let mut parts = [V::load(src); N];
                 for level in 0..N.ilog2() {
@@ -119,7 +119,7 @@ unsafe fn unpack_lines<V: Wide, const N: usize, const STREAM: bool>(
                     }
                 }
                 for (i, part) in parts.iter().enumerate() {
-                    put(*part, dst.add(i * V::BYTES), STREAM);
+                    put(*part, dst.add(i * V::BYTES), BYPASS);
                 }
                 (src, dst) = (src.add(V::BYTES), dst.add(N * V::BYTES));
             }
@@ -139,7 +139,7 @@ fn whole_lines(start: usize, len: usize) -> Range<usize> {
 }
 
 #[inline(always)]
-unsafe fn put<V: Wide>(vector: V, dst: *mut u8, stream: bool) {
-    // SAFETY: the caller vouches for `dst`, and for its alignment if `stream` is set.
-    unsafe { if stream { vector.stream(dst) } else { vector.store(dst) } }
+unsafe fn put<V: Wide>(vector: V, dst: *mut u8, bypass: bool) {
+    // SAFETY: the caller vouches for `dst`, and for its alignment if `bypass` is set.
+    unsafe { if bypass { vector.bypass(dst) } else { vector.store(dst) } }
 }

@@ -57,9 +57,9 @@ pub(super) struct Kernels {
     /// `inner` is dense on both sides.
     pub runs: PlaneKernel,
     /// `copy_nonoverlapping`, but whole lines bypass the cache.
-    pub stream: unsafe fn(*const u8, *mut u8, usize, &mut Lookahead),
+    pub bypass: unsafe fn(*const u8, *mut u8, usize, &mut Lookahead),
     /// `runs`, but whole lines bypass the cache, as does a line that two adjacent runs share.
-    pub stream_runs: PlaneKernel,
+    pub bypass_runs: PlaneKernel,
     /// By log2 of the bits in an element.
     pub pack: [BitsKernel; 3],
     /// By log2 of the bits in an element.
@@ -83,7 +83,7 @@ impl Kernels {
     }
 }
 
-/// Orders this thread's streaming stores before whatever it does next.
+/// Orders this thread's non-temporal stores before whatever it does next.
 pub(super) fn fence() {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has SSE.
@@ -108,30 +108,30 @@ macro_rules! kernels {
             unsafe { moves::runs(*plane, ahead) }
         }
         $(#[target_feature(enable = $features)])?
-        unsafe fn stream(src: *const u8, dst: *mut u8, len: usize, ahead: &mut Lookahead) {
+        unsafe fn bypass(src: *const u8, dst: *mut u8, len: usize, ahead: &mut Lookahead) {
             // SAFETY: the caller's duties are the same.
-            unsafe { moves::stream::<$vector>(src, dst, len, ahead) }
+            unsafe { moves::bypass::<$vector>(src, dst, len, ahead) }
         }
         $(#[target_feature(enable = $features)])?
-        unsafe fn stream_runs(plane: &Plane, ahead: &mut Lookahead) {
+        unsafe fn bypass_runs(plane: &Plane, ahead: &mut Lookahead) {
             // SAFETY: the caller's duties are the same.
-            unsafe { moves::stream_runs::<$vector>(*plane, ahead) }
+            unsafe { moves::bypass_runs::<$vector>(*plane, ahead) }
         }
         $(#[target_feature(enable = $features)])?
-        unsafe fn pack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, stream: bool) {
+        unsafe fn pack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, bypass: bool) {
             // SAFETY: the caller's duties are the same.
-            unsafe { bits::pack::<$vector, N>(src, dst, len, stream) }
+            unsafe { bits::pack::<$vector, N>(src, dst, len, bypass) }
         }
         $(#[target_feature(enable = $features)])?
-        unsafe fn unpack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, stream: bool) {
+        unsafe fn unpack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, bypass: bool) {
             // SAFETY: the caller's duties are the same.
-            unsafe { bits::unpack::<$vector, N>(src, dst, len, stream) }
+            unsafe { bits::unpack::<$vector, N>(src, dst, len, bypass) }
         }
         Kernels {
             transpose: [tiles::<1, 16>, tiles::<2, 8>, tiles::<4, 4>, tiles::<8, 2>, tiles::<16, 1>],
             runs,
-            stream,
-            stream_runs,
+            bypass,
+            bypass_runs,
             pack: [pack::<8>, pack::<4>, pack::<2>],
             unpack: [unpack::<8>, unpack::<4>, unpack::<2>],
         }

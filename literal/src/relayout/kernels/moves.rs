@@ -58,9 +58,9 @@ unsafe fn runs_in_steps<const STEP: usize>(plane: Plane, len: usize, ahead: &mut
     }
 }
 
-/// See [`super::Kernels::stream`].
+/// See [`super::Kernels::bypass`].
 #[inline(always)]
-pub(super) unsafe fn stream<V: Wide>(
+pub(super) unsafe fn bypass<V: Wide>(
     src: *const u8,
     dst: *mut u8,
     len: usize,
@@ -79,7 +79,7 @@ pub(super) unsafe fn stream<V: Wide>(
             let end = tail.min(at + BURST);
             ahead.advance(end - at);
             while at < end {
-                stream_line::<V>(src.add(at), dst.add(at));
+                bypass_line::<V>(src.add(at), dst.add(at));
                 at += LINE;
             }
         }
@@ -89,9 +89,9 @@ pub(super) unsafe fn stream<V: Wide>(
     }
 }
 
-/// See [`super::Kernels::stream_runs`].
+/// See [`super::Kernels::bypass_runs`].
 #[inline(always)]
-pub(super) unsafe fn stream_runs<V: Wide>(plane: Plane, ahead: &mut Lookahead) {
+pub(super) unsafe fn bypass_runs<V: Wide>(plane: Plane, ahead: &mut Lookahead) {
     let Plane { mut src, mut dst, inner, outer } = plane;
     let len = inner.extent * inner.dst as usize;
     let are_adjacent = outer.dst == len as isize && len >= LINE;
@@ -103,11 +103,11 @@ pub(super) unsafe fn stream_runs<V: Wide>(plane: Plane, ahead: &mut Lookahead) {
         // SAFETY: a joint is the line of the destination in which this run ends and the next starts.
         // Both are at least a line long, so they fill it, and a line can be read from either end.
         unsafe {
-            stream::<V>(src.add(start), dst.add(start), len - in_joint - start, ahead);
+            bypass::<V>(src.add(start), dst.add(start), len - in_joint - start, ahead);
             if in_joint > 0 {
                 let ends = [src.add(len - LINE), next].map(|at| at.cast::<[u8; LINE]>().read());
                 let joint = ends.as_flattened()[LINE - in_joint..].as_ptr();
-                stream_line::<V>(joint, dst.add(len - in_joint));
+                bypass_line::<V>(joint, dst.add(len - in_joint));
                 ahead.advance(LINE);
             }
         }
@@ -117,9 +117,9 @@ pub(super) unsafe fn stream_runs<V: Wide>(plane: Plane, ahead: &mut Lookahead) {
 }
 
 #[inline(always)]
-unsafe fn stream_line<V: Wide>(src: *const u8, dst: *mut u8) {
+unsafe fn bypass_line<V: Wide>(src: *const u8, dst: *mut u8) {
     for i in 0..LINE / V::BYTES {
         // SAFETY: the caller vouches for a line on each side, and that it is aligned in `dst`.
-        unsafe { V::load(src.add(i * V::BYTES)).stream(dst.add(i * V::BYTES)) }
+        unsafe { V::load(src.add(i * V::BYTES)).bypass(dst.add(i * V::BYTES)) }
     }
 }

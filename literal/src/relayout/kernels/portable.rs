@@ -65,7 +65,7 @@ impl Vector for Bytes {
 
 impl Wide for Bytes {
     #[inline(always)]
-    unsafe fn stream(self, dst: *mut u8) {
+    unsafe fn bypass(self, dst: *mut u8) {
         // SAFETY: the caller's duties are the same.
         unsafe { self.store(dst) }
     }

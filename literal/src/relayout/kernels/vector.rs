@@ -30,7 +30,7 @@ pub(super) trait Vector: Copy {
 /// The operations that only an instruction set's widest register needs.
 pub(super) trait Wide: Vector {
     /// Stores past the cache, to an address aligned to the register.
-    unsafe fn stream(self, dst: *mut u8);
+    unsafe fn bypass(self, dst: *mut u8);
     /// Joins the low `bits` of each pair of bytes into one byte, the first of them lowest.
     unsafe fn join(self, other: Self, bits: u32) -> Self;
     /// Undoes `join`, leaving the high bits zero.

@@ -102,7 +102,7 @@ impl Vector for __m256i {
 
 impl Wide for __m256i {
     #[inline(always)]
-    unsafe fn stream(self, dst: *mut u8) {
+    unsafe fn bypass(self, dst: *mut u8) {
         // SAFETY: the caller vouches for the CPU, the bytes and their alignment.
         unsafe { _mm256_stream_si256(dst.cast(), self) }
     }
@@ -159,7 +159,7 @@ impl Vector for __m512i {
 
 impl Wide for __m512i {
     #[inline(always)]
-    unsafe fn stream(self, dst: *mut u8) {
+    unsafe fn bypass(self, dst: *mut u8) {
         // SAFETY: the caller vouches for the CPU, the bytes and their alignment.
         unsafe { _mm512_stream_si512(dst.cast(), self) }
     }

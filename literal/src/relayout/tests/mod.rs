@@ -14,7 +14,8 @@ use bufferry_shape::{ArrayShape, Layout, PrimitiveType};
 use self::cases::Random;
 use super::copy::{Ends, copy_bytes};
 use super::kernels::Kernels;
-use super::tuning::{Runner, Tuning};
+use super::runner::Runner;
+use super::tuning::Tuning;
 use super::{Plan, Workers};
 use crate::Strides;
 
@@ -57,7 +58,7 @@ fn tuning(random: &mut Random, kernels: &'static Kernels) -> Tuning {
         kernels,
         block: random.pick(&[64, 1 << 10, 4 << 10, 32 << 10]),
         task: random.pick(&[1, 4 << 10, 1 << 20]),
-        stream_from: random.pick(&[0, 0, usize::MAX]),
+        bypass_from: random.pick(&[0, 0, usize::MAX]),
         unpacked: random.pick(&[64, 4 << 10, 1 << 20]),
     }
 }
@@ -185,7 +186,7 @@ fn plain_copies_of_any_length_and_alignment() {
             let (tuning, workers) = (&tuning(random, kernels), &POOLS[random.below(POOLS.len())]);
             let ends = Ends { src: source[from..].as_ptr(), dst: out[at..].as_mut_ptr() };
             // SAFETY: both vectors have `len` bytes from these addresses.
-            unsafe { copy_bytes(ends, len, Runner { tuning, workers, stream: random.one_in(2) }) };
+            unsafe { copy_bytes(ends, len, Runner { tuning, workers, bypass: random.one_in(2) }) };
             assert!(out[at..at + len] == source[from..], "seed {}", random.seed);
             out.drain(at..at + len);
             assert!(out.iter().all(|&byte| byte == STALE), "stray write, seed {}", random.seed);

@@ -1,14 +1,15 @@
 //! A device layout as arithmetic on indices. It is exact for every layout, and slow.
 
-use bufferry_shape::{ArrayShape, TileDimension};
 use smallvec::SmallVec;
 
+use crate::{Layout, TileDimension};
+
 /// An index variable. The first ones are the array's dimensions; tiles derive the rest.
-pub(super) type Var = usize;
+type Var = usize;
 
 /// How a tile derives new variables from ones that it consumes.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Step {
+pub enum Step {
     /// `whole = major * extent(minor) + minor`, for a `*`.
     Fold { major: Var, minor: Var, whole: Var },
     /// `whole = outer * extent(inner) + inner`. Values past the extent of `whole` are padding.
@@ -17,39 +18,40 @@ pub(super) enum Step {
 
 /// The steps from a logical index to a *slot*: a position on the device, counted in elements.
 #[derive(Debug, Default)]
-pub(super) struct Tiling {
+pub struct Tiling {
     pub extents: SmallVec<[usize; 4]>,
     pub steps: Vec<Step>,
     /// The variables that are left, major first. A slot is the row-major index over them.
     pub physical: SmallVec<[Var; 4]>,
+    /// The number of slots, with the padding of tiles but not of the tail.
+    pub slots: usize,
 }
 
 impl Tiling {
-    /// The array must not be empty. Then its shape has checked that no product here overflows.
-    pub fn new(shape: &ArrayShape) -> Self {
+    /// The steps for an array that is not empty. `None` if its slots overflow, which no valid shape's do.
+    pub fn new(dimensions: &[usize], layout: &Layout) -> Option<Self> {
         let mut tiling = Self {
-            extents: SmallVec::from_slice(shape.dimensions()),
-            steps: Vec::new(),
-            physical: shape.layout().minor_to_major().iter().rev().copied().collect(),
+            extents: SmallVec::from_slice(dimensions),
+            physical: layout.minor_to_major().iter().rev().copied().collect(),
+            ..Self::default()
         };
-        for tile in shape.layout().tiles() {
-            tiling.apply(tile.dimensions());
-        }
-        tiling
+        layout.tiles().iter().try_for_each(|tile| tiling.apply(tile.dimensions()))?;
+        let mut extents = tiling.physical.iter().map(|&var| tiling.extents[var]);
+        Some(Self { slots: extents.try_fold(1, usize::checked_mul)?, ..tiling })
     }
 
-    fn apply(&mut self, tile: &[TileDimension]) {
+    fn apply(&mut self, tile: &[TileDimension]) -> Option<()> {
         while self.physical.len() < tile.len() {
             let missing = self.var(1);
             self.physical.insert(0, missing);
         }
         let covered: Vec<Var> = self.physical.drain(self.physical.len() - tile.len()..).collect();
         let mut inners = Vec::new();
-        let mut folding = None;
+        let mut folding = None::<Var>;
         for (mut whole, entry) in covered.into_iter().zip(tile) {
             if let Some(major) = folding.take() {
                 let minor = whole;
-                whole = self.var(self.extents[major] * self.extents[minor]);
+                whole = self.var(self.extents[major].checked_mul(self.extents[minor])?);
                 self.steps.push(Step::Fold { major, minor, whole });
             }
             match *entry {
@@ -64,16 +66,12 @@ impl Tiling {
             }
         }
         self.physical.extend(inners);
+        Some(())
     }
 
     fn var(&mut self, extent: usize) -> Var {
         self.extents.push(extent);
         self.extents.len() - 1
-    }
-
-    /// The number of slots, with the padding of tiles but not of the tail.
-    pub fn slots(&self) -> usize {
-        self.physical.iter().map(|&var| self.extents[var]).product()
     }
 
     /// The slot of an index that is in range.
@@ -133,6 +131,7 @@ impl Tiling {
     }
 
     /// Derives every variable from the physical ones, or returns `false` at padding.
+    #[inline]
     fn undo_steps(&self, values: &mut [usize]) -> bool {
         self.steps.iter().rev().all(|&step| match step {
             Step::Fold { major, minor, whole } => {

@@ -11,7 +11,7 @@ use crate::{Leaf, LeafError, Strides, check};
 ///
 /// Offsets wrap: the stride of a dimension of size 1 may be anything, and is added and taken off
 /// again. Every offset that names an element is in bounds once the strides have been checked.
-pub(crate) struct Grid {
+pub(crate) struct Positions {
     sizes: SmallVec<[usize; 4]>,
     strides: Strides,
     width: usize,
@@ -26,7 +26,7 @@ pub(crate) struct Row {
     width: usize,
 }
 
-impl Grid {
+impl Positions {
     pub(crate) fn at_bounds(array: &ArrayShape, strides: Option<&Strides>) -> Self {
         Self {
             sizes: SmallVec::from_slice(array.dimensions()),
@@ -35,12 +35,12 @@ impl Grid {
         }
     }
 
-    /// The grid of `leaf` within its dynamic sizes, which anyone may have written.
+    /// The positions of `leaf` within its dynamic sizes, which anyone may have written.
     pub(crate) fn of(array: &ArrayShape, leaf: &Leaf<'_>) -> Result<Self, LeafError> {
-        let grid = Self::at_bounds(array, leaf.strides());
-        let Some(sizes) = leaf.dynamic_sizes() else { return Ok(grid) };
+        let positions = Self::at_bounds(array, leaf.strides());
+        let Some(sizes) = leaf.dynamic_sizes() else { return Ok(positions) };
         check::dynamic_sizes(array, sizes)?;
-        Ok(Self { sizes: sizes.iter().map(|&size| size as usize).collect(), ..grid })
+        Ok(Self { sizes: sizes.iter().map(|&size| size as usize).collect(), ..positions })
     }
 
     pub(crate) fn sizes(&self) -> &[usize] {
