@@ -8,36 +8,53 @@ use bufferry_shape::{Shape, ShapeIndex};
 use super::format::VERSION;
 use crate::LiteralError;
 
-/// Why a stored literal cannot be read or written.
+/// Why a stored literal cannot be read or written. A message starts with the file's path, if it has one.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StoredLiteralError {
     /// The bytes are some other kind of file.
-    #[error("not a stored literal: the file does not start with the format's signature")]
-    NotStoredLiteral,
+    #[error(
+        "{}not a stored literal: the file does not start with the format's signature",
+        named(path)
+    )]
+    NotStoredLiteral {
+        /// The file, if it was named by a path.
+        path: Option<PathBuf>,
+    },
     /// The file is of a format version that came after this library.
-    #[error("the file has the newer format version {version}; this library reads up to {VERSION}")]
+    #[error(
+        "{}the file has the newer format version {version}; this library reads up to {VERSION}",
+        named(path)
+    )]
     Newer {
+        /// The file, if it was named by a path.
+        path: Option<PathBuf>,
         /// The file's version.
         version: u32,
     },
     /// The file ends early.
-    #[error("the file is cut off: it has {size} bytes, but needs at least {needed}")]
+    #[error("{}the file is cut off: it has {size} bytes, but needs at least {needed}", named(path))]
     CutOff {
+        /// The file, if it was named by a path.
+        path: Option<PathBuf>,
         /// The file's size.
         size: u64,
         /// The size that the part before the cut describes.
         needed: u64,
     },
     /// The file is damaged outside its leaves.
-    #[error("the file is corrupt: {reason}")]
+    #[error("{}the file is corrupt: {reason}", named(path))]
     Corrupt {
+        /// The file, if it was named by a path.
+        path: Option<PathBuf>,
         /// What is wrong.
         reason: String,
     },
     /// The bytes of a leaf are not those that were saved.
-    #[error("the file is corrupt: {shape} at {index} does not match its checksum")]
+    #[error("{}the file is corrupt: {shape} at {index} does not match its checksum", named(path))]
     CorruptLeaf {
+        /// The file, if it was named by a path.
+        path: Option<PathBuf>,
         /// Where the first such leaf is.
         index: ShapeIndex,
         /// The leaf's shape.
@@ -53,7 +70,7 @@ pub enum StoredLiteralError {
     #[error(transparent)]
     Literal(#[from] LiteralError),
     /// Reading or writing failed.
-    #[error("{}{cause}", path.as_ref().map(|p| format!("{}: ", p.display())).unwrap_or_default())]
+    #[error("{}{cause}", named(path))]
     Io {
         /// The file, if it was named by a path.
         path: Option<PathBuf>,
@@ -64,15 +81,31 @@ pub enum StoredLiteralError {
 
 impl StoredLiteralError {
     pub(super) fn corrupt(reason: impl ToString) -> Self {
-        Self::Corrupt { reason: reason.to_string() }
+        Self::Corrupt { path: None, reason: reason.to_string() }
     }
 
-    pub(super) fn at_path(self, path: &Path) -> Self {
-        match self {
-            Self::Io { cause, .. } => Self::Io { path: Some(path.to_owned()), cause },
-            other => other,
-        }
+    pub(super) fn cut_off(size: u64, needed: u64) -> Self {
+        Self::CutOff { path: None, size, needed }
     }
+
+    pub(super) fn at_path(mut self, file: &Path) -> Self {
+        match &mut self {
+            Self::NotStoredLiteral { path }
+            | Self::Newer { path, .. }
+            | Self::CutOff { path, .. }
+            | Self::Corrupt { path, .. }
+            | Self::CorruptLeaf { path, .. }
+            | Self::Io { path, .. } => *path = Some(file.to_owned()),
+            // These are about the value.
+            Self::HeaderTooLarge { .. } | Self::Literal(_) => {}
+        }
+        self
+    }
+}
+
+/// Quoted and escaped, since a path may hold anything.
+fn named(path: &Option<PathBuf>) -> String {
+    path.as_ref().map(|path| format!("{path:?}: ")).unwrap_or_default()
 }
 
 impl From<io::Error> for StoredLiteralError {

@@ -52,18 +52,20 @@ impl Preamble {
     pub(super) fn decode(file: &[u8]) -> Result<Self, Error> {
         let has_magic = file.iter().zip(MAGIC).all(|(&given, expected)| given == expected);
         let Some(bytes) = file.first_chunk::<PREAMBLE_BYTES>() else {
-            let cut_off = Error::CutOff { size: file.len() as u64, needed: PREAMBLE_BYTES as u64 };
-            return Err(if has_magic { cut_off } else { Error::NotStoredLiteral });
+            let cut_off = Error::cut_off(file.len() as u64, PREAMBLE_BYTES as u64);
+            return Err(if has_magic { cut_off } else { Error::NotStoredLiteral { path: None } });
         };
         let word = |index: usize| u32::from_le_bytes(bytes[MAGIC.len()..].as_chunks().0[index]);
         let preamble = Self { version: word(0), header_length: word(1), header_checksum: word(2) };
         // The checksum tells a damaged signature from another format, and a damaged version from
         // a newer one.
         match (has_magic, preamble.encode()[MAGIC.len()..] == bytes[MAGIC.len()..]) {
-            (false, false) => Err(Error::NotStoredLiteral),
+            (false, false) => Err(Error::NotStoredLiteral { path: None }),
             (false, true) => Err(Error::corrupt("its signature is damaged")),
             (true, false) => Err(Error::corrupt("its preamble does not match its checksum")),
-            _ if preamble.version > VERSION => Err(Error::Newer { version: preamble.version }),
+            _ if preamble.version > VERSION => {
+                Err(Error::Newer { path: None, version: preamble.version })
+            }
             _ if preamble.version == 0 => Err(Error::corrupt("there is no format version 0")),
             _ if preamble.header_length as usize > MAX_HEADER_BYTES => {
                 Err(Error::corrupt(format!("its header is over {MAX_HEADER_BYTES} bytes long")))
@@ -122,7 +124,7 @@ impl Contents {
     pub(super) fn decode(preamble: &Preamble, bytes: &[u8]) -> Result<Self, Error> {
         let (size, needed) = ((PREAMBLE_BYTES + bytes.len()) as u64, preamble.header_end() as u64);
         if size < needed {
-            return Err(Error::CutOff { size, needed });
+            return Err(Error::cut_off(size, needed));
         }
         if crc32fast::hash(bytes) != preamble.header_checksum {
             return Err(Error::corrupt("its header does not match its checksum"));
@@ -173,7 +175,7 @@ impl Contents {
 
     pub(super) fn check_file_size(&self, size: u64) -> Result<(), Error> {
         match self.file_size {
-            needed if size < needed => Err(Error::CutOff { size, needed }),
+            needed if size < needed => Err(Error::cut_off(size, needed)),
             described if size > described => Err(Error::corrupt(format!(
                 "it has {size} bytes, but its header describes only {described}"
             ))),
@@ -186,6 +188,7 @@ impl Contents {
             return Ok(());
         }
         Err(Error::CorruptLeaf {
+            path: None,
             index: self.shape.leaf_index(position).unwrap_or_default(),
             shape: self.shape.leaves()[position].clone(),
         })

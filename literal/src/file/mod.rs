@@ -3,6 +3,7 @@
 mod error;
 mod format;
 mod read;
+mod replace;
 mod write;
 
 use std::fmt;

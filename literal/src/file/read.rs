@@ -37,7 +37,7 @@ impl OwnedLiteral {
         let deposit = read_up_to(&mut reader, length / DEPOSIT_RATIO)?;
         if (deposit.len() as u64) < length / DEPOSIT_RATIO {
             let size = start + deposit.len() as u64;
-            return Err(Error::CutOff { size, needed: contents.file_size });
+            return Err(Error::cut_off(size, contents.file_size));
         }
         read_payloads(&contents, start, deposit.as_slice().chain(reader))
     }
@@ -86,7 +86,7 @@ fn read_payloads(
                 Ok(()) => hasher.update(run),
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                     let needed = contents.file_size;
-                    return Err(Error::CutOff { size: needed - reader.get_ref().limit(), needed });
+                    return Err(Error::cut_off(needed - reader.get_ref().limit(), needed));
                 }
                 Err(error) => return Err(error.into()),
             }

@@ -1,11 +1,11 @@
-//! Writing a stored literal to a stream or, atomically, to a path.
+//! Writing a stored literal to a stream or to a path.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use bufferry_shape::Shape;
 
+use super::replace::replace;
 use super::{StoredLiteralError as Error, format};
 use crate::{Leaf, Literal, OwnedLiteral, dense};
 
@@ -13,11 +13,14 @@ impl Literal<'_> {
     /// Saves this value as a stored-literal file.
     ///
     /// It is written beside `path`, synced and then renamed, so `path` holds either what it held
-    /// or the whole new file. A symbolic link is followed, and a replaced file keeps its
-    /// permissions. A pipe or a device is written in place.
+    /// or the whole new file. A symbolic link is followed. A file that the caller may not write is
+    /// refused, and one that is replaced keeps its owner, group, mode and ACL.
+    ///
+    /// A pipe or a device is written in place. So is a mount point, or a file whose owner the caller
+    /// cannot give to a new one, once the whole new file is on disk beside it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
-        replace_file(path, |file| self.write_to(file)).map_err(|error| error.at_path(path))
+        replace(path, |file| self.write_to(file)).map_err(|error| error.at_path(path))
     }
 
     /// Writes this value as a stored-literal file to any stream, and flushes it.
@@ -62,28 +65,4 @@ fn for_each_padded_run(
 ) -> Result<(), Error> {
     dense::for_each_run(shape, leaf, &mut visit)?;
     visit(format::padding(format::payload_length(shape)))
-}
-
-fn replace_file(path: &Path, write: impl FnOnce(&File) -> Result<(), Error>) -> Result<(), Error> {
-    let (target, permissions) = match fs::metadata(path) {
-        // Renaming would put a file in the place of the pipe or the device.
-        Ok(old) if !old.is_file() => return write(&File::options().write(true).open(path)?),
-        Ok(old) => (fs::canonicalize(path)?, Some(old.permissions())),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => (std::path::absolute(path)?, None),
-        Err(error) => return Err(error.into()),
-    };
-    let folder = target.parent().unwrap_or(&target);
-    // Created as any new file is, since a temporary file would be its owner's alone.
-    let temporary = tempfile::Builder::new()
-        .prefix(".bufferry-")
-        .make_in(folder, |path| File::create_new(path))?;
-    if let Some(permissions) = permissions {
-        temporary.as_file().set_permissions(permissions)?;
-    }
-    write(temporary.as_file())?;
-    temporary.as_file().sync_all()?;
-    temporary.persist(&target).map_err(io::Error::from)?;
-    // The new file is in place. Not every system can sync a folder to make that durable at once.
-    _ = File::open(folder).and_then(|folder| folder.sync_all());
-    Ok(())
 }

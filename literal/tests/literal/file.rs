@@ -18,13 +18,14 @@ fn stored(literal: &Literal<'_>) -> Vec<u8> {
     file
 }
 
-/// The error that all three readers give.
+/// The error that all three readers give. The one that has a path names it.
 #[track_caller]
 fn refusal(file: &[u8]) -> Error {
     let mut saved = tempfile::NamedTempFile::new().unwrap();
     saved.write_all(file).unwrap();
     let error = StoredLiteral::parse(file).unwrap_err();
-    assert_eq!(OwnedLiteral::load(&saved).unwrap_err().to_string(), error.to_string());
+    let named = format!("{:?}: {error}", saved.path());
+    assert_eq!(OwnedLiteral::load(&saved).unwrap_err().to_string(), named);
     assert_eq!(OwnedLiteral::read_from(file).unwrap_err().to_string(), error.to_string());
     error
 }
@@ -106,9 +107,9 @@ fn a_file_with_any_byte_changed_is_called_corrupt() {
 
 #[test]
 fn a_newer_file_and_a_foreign_one_are_told_apart() {
-    assert!(matches!(refusal(&sealed(2, b"anything".to_vec())), Error::Newer { version: 2 }));
-    assert!(matches!(refusal(b"PK"), Error::NotStoredLiteral));
-    assert!(matches!(refusal(&[0; 100]), Error::NotStoredLiteral));
+    assert!(matches!(refusal(&sealed(2, b"anything".to_vec())), Error::Newer { version: 2, .. }));
+    assert!(matches!(refusal(b"PK"), Error::NotStoredLiteral { .. }));
+    assert!(matches!(refusal(&[0; 100]), Error::NotStoredLiteral { .. }));
 }
 
 #[test]
@@ -123,6 +124,7 @@ fn a_header_is_not_trusted_because_its_checksum_matches() {
         (front(1, "u8[<=0]", &[0], &[1]), "cannot have the size 1"),
         (front(1, "u4[0]{0:E(4)}", &[0], &[]), "more than a dimension order"),
         (front(1, "opaque[]", &[0], &[]), "no defined contents"),
+        (front(1, "u8[\x1b[2J]", &[0], &[]), r"found `\u{1b}`"),
         (front(0, "()", &[], &[]), "no format version 0"),
         (sealed(1, vec![0xff; 8]), "header is not valid"),
         (sealed(1, [[0; 8], [0x7f; 8]].concat()), "header is not valid"),
@@ -178,11 +180,13 @@ fn a_full_writer_and_a_missing_file_are_errors() {
     assert!(matches!(full, Error::Io { cause, .. } if cause.kind() == io::ErrorKind::WriteZero));
 
     let folder = tempfile::tempdir().unwrap();
-    let missing = folder.path().join("missing/file");
+    let missing = folder.path().join("missing\x1b[2J\n/file");
     let errors =
         [OwnedLiteral::load(&missing).unwrap_err(), assortment().save(&missing).unwrap_err()];
     for error in errors {
-        assert!(error.to_string().starts_with(missing.to_str().unwrap()), "{error}");
+        let message = error.to_string();
+        assert!(message.starts_with(&format!("{missing:?}: ")), "{message:?}");
+        assert!(!message.contains(char::is_control), "{message:?}");
     }
 }
 

@@ -11,6 +11,8 @@ mod print;
 mod proto;
 #[cfg(feature = "safetensors")]
 mod safetensors;
+#[cfg(all(feature = "file", target_os = "linux"))]
+mod saving;
 #[cfg(feature = "serde")]
 mod serde;
 
