@@ -211,8 +211,13 @@ fn diagnose(file: &[u8]) -> &'static str {
     }
 }
 
+/// serde repeats an unknown dtype as the file spells it. What it or we have quoted is escaped already.
 fn invalid_header(reason: impl ToString) -> SafetensorsError {
-    SafetensorsError::Header { reason: reason.to_string() }
+    let escape = |c: char| match c {
+        '"' | '\'' | '\\' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    };
+    SafetensorsError::Header { reason: reason.to_string().chars().map(escape).collect() }
 }
 
 /// The shape of a tensor whose bytes must begin at `start`.

@@ -1,6 +1,8 @@
 //! serde support. A literal is its shape, and the dense bytes and dynamic sizes of each leaf.
 
+use std::any::type_name;
 use std::borrow::Cow;
+use std::fmt;
 
 use bufferry_shape::Shape;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
@@ -17,10 +19,52 @@ struct LiteralForm<Leaves> {
 #[derive(Serialize, Deserialize)]
 #[serde(rename = "Leaf")]
 struct LeafForm<'a> {
-    #[serde(borrow, with = "serde_bytes")]
+    #[serde(borrow, serialize_with = "serde_bytes::serialize", deserialize_with = "bytes")]
     bytes: Cow<'a, [u8]>,
     #[serde(default)]
     dynamic_sizes: Cow<'a, [i32]>,
+}
+
+fn bytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Cow<'de, [u8]>, D::Error> {
+    deserializer.deserialize_bytes(BytesOnly)
+}
+
+/// Takes bytes or a list of them. `serde_bytes` takes text too, and so reads `"1.25"` as four bytes.
+struct BytesOnly;
+
+impl BytesOnly {
+    /// Asked for bytes, serde_json passes a string off as some, and only its error type gives it away.
+    /// Asking for anything else would break the formats that really write bytes as text, as RON does.
+    fn refuse_json_text<E: de::Error>(&self) -> Result<(), E> {
+        if type_name::<E>().starts_with("serde_json::") {
+            return Err(E::invalid_type(de::Unexpected::Other("string"), self));
+        }
+        Ok(())
+    }
+}
+
+impl<'de> de::Visitor<'de> for BytesOnly {
+    type Value = Cow<'de, [u8]>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a leaf's bytes, as a list of numbers from 0 to 255")
+    }
+
+    fn visit_borrowed_bytes<E: de::Error>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
+        self.refuse_json_text().map(|()| bytes.into())
+    }
+
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Self::Value, E> {
+        self.refuse_json_text().map(|()| bytes.to_vec().into())
+    }
+
+    fn visit_byte_buf<E: de::Error>(self, bytes: Vec<u8>) -> Result<Self::Value, E> {
+        Ok(bytes.into())
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(list)).map(Cow::Owned)
+    }
 }
 
 /// Becomes a [`LeafForm`] only when its turn comes, so one strided leaf is dense at a time.

@@ -38,11 +38,9 @@ fn run(arguments: Arguments) -> Result<()> {
         let model = built_in_model()?;
         return round_trip(&model.as_literal(), &[]);
     };
-    let about_file = |error: &dyn Error| format!("{}: {error}", path.display());
+    let about_file = |error: &dyn Error| format!("{path:?}: {error}");
     if path.is_dir() {
-        return Err(
-            format!("{} is a folder; name the .safetensors file in it", path.display()).into()
-        );
+        return Err(format!("{path:?} is a folder; name the .safetensors file in it").into());
     }
     let file = File::open(&path).map_err(|error| about_file(&error))?;
     // SAFETY: as with any mapped file, nobody must change it while we run.

@@ -46,14 +46,16 @@ fn main() -> ExitCode {
     }
 }
 
-/// The text around the mistake, with a caret below it.
+/// The text around the mistake, escaped, with a caret below it.
 fn point_at(text: &str, error: &ParseError) -> String {
     let (before, after) = text.split_at(error.offset);
     let in_line = |c: &char| !matches!(c, '\n' | '\r');
     let before: Vec<_> = before.chars().rev().take_while(in_line).take(CONTEXT_CHARS).collect();
     let after = after.chars().take_while(in_line).take(CONTEXT_CHARS);
-    let line: String = before.iter().rev().copied().chain(after).collect();
-    format!("  {}\n  {}^", line.replace('\t', " "), " ".repeat(before.len()))
+    let escape = |c: char| c.escape_debug();
+    let before: String = before.into_iter().rev().flat_map(escape).collect();
+    let after: String = after.flat_map(escape).collect();
+    format!("  {before}{after}\n  {}^", " ".repeat(before.chars().count()))
 }
 
 fn show(out: &mut impl Write, shape: &Shape) -> Result<(), Box<dyn Error>> {

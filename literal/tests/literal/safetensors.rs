@@ -52,6 +52,8 @@ fn a_bad_tensor_is_named() {
         ("U8", "4611686018427387904", "0,4611686018427387904", "cut off"),
         ("F4", "8", "0,4", "the file packs these elements"),
         ("F33", "1", "0,4", "unknown variant `F33`"),
+        (r"\u001b[2J\n\u202e", "1", "0,4", r"unknown variant `\u{1b}[2J\n\u{202e}`"),
+        ("U8", r#""\u001b""#, "0,4", r#"string "\u{1b}""#),
         ("U8", "-4", "0,4", "expected usize"),
     ] {
         let info =
