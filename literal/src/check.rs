@@ -66,7 +66,7 @@ pub(crate) fn destination(array: Option<&ArrayShape>, leaf: &LeafMut<'_>) -> Res
 
 #[inline]
 fn extent(array: Option<&ArrayShape>, leaf: &Leaf<'_>) -> Result<(), LeafError> {
-    let length = leaf.bytes().len();
+    let length = leaf.as_raw().len();
     if let Some(strides) = leaf.strides() {
         strides.check_bounds(array.ok_or(LeafError::NotAnArray)?, length)?;
     } else {

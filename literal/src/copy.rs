@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bufferry_shape::ArrayShape;
 
-use crate::relayout::{Plan, Workers};
+use crate::relayout::{Plan, Values, Workers};
 use crate::{Leaf, LeafMut, Literal, LiteralError, LiteralMut, check};
 
 /// How much of a strided array is made dense at a time: little enough to stay in cache.
@@ -39,26 +39,34 @@ fn copy_array(
     from: &ArrayShape,
     source: &Leaf<'_>,
 ) -> Result<(), LiteralError> {
-    let (bytes, strides, sizes) = destination.into_parts();
+    let (mut bytes, strides, sizes) = destination.into_raw_parts();
     match (sizes, source.dynamic_sizes()) {
         (Some(sizes), Some(given)) => sizes.copy_from_slice(given),
         (Some(sizes), None) => fill_with_bounds(sizes, to),
         (None, _) => {}
     }
     let (all, workers) = (0..to.host_byte_size(), Workers::serial());
-    match (source.strides(), strides.as_ref()) {
-        (None, None) if to.layout() == from.layout() => bytes.copy_from_slice(source.bytes()),
-        (gather, None) => {
-            Plan::new(from, gather, to)?.encode(source.bytes(), all, bytes, &workers)?
-        }
-        (None, scatter) => {
-            Plan::new(to, scatter, from)?.decode(all, source.bytes(), bytes, &workers)?;
-        }
-        (Some(_), scatter) => {
-            let plan = Plan::new(to, scatter, from)?;
-            gather_chunks(from, source, |range, chunk| {
-                plan.decode(range, chunk, bytes, &workers).map_err(LiteralError::from)
-            })?;
+    // SAFETY: each leaf lends its elements, and a dense one has no other bytes.
+    unsafe {
+        match (source.strides(), strides.as_ref()) {
+            (None, None) if to.layout() == from.layout() => {
+                bytes.as_mut().copy_from_slice(source.bytes())
+            }
+            (gather, None) => {
+                let (plan, source) = (Plan::new(from, gather, to)?, source.as_raw().as_ptr());
+                plan.encode_raw(source, all, bytes.as_mut(), Values::Unchecked, &workers)?;
+            }
+            (None, scatter) => {
+                let plan = Plan::new(to, scatter, from)?;
+                plan.decode_raw(all, source.bytes(), bytes.as_ptr(), &workers)?;
+            }
+            (Some(_), scatter) => {
+                let plan = Plan::new(to, scatter, from)?;
+                gather_chunks(from, source, |range, chunk| {
+                    plan.decode_raw(range, chunk, bytes.as_ptr(), &workers)
+                        .map_err(LiteralError::from)
+                })?;
+            }
         }
     }
     Ok(())
@@ -75,7 +83,9 @@ pub(crate) fn gather_chunks<E: From<LiteralError>>(
     while start < plan.device_len() {
         let end = plan.chunk_end(start, CHUNK_BYTES);
         let chunk = &mut buffer[..end - start];
-        plan.encode(leaf.bytes(), start..end, chunk, &Workers::serial())
+        let (host, workers) = (leaf.as_raw().as_ptr(), Workers::serial());
+        // SAFETY: the leaf lends its elements.
+        unsafe { plan.encode_raw(host, start..end, chunk, Values::Unchecked, &workers) }
             .map_err(LiteralError::from)?;
         visit(start..end, chunk)?;
         start = end;

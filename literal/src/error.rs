@@ -161,6 +161,16 @@ pub enum LeafError {
     /// A `pred` byte is neither 0 nor 1, so it is not a Rust `bool`.
     #[error("it has bytes other than 0 and 1, so it is no slice of bool; use to_vec or get")]
     NotBool,
+    /// The byte of a sub-byte element holds more than the element's bits, which packing or storing would lose.
+    #[error("element {element:?} is {value}, which does not fit {element_type}")]
+    ElementOutOfRange {
+        /// The multi-index of the first such element.
+        element: Box<[usize]>,
+        /// Its byte, as a signed number if the type is a signed integer.
+        value: i16,
+        /// The array's element type.
+        element_type: PrimitiveType,
+    },
 }
 
 impl LeafError {

@@ -1,6 +1,8 @@
 //! The memory of one leaf.
 
 use std::fmt;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
 
 use crate::Strides;
 
@@ -13,20 +15,31 @@ use crate::Strides;
 /// - with strides, every element within the bounds lies in its bytes;
 /// - it has dynamic sizes, one for every dimension, exactly if the array is dynamic. Their
 ///   *values* may be anything, since a destination's can be written.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Leaf<'a> {
-    bytes: &'a [u8],
+    /// No reference, since the gaps between strided elements may be somebody else's.
+    bytes: NonNull<[u8]>,
+    borrow: PhantomData<&'a [u8]>,
     extras: Option<Box<Extras<&'a [i32]>>>,
 }
 
 /// The memory of one leaf of a [`LiteralMut`](crate::LiteralMut).
 ///
 /// What holds for a [`Leaf`] holds here too, and no two elements share a byte.
-#[derive(Default)]
 pub struct LeafMut<'a> {
-    bytes: &'a mut [u8],
+    bytes: NonNull<[u8]>,
+    borrow: PhantomData<&'a mut [u8]>,
     extras: Option<Box<Extras<&'a mut [i32]>>>,
 }
+
+// SAFETY: it stands for a `&[u8]`.
+unsafe impl Send for Leaf<'_> {}
+// SAFETY: likewise.
+unsafe impl Sync for Leaf<'_> {}
+// SAFETY: it stands for a `&mut [u8]`.
+unsafe impl Send for LeafMut<'_> {}
+// SAFETY: likewise.
+unsafe impl Sync for LeafMut<'_> {}
 
 /// What few leaves have, kept out of line so that the rest take three words.
 #[derive(Clone, Default)]
@@ -41,7 +54,26 @@ impl<'a> Leaf<'a> {
     /// A dense, static leaf.
     #[inline]
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, extras: None }
+        // SAFETY: all of it is borrowed for `'a`.
+        unsafe { Self::from_raw(bytes.into()) }
+    }
+
+    /// Like [`new`](Self::new), for memory of which only the elements are lent.
+    ///
+    /// # Safety
+    /// `bytes` lies in one allocation. The elements that the leaf has in its literal are initialised, and nothing
+    /// writes them during `'a`. Unless that holds for the gaps too, the literal is only transferred or copied from.
+    #[inline]
+    #[doc(hidden)]
+    pub unsafe fn from_raw(bytes: NonNull<[u8]>) -> Self {
+        Self { bytes, borrow: PhantomData, extras: None }
+    }
+
+    /// Where the bytes are, without a claim on the gaps.
+    #[inline]
+    #[doc(hidden)]
+    pub fn as_raw(&self) -> NonNull<[u8]> {
+        self.bytes
     }
 
     /// The same bytes, with the elements where `strides` puts them.
@@ -62,7 +94,8 @@ impl<'a> Leaf<'a> {
     /// The bytes.
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
-        self.bytes
+        // SAFETY: they are borrowed, or else the caller of `from_raw` has promised not to ask.
+        unsafe { self.bytes.as_ref() }
     }
 
     /// Where the elements lie, or `None` if they are dense in the shape's dimension order.
@@ -82,7 +115,29 @@ impl<'a> LeafMut<'a> {
     /// A dense, static leaf.
     #[inline]
     pub fn new(bytes: &'a mut [u8]) -> Self {
-        Self { bytes, extras: None }
+        // SAFETY: all of it is borrowed exclusively for `'a`.
+        unsafe { Self::from_raw(bytes.into()) }
+    }
+
+    /// Like [`new`](Self::new), for memory of which only the elements are lent.
+    ///
+    /// # Safety
+    /// `bytes` lies in one allocation. Nothing else uses the elements that the leaf has in its literal during `'a`.
+    /// Unless the gaps are lent too and all is initialised, the literal is only transferred or copied to.
+    #[inline]
+    #[doc(hidden)]
+    pub unsafe fn from_raw(bytes: NonNull<[u8]>) -> Self {
+        Self { bytes, borrow: PhantomData, extras: None }
+    }
+
+    /// Like [`into_parts`](Self::into_parts), without a claim on the gaps.
+    #[inline]
+    #[doc(hidden)]
+    pub fn into_raw_parts(self) -> (NonNull<[u8]>, Option<Strides>, Option<&'a mut [i32]>) {
+        match self.extras {
+            Some(extras) => (self.bytes, extras.strides, extras.dynamic_sizes),
+            None => (self.bytes, None, None),
+        }
     }
 
     /// The same bytes, with the elements where `strides` puts them.
@@ -102,28 +157,30 @@ impl<'a> LeafMut<'a> {
     /// The bytes.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        self.bytes
+        // SAFETY: as in `Leaf::bytes`.
+        unsafe { self.bytes.as_ref() }
     }
 
     /// The bytes, to write.
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        self.bytes
+        // SAFETY: as in `Leaf::bytes`, and the borrow is exclusive.
+        unsafe { self.bytes.as_mut() }
     }
 
     /// The bytes, for as long as they are borrowed.
     #[inline]
-    pub fn into_bytes(self) -> &'a mut [u8] {
-        self.bytes
+    pub fn into_bytes(mut self) -> &'a mut [u8] {
+        // SAFETY: as in `Leaf::bytes`, and the borrow is exclusive.
+        unsafe { self.bytes.as_mut() }
     }
 
     /// The bytes, the strides and the dynamic sizes, to use at the same time.
     #[inline]
     pub fn into_parts(self) -> (&'a mut [u8], Option<Strides>, Option<&'a mut [i32]>) {
-        match self.extras {
-            Some(extras) => (self.bytes, extras.strides, extras.dynamic_sizes),
-            None => (self.bytes, None, None),
-        }
+        let (mut bytes, strides, sizes) = self.into_raw_parts();
+        // SAFETY: as in `Leaf::bytes`, and the borrow is exclusive.
+        (unsafe { bytes.as_mut() }, strides, sizes)
     }
 
     /// Where the elements lie, or `None` if they are dense in the shape's dimension order.
@@ -150,7 +207,7 @@ impl<'a> LeafMut<'a> {
             let dynamic_sizes = extras.dynamic_sizes.as_deref();
             Box::new(Extras { strides: extras.strides.clone(), dynamic_sizes })
         });
-        Leaf { bytes: self.bytes, extras }
+        Leaf { bytes: self.bytes, borrow: PhantomData, extras }
     }
 
     #[inline]
@@ -159,7 +216,19 @@ impl<'a> LeafMut<'a> {
             let dynamic_sizes = extras.dynamic_sizes.as_deref_mut();
             Box::new(Extras { strides: extras.strides.clone(), dynamic_sizes })
         });
-        LeafMut { bytes: self.bytes, extras }
+        LeafMut { bytes: self.bytes, borrow: PhantomData, extras }
+    }
+}
+
+impl Default for Leaf<'_> {
+    fn default() -> Self {
+        Self::new(&[])
+    }
+}
+
+impl Default for LeafMut<'_> {
+    fn default() -> Self {
+        Self::new(&mut [])
     }
 }
 

@@ -39,6 +39,7 @@ mod leaf;
 mod literal;
 mod literal_mut;
 mod memory;
+mod narrow;
 mod owned;
 mod positions;
 mod print;

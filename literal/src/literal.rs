@@ -1,15 +1,18 @@
 //! A value that borrows host memory to read.
 
-use bufferry_shape::Shape;
+use bufferry_shape::{PrimitiveType, Shape};
 
+use crate::narrow::Allowed;
 use crate::table::Table;
 use crate::{Element, Leaf, LiteralError, Strides, check, element};
 
 /// A value that borrows host memory to read: a host shape, and a [`Leaf`] for each of its leaves.
 ///
-/// Sub-byte elements take one byte each, in the low bits. Constructors drop `E(n)`, `S(n)` and
-/// `SC(..)` from a shape. They refuse tiles, `L(n)`, `M(n)`, unbounded dimensions, buffers and
-/// opaque values.
+/// Sub-byte elements take one byte each, in the low bits. The other bits are zeros, or copies
+/// of an integer's sign; uploading or storing any other byte is refused.
+///
+/// Constructors drop `E(n)`, `S(n)` and `SC(..)` from a shape. They refuse tiles, `L(n)`, `M(n)`,
+/// unbounded dimensions, buffers and opaque values.
 ///
 /// Literals of all three types compare by logical value, bit for bit: the same tree, element types,
 /// current sizes and elements. Layouts, strides, bounds, unused bits and the spelling of a true
@@ -73,9 +76,13 @@ impl<'a> Literal<'a> {
     }
 
     /// A static array of this shape, with `elements` in the shape's dimension order.
+    /// Each must fit a sub-byte element type.
     pub fn from_slice<T: Element>(shape: &Shape, elements: &'a [T]) -> Result<Self, LiteralError> {
         check::typed_slice(shape, elements.len(), element::check_value::<T>)?;
-        Self::from_bytes(shape, [bytemuck::cast_slice(elements)])
+        let literal = Self::from_bytes(shape, [bytemuck::cast_slice(elements)])?;
+        let holds_values = T::TYPE == PrimitiveType::S8;
+        literal.check_elements(if holds_values { Allowed::values } else { Allowed::bytes })?;
+        Ok(literal)
     }
 
     /// A static value from one slice for each of the shape's leaves, at any alignment.

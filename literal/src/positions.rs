@@ -63,6 +63,15 @@ impl Positions {
         Ok(start..start + self.width)
     }
 
+    /// The multi-index of the element that has `number` others before it.
+    pub(crate) fn index_of(&self, mut number: usize) -> Box<[usize]> {
+        let mut index = Box::<[usize]>::from(self.sizes());
+        for entry in index.iter_mut().rev() {
+            (number, *entry) = (number / *entry, number % *entry);
+        }
+        index
+    }
+
     /// Every row, in order. A scalar is one row of one element.
     pub(crate) fn rows(&self) -> impl Iterator<Item = Row> {
         let strides = self.strides.byte_strides();

@@ -81,7 +81,7 @@ impl Serialize for LazyLeaf<'_> {
 
 impl Serialize for Literal<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.check_dynamic_sizes().map_err(ser::Error::custom)?;
+        self.check_values().map_err(ser::Error::custom)?;
         let leaves = self.shape().leaves().iter().zip(self.leaves());
         let leaves: Vec<_> = leaves.map(|(shape, leaf)| LazyLeaf(shape, leaf)).collect();
         LiteralForm { shape: self.shape().clone(), leaves }.serialize(serializer)
@@ -105,7 +105,10 @@ impl<'de> Deserialize<'de> for OwnedLiteral {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let form = LiteralForm::<Vec<LeafForm<'de>>>::deserialize(deserializer)?;
         let leaves = form.leaves.iter().map(|leaf| dense::leaf(&leaf.bytes, &leaf.dynamic_sizes));
-        let literal = Literal::from_leaves(&form.shape, leaves);
-        literal.and_then(|literal| Self::from_literal(&literal)).map_err(de::Error::custom)
+        let literal = Literal::from_leaves(&form.shape, leaves).map_err(de::Error::custom)?;
+        literal
+            .check_values()
+            .and_then(|()| Self::from_literal(&literal))
+            .map_err(de::Error::custom)
     }
 }

@@ -84,10 +84,12 @@ impl Facts {
     const HOST_FORM: u8 = 1 << 2;
     const DEVICE_FORM: u8 = 1 << 3;
     const TRANSFERABLE: u8 = 1 << 4;
+    const WHOLE_BYTES: u8 = 1 << 5;
 
     const ALL: Self = Self(u8::MAX);
     /// The facts of a leaf that has no data to move and no layout to change.
-    const INERT: Self = Self(Self::STATIC | Self::HOST_FORM | Self::DEVICE_FORM);
+    const INERT: Self =
+        Self(Self::STATIC | Self::HOST_FORM | Self::DEVICE_FORM | Self::WHOLE_BYTES);
 
     fn of_array(array: &ArrayShape) -> Self {
         let order_only = array.layout().is_order_only();
@@ -96,6 +98,7 @@ impl Facts {
             .keep_if(Self::HOST_FORM | Self::PLAIN, order_only)
             .keep_if(Self::DEVICE_FORM, array.has_default_device_layout())
             .keep_if(Self::TRANSFERABLE, array.untransferable().is_none())
+            .keep_if(Self::WHOLE_BYTES, array.element_type().bit_width() >= 8)
     }
 
     fn keep_if(self, facts: u8, holds: bool) -> Self {
@@ -240,6 +243,13 @@ impl Shape {
     #[doc(hidden)]
     pub fn is_plain(&self) -> bool {
         self.has(Facts::PLAIN)
+    }
+
+    /// Whether some array has elements of fewer than 8 bits. Takes constant time.
+    #[inline]
+    #[doc(hidden)]
+    pub fn has_sub_byte_elements(&self) -> bool {
+        !self.has(Facts::WHOLE_BYTES)
     }
 
     /// Whether both are clones of one shape, which implies that they are equal.

@@ -1,13 +1,16 @@
 //! Host memory: the caller's, described by structs, and the library's, behind a handle.
 
 use std::ffi::c_void;
-use std::ptr;
+use std::ops::Range;
+use std::ptr::{self, NonNull};
 
-use bufferry::{Leaf, LeafMut, Literal, LiteralError, LiteralMut, OwnedLiteral, Shape, Strides};
+use bufferry::{
+    ArrayShape, Leaf, LeafMut, Literal, LiteralError, LiteralMut, OwnedLiteral, Shape, Strides,
+};
 
-use super::arguments::{array, array_mut, required};
+use super::arguments::{array, array_mut, check_array, required};
 use super::call::{call, create, free};
-use super::error::Result;
+use super::error::{Failure, Result};
 use super::versioned::Versioned;
 use super::{BufferryError, BufferryManager, BufferryShape};
 
@@ -53,52 +56,56 @@ unsafe impl Versioned for BufferryLiteral {}
 
 impl BufferryLiteral {
     /// # Safety
-    /// `literal` follows the header's rules, and nothing writes its memory during `'a`.
+    /// `literal` follows the header's rules, and nothing writes its elements or sizes during `'a`. The result is
+    /// only transferred.
     pub(super) unsafe fn source<'a>(literal: *const Self) -> Result<Literal<'a>> {
         // SAFETY: the caller's promise covers every pointer in the literal.
         unsafe {
-            let (shape, leaves) = Self::leaves(literal, |position, leaf, rank, strides| {
-                let name = format_args!("leaves[{position}].data");
-                let mut made = Leaf::new(array(leaf.data.cast(), leaf.size, name)?);
-                if !leaf.dynamic_sizes.is_null() {
+            let (shape, leaves) = Self::leaves(literal)?;
+            let leaves = leaves.map(|leaf| {
+                let Lent { bytes, strides, sizes, .. } = leaf?;
+                let mut made = Leaf::from_raw(bytes);
+                if !sizes.is_null() {
                     made =
-                        made.with_dynamic_sizes(array(leaf.dynamic_sizes, rank, "dynamic_sizes")?);
+                        made.with_dynamic_sizes(array(sizes.cast(), sizes.len(), "dynamic_sizes")?);
                 }
                 Ok(strides.into_iter().fold(made, Leaf::with_strides))
-            })?;
-            Ok(Literal::from_leaves(shape, leaves)?)
+            });
+            Ok(Literal::from_leaves(shape, leaves.collect::<Result<Vec<_>>>()?)?)
         }
     }
 
     /// # Safety
-    /// `literal` follows the header's rules, and nothing else uses its memory during `'a`.
+    /// `literal` follows the header's rules, and nothing else uses its elements or sizes during `'a`. The result is
+    /// only transferred.
     pub(super) unsafe fn destination<'a>(literal: *const Self) -> Result<LiteralMut<'a>> {
         // SAFETY: the caller's promise covers every pointer in the literal.
         unsafe {
-            let (shape, leaves) = Self::leaves(literal, |position, leaf, rank, strides| {
-                let name = format_args!("leaves[{position}].data");
-                let mut made = LeafMut::new(array_mut(leaf.data.cast(), leaf.size, name)?);
-                if !leaf.dynamic_sizes.is_null() {
+            let (shape, leaves) = Self::leaves(literal)?;
+            if shape.leaf_count() > 1 || !shape.is_static() {
+                check_disjoint(leaves.clone())?;
+            }
+            let leaves = leaves.map(|leaf| {
+                let Lent { bytes, strides, sizes, .. } = leaf?;
+                let mut made = LeafMut::from_raw(bytes);
+                if !sizes.is_null() {
                     made = made.with_dynamic_sizes(array_mut(
-                        leaf.dynamic_sizes,
-                        rank,
+                        sizes.cast(),
+                        sizes.len(),
                         "dynamic_sizes",
                     )?);
                 }
                 Ok(strides.into_iter().fold(made, LeafMut::with_strides))
-            })?;
-            Ok(LiteralMut::from_leaves(shape, leaves)?)
+            });
+            Ok(LiteralMut::from_leaves(shape, leaves.collect::<Result<Vec<_>>>()?)?)
         }
     }
 
-    /// The shape, and what `make` makes of each leaf's position, struct, rank and strides.
-    ///
     /// # Safety
-    /// `literal` follows the header's rules, and its shape lasts for `'s`.
-    unsafe fn leaves<'s, L>(
+    /// `literal` follows the header's rules, and its shape and its leaves' structs last for `'s`.
+    unsafe fn leaves<'s>(
         literal: *const Self,
-        make: impl Fn(usize, BufferryLeaf, usize, Option<Strides>) -> Result<L>,
-    ) -> Result<(&'s Shape, Vec<L>)> {
+    ) -> Result<(&'s Shape, impl Iterator<Item = Result<Lent<'s>>> + Clone)> {
         // SAFETY: the caller's promise.
         let Self { shape, leaves: mut next, leaf_count, .. } =
             unsafe { Self::read(literal, "literal") }?;
@@ -107,19 +114,82 @@ impl BufferryLiteral {
         if leaf_count != shape.leaf_count() {
             return Err(LiteralError::LeafCount { shape: shape.clone(), given: leaf_count }.into());
         }
-        let leaves = shape.leaves().iter().enumerate().map(|(position, leaf_shape)| {
+        let leaves = shape.leaves().iter().enumerate().map(move |(position, leaf_shape)| {
             // SAFETY: there are this many leaves, and each starts where the one before says that it ends.
             let leaf = unsafe { BufferryLeaf::read(next, format_args!("leaves[{position}]")) }?;
             next = next.wrapping_byte_add(leaf.struct_size);
-            let rank = leaf_shape.as_array().map_or(0, |array| array.rank());
+            let rank = leaf_shape.as_array().map_or(0, ArrayShape::rank);
             let strides = (!leaf.byte_strides.is_null()).then(|| {
                 // SAFETY: the header asks for one stride for each dimension.
                 let strides = unsafe { array(leaf.byte_strides, rank, "byte_strides") };
                 strides.map(|strides| Strides::new(leaf.origin, strides))
             });
-            make(position, leaf, rank, strides.transpose()?)
+            let data = leaf.data.cast::<u8>();
+            if leaf.size > 0 {
+                check_array(data, leaf.size, format_args!("leaves[{position}].data"))?;
+            }
+            let data = NonNull::new(data).unwrap_or(NonNull::dangling());
+            Ok(Lent {
+                array: leaf_shape.as_array(),
+                bytes: NonNull::slice_from_raw_parts(data, leaf.size),
+                strides: strides.transpose()?,
+                sizes: ptr::slice_from_raw_parts_mut(leaf.dynamic_sizes, rank),
+            })
         });
-        Ok((shape, leaves.collect::<Result<_>>()?))
+        Ok((shape, leaves))
+    }
+}
+
+/// A [`BufferryLeaf`] as it has been read. It holds no references, since leaves may lie in each other's gaps.
+struct Lent<'s> {
+    array: Option<&'s ArrayShape>,
+    bytes: NonNull<[u8]>,
+    strides: Option<Strides>,
+    sizes: *mut [i32],
+}
+
+impl Lent<'_> {
+    /// Addresses that are surely elements: all if there are no gaps, and otherwise the lowest and the highest.
+    fn surely_written(&self) -> Option<[Range<usize>; 2]> {
+        let (array, data) = (self.array?, self.bytes.addr().get());
+        let (dense, width) = (array.host_byte_size(), array.element_type().byte_width());
+        let (offset, span) = match &self.strides {
+            None => (0, dense),
+            Some(given) => {
+                let (tight, span) = Strides::enclosing(array, given.byte_strides()).ok()?;
+                (given.origin().checked_sub(tight.origin())?, span)
+            }
+        };
+        // A leaf that does not fit its bytes is refused later, for that reason.
+        let end = data + offset.checked_add(span).filter(|&end| end <= self.bytes.len())?;
+        let start = end - span;
+        Some(if span <= dense {
+            [start..end, 0..0]
+        } else {
+            [start..start + width, end - width..end]
+        })
+    }
+}
+
+/// Refuses the overlaps that sorting shows. Only a look at every element would show the rest.
+fn check_disjoint<'s>(leaves: impl Iterator<Item = Result<Lent<'s>>>) -> Result<()> {
+    let mut runs = Vec::with_capacity(leaves.size_hint().0);
+    for (position, leaf) in leaves.enumerate() {
+        let leaf = leaf?;
+        let elements = leaf.surely_written().into_iter().flatten().map(|run| (run, "data"));
+        let sizes = (!leaf.sizes.is_null()).then(|| {
+            let start = leaf.sizes.addr();
+            (start..start.saturating_add(leaf.sizes.len() * size_of::<i32>()), "dynamic_sizes")
+        });
+        let written = elements.chain(sizes).filter(|(run, _)| !run.is_empty());
+        runs.extend(written.map(|(run, field)| (run, position, field)));
+    }
+    runs.sort_unstable_by_key(|(run, position, _)| (run.start, *position));
+    match runs.windows(2).find(|pair| pair[0].0.end > pair[1].0.start) {
+        Some([(_, first, field), (_, second, other)]) => Err(Failure::invalid(format_args!(
+            "`leaves[{first}].{field}` and `leaves[{second}].{other}` overlap, which a destination's may not"
+        ))),
+        _ => Ok(()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Host memory that a caller lends by its address, as a literal.
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use bufferry::{
     ArrayShape, Leaf, LeafMut, Literal, LiteralMut, PrimitiveType, Shape, Source, Strides,
@@ -69,25 +69,25 @@ impl HostArray {
         self.shape.as_array().is_none_or(|array| array.host_byte_size() <= STAGED_AT_ONCE)
     }
 
-    fn memory(&self, first: *mut u8) -> Result<*mut [u8]> {
+    /// No slice, since the gaps between the elements stay the caller's.
+    fn memory(&self, first: *mut u8) -> Result<NonNull<[u8]>> {
         if self.len == 0 {
-            return Ok(ptr::slice_from_raw_parts_mut(NonNull::dangling().as_ptr(), 0));
+            return Ok(NonNull::slice_from_raw_parts(NonNull::dangling(), 0));
         }
         let before = self.strides.as_ref().map_or(0, Strides::origin);
-        if first.addr() <= before || first.addr().checked_add(self.len - before).is_none() {
-            let shape = &self.shape;
-            return Err(Status::invalid(format!(
-                "there can be no host array {shape} at {first:p}"
-            )));
-        }
-        Ok(ptr::slice_from_raw_parts_mut(first.wrapping_sub(before), self.len))
+        let fits = first.addr() > before && first.addr().checked_add(self.len - before).is_some();
+        let lowest =
+            NonNull::new(first.wrapping_sub(before)).filter(|_| fits).ok_or_else(|| {
+                Status::invalid(format!("there can be no host array {} at {first:p}", self.shape))
+            })?;
+        Ok(NonNull::slice_from_raw_parts(lowest, self.len))
     }
 
     /// # Safety
-    /// The array is at `first`, and stays there unchanged for `'a`.
+    /// The array is at `first`, and stays there unchanged for `'a`. The result is only transferred.
     pub unsafe fn borrow<'a>(self, first: *const u8) -> Result<Literal<'a>> {
         // SAFETY: the caller's promise.
-        let mut leaf = Leaf::new(unsafe { &*self.memory(first.cast_mut())? });
+        let mut leaf = unsafe { Leaf::from_raw(self.memory(first.cast_mut())?) };
         if let Some(strides) = self.strides {
             leaf = leaf.with_strides(strides);
         }
@@ -102,10 +102,10 @@ impl HostArray {
     }
 
     /// # Safety
-    /// The array is at `first`, and is ours alone for `'a`.
+    /// The array is at `first`, and its elements are ours alone for `'a`. The result is only transferred.
     pub unsafe fn borrow_mut<'a>(self, first: *mut u8) -> Result<LiteralMut<'a>> {
         // SAFETY: the caller's promise.
-        let mut leaf = LeafMut::new(unsafe { &mut *self.memory(first)? });
+        let mut leaf = unsafe { LeafMut::from_raw(self.memory(first)?) };
         if let Some(strides) = self.strides {
             leaf = leaf.with_strides(strides);
         }

@@ -42,7 +42,7 @@ pub enum StoredLiteralError {
         /// The size that the part before the cut describes.
         needed: u64,
     },
-    /// The file is damaged outside its leaves.
+    /// The file is damaged outside its leaves, or holds what no literal does.
     #[error("{}the file is corrupt: {reason}", named(path))]
     Corrupt {
         /// The file, if it was named by a path.
@@ -66,7 +66,7 @@ pub enum StoredLiteralError {
         /// The literal's shape.
         shape: Shape,
     },
-    /// The literal's dynamic sizes are impossible, or there is no memory for its elements.
+    /// The literal's dynamic sizes or sub-byte elements are impossible, or there is no memory for its elements.
     #[error(transparent)]
     Literal(#[from] LiteralError),
     /// Reading or writing failed.

@@ -51,7 +51,9 @@ impl<'a> StoredLiteral<'a> {
             payloads.push(&padded[..length]);
             rest = after;
         }
-        Ok(Self { contents, payloads })
+        let stored = Self { contents, payloads };
+        stored.literal().check_values().map_err(StoredLiteralError::corrupt)?;
+        Ok(stored)
     }
 
     /// The host shape.

@@ -93,5 +93,6 @@ fn read_payloads(
         }
         contents.check_leaf(position, hasher.finalize())?;
     }
+    literal.as_literal().check_values().map_err(Error::corrupt)?;
     Ok(literal)
 }

@@ -25,7 +25,7 @@ impl Literal<'_> {
 
     /// Writes this value as a stored-literal file to any stream, and flushes it.
     pub fn write_to(&self, writer: impl Write) -> Result<(), Error> {
-        self.check_dynamic_sizes()?;
+        self.check_values()?;
         let leaves = || self.shape().leaves().iter().zip(self.leaves());
         let front = format::encode_front(self, || leaves().map(checksum).collect())?;
         let mut writer = BufWriter::new(writer);

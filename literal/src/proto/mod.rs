@@ -52,7 +52,7 @@ impl Literal<'_> {
     /// ```
     #[doc(alias = "ToProto")]
     pub fn to_proto(&self) -> Result<Vec<u8>, LiteralProtoError> {
-        self.check_dynamic_sizes()?;
+        self.check_values()?;
         let arrays = self.shape().leaves().iter().filter_map(Shape::as_array);
         let least = arrays.map(|array| array.element_count() * wire::least_bytes(array));
         if least.fold(0, usize::saturating_add) > MAX_MESSAGE_BYTES {

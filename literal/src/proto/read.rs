@@ -19,7 +19,9 @@ pub(super) fn literal(bytes: &[u8]) -> Result<OwnedLiteral> {
     let shape = check::host_shape(&reader.shape(&message)?.to_host_shape())?;
     reader.node(&shape, message)?;
     let leaves = reader.leaves.iter().map(|(bytes, sizes)| dense::leaf(bytes, sizes));
-    Ok(OwnedLiteral::from_literal(&Literal::from_leaves(&shape, leaves)?)?)
+    let literal = Literal::from_leaves(&shape, leaves)?;
+    literal.check_values()?;
+    Ok(OwnedLiteral::from_literal(&literal)?)
 }
 
 #[derive(Default)]

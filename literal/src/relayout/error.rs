@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use bufferry_shape::{ArrayShape, ShapeError};
 
-/// Why a [`Plan`](super::Plan) cannot be made or run. Nothing has been written.
+use crate::LeafError;
+
+/// Why a [`Plan`](super::Plan) cannot be made or run. Nothing has been written, except after a [`Value`](Self::Value).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum RelayoutError {
@@ -65,4 +67,7 @@ pub enum RelayoutError {
         /// The length of the slice.
         actual: usize,
     },
+    /// A sub-byte element does not fit its bits. The device bytes of the range are not to be used.
+    #[error(transparent)]
+    Value(LeafError),
 }

@@ -33,5 +33,5 @@ mod workers;
 pub use cache::PlanCache;
 pub use copy::{copy, copy_streaming};
 pub use error::RelayoutError;
-pub use plan::Plan;
+pub use plan::{Plan, Values};
 pub use workers::Workers;

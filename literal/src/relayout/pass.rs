@@ -1,6 +1,7 @@
 //! One run of a plan over a range of device bytes, in either direction.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Workers;
 use super::copy::Ends;
@@ -25,6 +26,8 @@ pub(super) struct Pass<'a> {
     pub host: *mut u8,
     /// The address of the first byte of the range.
     pub device: *mut u8,
+    /// Set if packing meets an element that does not fit its bits.
+    pub has_cut: &'a AtomicBool,
     pub runner: Runner<'a>,
 }
 
@@ -187,12 +190,16 @@ impl Pass<'_> {
     unsafe fn convert(&self, unpacked: *mut u8, len: usize, bypass: bool) {
         let kernels = self.runner.tuning.kernels;
         let by_bits = (8 / self.plan.per_byte).ilog2() as usize;
+        if self.direction == Direction::Decode {
+            // SAFETY: the caller vouches for both sides.
+            return unsafe { kernels.unpack[by_bits](self.device, unpacked, len, bypass) };
+        }
+        let allowed = self.plan.allowed.expect("only sub-byte elements are packed");
         // SAFETY: the caller vouches for both sides.
-        unsafe {
-            match self.direction {
-                Direction::Encode => kernels.pack[by_bits](unpacked, self.device, len, bypass),
-                Direction::Decode => kernels.unpack[by_bits](self.device, unpacked, len, bypass),
-            }
+        let most =
+            unsafe { kernels.pack[by_bits](unpacked, self.device, len, bypass, allowed.bias) };
+        if most > allowed.most {
+            self.has_cut.store(true, Ordering::Relaxed);
         }
     }
 }

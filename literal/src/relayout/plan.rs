@@ -1,6 +1,8 @@
 //! The checked, safe face of the engine.
 
 use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
 
 use bufferry_shape::ArrayShape;
 use bufferry_shape::tiling::Tiling;
@@ -12,7 +14,17 @@ use super::pass::{Direction, Pass};
 use super::runner::Runner;
 use super::tuning::Tuning;
 use super::{RelayoutError, Workers};
-use crate::Strides;
+use crate::narrow::Allowed;
+use crate::{Leaf, Strides};
+
+/// Whether encoding refuses a sub-byte element that does not fit its bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub enum Values {
+    Checked,
+    /// For a copy that cuts nothing off, or an array in which only some elements count.
+    Unchecked,
+}
 
 /// How to convert between one host array and the payload of one device array.
 ///
@@ -30,6 +42,8 @@ pub struct Plan {
     pub(super) width: usize,
     /// Elements in a device byte if they are packed, and otherwise 1.
     pub(super) per_byte: usize,
+    /// `None` if any byte is an element.
+    pub(super) allowed: Option<Allowed>,
     /// How many leading slots are known to be adjacent on the host too.
     pub(super) dense_slots: usize,
     device_len: usize,
@@ -66,6 +80,7 @@ impl Plan {
         Ok(Self {
             width,
             per_byte: (8 / device.device_element_bits() as usize).max(1),
+            allowed: Allowed::bytes(device.element_type()),
             dense_slots: grid.as_ref().and_then(|grid| grid.dense_prefix(width)).unwrap_or(0),
             device_len: device.payload_byte_size(),
             tuning: Tuning::native(),
@@ -159,6 +174,8 @@ impl Plan {
     ///
     /// `range` may be any whole elements of the payload, or any bytes if they are packed. `out` is
     /// as long as `range`, and `host` holds the whole array. Neither needs any alignment.
+    ///
+    /// A sub-byte element is refused unless the rest of its byte is zeros, or copies of an integer's sign.
     pub fn encode(
         &self,
         host: &[u8],
@@ -166,13 +183,40 @@ impl Plan {
         out: &mut [u8],
         workers: &Workers,
     ) -> Result<(), RelayoutError> {
+        // SAFETY: the slice is borrowed.
+        unsafe { self.encode_raw(host, range, out, Values::Checked, workers) }
+    }
+
+    /// Like [`encode`](Self::encode), but others may write the gaps between the elements meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// `host` lies in one allocation. The elements are initialised, and nothing writes them.
+    #[doc(hidden)]
+    pub unsafe fn encode_raw(
+        &self,
+        host: *const [u8],
+        range: Range<usize>,
+        out: &mut [u8],
+        values: Values,
+        workers: &Workers,
+    ) -> Result<(), RelayoutError> {
         self.check_chunk(&range, out.len())?;
         self.host.check_source(host.len())?;
-        let pass =
-            self.pass(Direction::Encode, host.as_ptr().cast_mut(), out.as_mut_ptr(), workers);
+        let (host, has_cut) = (host.cast_mut(), AtomicBool::new(false));
+        let pass = self.pass(Direction::Encode, host.cast(), out.as_mut_ptr(), &has_cut, workers);
         // SAFETY: both sides are checked, and encoding writes only to `out`.
         unsafe { pass.run(range) };
-        Ok(())
+
+        let allowed = self.allowed.filter(|_| values == Values::Checked);
+        let Some((allowed, host)) = allowed.zip(NonNull::new(host)) else { return Ok(()) };
+        let all_fit = if self.per_byte == 1 { allowed.holds(out) } else { !has_cut.into_inner() };
+        if all_fit {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise, and the check reads only elements.
+        let leaf = unsafe { Leaf::from_raw(host) }.with_strides(self.host.strides.clone());
+        allowed.check(&self.host.shape, &leaf).map_err(RelayoutError::Value)
     }
 
     /// Writes the elements of `input`, the device bytes in `range`, to their places in `host`.
@@ -187,16 +231,16 @@ impl Plan {
         workers: &Workers,
     ) -> Result<(), RelayoutError> {
         // SAFETY: the slice is ours alone.
-        unsafe { self.decode_shared(range, input, host, workers) }
+        unsafe { self.decode_raw(range, input, host, workers) }
     }
 
-    /// Like [`decode`](Self::decode), but other threads may decode other ranges into the same `host` meanwhile.
+    /// Like [`decode`](Self::decode), but others may use the gaps and the elements of other ranges meanwhile.
     ///
     /// # Safety
     ///
-    /// `host` is valid for writes, and nothing else uses the places of the elements in `range`.
+    /// `host` lies in one allocation. The places of the elements in `range` are writable, and nothing else uses them.
     #[doc(hidden)]
-    pub unsafe fn decode_shared(
+    pub unsafe fn decode_raw(
         &self,
         range: Range<usize>,
         input: &[u8],
@@ -207,7 +251,9 @@ impl Plan {
         self.host.check_destination(host.len())?;
         let (host, input) = (host.cast::<u8>(), input.as_ptr().cast_mut());
         // SAFETY: both sides are checked, and decoding writes only disjoint elements of `host`.
-        unsafe { self.pass(Direction::Decode, host, input, workers).run(range) };
+        unsafe {
+            self.pass(Direction::Decode, host, input, &AtomicBool::new(false), workers).run(range)
+        };
         Ok(())
     }
 
@@ -228,6 +274,7 @@ impl Plan {
         direction: Direction,
         host: *mut u8,
         device: *mut u8,
+        has_cut: &'a AtomicBool,
         workers: &'a Workers,
     ) -> Pass<'a> {
         // The whole array decides: a chunk of a large one will not be read before it is evicted.
@@ -238,6 +285,7 @@ impl Plan {
             direction,
             host: host.wrapping_add(self.host.strides.origin()),
             device,
+            has_cut,
             runner,
         }
     }

@@ -78,8 +78,16 @@ fn strides_and_stray_bits_do_not_reach_the_file() {
     let transposed = Literal::strided(&numbers, [400, 500], Strides::new(0, [4, 1600])).unwrap();
     assert!(StoredLiteral::parse(&stored(&transposed)).unwrap().literal() == transposed);
 
-    let odd = Literal::from_bytes(&shape("(pred[], u2[])"), [&[2][..], &[0xfd]]).unwrap();
-    assert_eq!(stored(&odd), stored(&Literal::from_bytes(odd.shape(), [&[1][..], &[1]]).unwrap()));
+    let odd = Literal::from_bytes(&shape("(pred[], s2[])"), [&[2][..], &[0xfe]]).unwrap();
+    assert_eq!(stored(&odd), stored(&Literal::from_bytes(odd.shape(), [&[1][..], &[2]]).unwrap()));
+}
+
+#[test]
+fn a_payload_is_not_trusted_because_its_checksum_matches() {
+    let payload = [16; 64];
+    let file = [&front(1, "u4[64]", &[crc32fast::hash(&payload)], &[]), &payload[..]].concat();
+    let error = refusal(&file).to_string();
+    assert!(error.contains("corrupt: u4[64]{0} at {}: element [0] is 16"), "{error}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod building;
 mod copies;
 #[cfg(feature = "file")]
 mod file;
+mod narrow;
 mod owned;
 mod print;
 #[cfg(feature = "proto")]
@@ -35,11 +36,13 @@ fn cause(result: Result<impl Debug, LiteralError>) -> LeafError {
     }
 }
 
-/// A literal whose bytes count up, so that `pred` and sub-byte elements have stray bits.
+/// A literal whose bytes count up, so that `pred` has stray bits. Sub-byte elements wrap around.
 fn counting(shape: &Shape) -> OwnedLiteral {
-    let mut literal = OwnedLiteral::zeroed(shape).unwrap();
-    let bytes = literal.leaves_mut().flat_map(|leaf| leaf.into_bytes());
-    bytes.zip(0usize..).for_each(|(byte, count)| *byte = (count % 251) as u8);
+    let (mut literal, mut counts) = (OwnedLiteral::zeroed(shape).unwrap(), (0..251).cycle());
+    for (leaf, shape) in literal.leaves_mut().zip(shape.leaves()) {
+        let bits = shape.as_array().map_or(8, |array| array.element_type().bit_width().min(8));
+        leaf.into_bytes().fill_with(|| counts.next().unwrap() & u8::MAX >> (8 - bits));
+    }
     literal
 }
 

@@ -56,6 +56,7 @@ fn parts_that_disagree_are_refused_before_anything_is_allocated() {
     for (bytes, expected) in [
         (Vec::new(), "at {} is cut off or malformed: it has no shape"),
         (message("u8[2]", &field(U8S, &[1])), "it takes 2 bytes, but 1 were given"),
+        (message("u4[1]", &[0xb2, 1, 1, 16]), "element [0] is 16, which does not fit u4"),
         (message("s8[1]", &field(U8S, &[1])), "it takes 1 bytes, but 0 were given"),
         (message("u8[4611686018427387904]", &[]), "it takes 4611686018427387904 bytes, but 0"),
         (message("u8[<=0]", &[0x90, 2, 1]), "dimension 0 cannot have the size 1"),

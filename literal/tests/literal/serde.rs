@@ -35,6 +35,7 @@ fn leaves_must_fit_the_shape() {
     for (shape, leaves, expected) in [
         ("u8[4611686018427387904]", r#"{"bytes":[1]}"#, "but 1 were given"),
         ("(u8[1], u8[1])", r#"{"bytes":[1]}"#, "has 2 leaves, but 1 were given"),
+        ("s4[2]", r#"{"bytes":[255,100]}"#, "element [1] is 100, which does not fit s4"),
         ("u8[<=1]", r#"{"bytes":[1],"dynamic_sizes":[2]}"#, "cannot have the size 2"),
     ] {
         let json = format!(r#"{{"shape":"{shape}","leaves":[{leaves}]}}"#);

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::{ptr, slice};
 
 use bufferry_backend::Address;
+use bufferry_literal::LiteralError;
 use bufferry_literal::relayout::{self, RelayoutError, Workers};
 use bufferry_shape::Shape;
 
@@ -141,9 +142,8 @@ impl<'a> Cpu<'a> {
     unsafe fn run(self, part: Part<'_>, workers: &Workers) -> Result<()> {
         if let Some(conversion) = &part.segment.conversion {
             // SAFETY: the caller's promise.
-            return unsafe { self.convert(conversion, &part, workers) }.map_err(|cause| {
-                Error::Relayout { index: leaf_index(self.tree, part.segment.leaf as usize), cause }
-            });
+            let converted = unsafe { self.convert(conversion, &part, workers) };
+            return converted.map_err(|cause| self.refusal(part.segment.leaf as usize, cause));
         }
         let (host, len) = (part.segment.host.offset(part.range.start), part.range.len());
         let (from, to) = match self.direction {
@@ -162,6 +162,19 @@ impl<'a> Cpu<'a> {
         Ok(())
     }
 
+    #[cold]
+    fn refusal(self, leaf: usize, cause: RelayoutError) -> Error {
+        let index = leaf_index(self.tree, leaf);
+        match cause {
+            // The fault is the literal's, and not the layout's.
+            RelayoutError::Value(cause) => {
+                LiteralError::Leaf { index, shape: self.tree.leaves()[leaf].to_host_shape(), cause }
+                    .into()
+            }
+            cause => Error::Relayout { index, cause },
+        }
+    }
+
     /// # Safety
     /// As for [`run`](Self::run).
     unsafe fn convert(
@@ -173,16 +186,18 @@ impl<'a> Cpu<'a> {
         let (host, bytes, range) =
             (part.segment.host.as_ptr(), part.bytes.as_ptr(), part.range.clone());
         let len = range.len();
-        // SAFETY: the plan took these lengths from the two sides, and the caller vouches for them.
+        // SAFETY: the plan took these lengths from the two sides, and the caller vouches for them. The host's is
+        // no slice, since the gaps between its elements are not ours.
         unsafe {
             match (conversion, self.direction) {
-                (Conversion::Relayout { plan, host_len }, Direction::ToDevice) => {
-                    let host = slice::from_raw_parts(host, *host_len);
-                    plan.encode(host, range, slice::from_raw_parts_mut(bytes, len), workers)?;
+                (Conversion::Relayout { plan, host_len, values }, Direction::ToDevice) => {
+                    let host = ptr::slice_from_raw_parts(host, *host_len);
+                    let out = slice::from_raw_parts_mut(bytes, len);
+                    plan.encode_raw(host, range, out, *values, workers)?;
                 }
-                (Conversion::Relayout { plan, host_len }, Direction::FromDevice) => {
+                (Conversion::Relayout { plan, host_len, .. }, Direction::FromDevice) => {
                     let host = ptr::slice_from_raw_parts_mut(host, *host_len);
-                    plan.decode_shared(range, slice::from_raw_parts(bytes, len), host, workers)?;
+                    plan.decode_raw(range, slice::from_raw_parts(bytes, len), host, workers)?;
                 }
                 (Conversion::Zeros, _) => bytes.write_bytes(0, len),
                 (Conversion::Constant(constant), _) => {

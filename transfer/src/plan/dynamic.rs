@@ -5,7 +5,7 @@ use bufferry_literal::relayout::PlanCache;
 use bufferry_shape::{ArrayShape, Shape};
 
 use super::leaf::{HostLeaf, LeafPlanner, Sizes, bounds};
-use super::{Plan, Segment};
+use super::{Direction, Plan, Segment};
 use crate::buffer::LeafMemory;
 use crate::{DynamicForm, Result};
 
@@ -68,8 +68,9 @@ impl DynamicLeaves {
     /// Checks the sizes that have come, and adds segments of just the bytes that hold valid elements.
     pub fn plan_elements(&self, cache: &PlanCache, tree: &Shape, plan: &mut Plan) -> Result<()> {
         for DynamicLeaf { leaf, host, host_array, array, memory, sizes } in &self.0 {
+            let (direction, leaf) = (Direction::FromDevice, *leaf);
             let planner =
-                LeafPlanner { cache, tree, leaf: *leaf, host_array, array, memory, offset: 0 };
+                LeafPlanner { direction, cache, tree, leaf, host_array, array, memory, offset: 0 };
             let dimensions = planner.check_sizes(sizes)?;
             let mut segment = planner.dynamic_payload(host, &dimensions)?;
             if memory.form == DynamicForm::Bounded {

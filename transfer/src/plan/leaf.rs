@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bufferry_backend::Address;
-use bufferry_literal::relayout::{self, PlanCache};
+use bufferry_literal::relayout::{self, PlanCache, Values};
 use bufferry_literal::{Leaf, LeafMut, Strides};
 use bufferry_shape::{ArrayShape, Shape, ShapeIndex};
 use smallvec::SmallVec;
@@ -36,7 +36,7 @@ pub(super) struct Extras {
 impl HostLeaf {
     #[inline]
     pub fn source(leaf: &Leaf<'_>) -> Self {
-        let (bytes, strides, sizes) = (leaf.bytes(), leaf.strides(), leaf.dynamic_sizes());
+        let (bytes, strides, sizes) = (leaf.as_raw(), leaf.strides(), leaf.dynamic_sizes());
         let extras = (strides.is_some() || sizes.is_some()).then(|| {
             Box::new(Extras {
                 strides: strides.cloned(),
@@ -44,16 +44,16 @@ impl HostLeaf {
                 sizes_at: None,
             })
         });
-        Self { start: Address::of_host(bytes.as_ptr()), len: bytes.len(), extras }
+        Self { start: Address::of_host(bytes.as_ptr().cast()), len: bytes.len(), extras }
     }
 
     #[inline]
     pub fn destination(leaf: LeafMut<'_>) -> Self {
-        let (bytes, strides, sizes) = leaf.into_parts();
+        let (bytes, strides, sizes) = leaf.into_raw_parts();
         let sizes_at = sizes.map(|sizes| Address::of_host(sizes.as_mut_ptr().cast()));
         let extras = (strides.is_some() || sizes_at.is_some())
             .then(|| Box::new(Extras { strides, sizes: None, sizes_at }));
-        Self { start: Address::of_host(bytes.as_mut_ptr()), len: bytes.len(), extras }
+        Self { start: Address::of_host(bytes.as_ptr().cast()), len: bytes.len(), extras }
     }
 
     /// A leaf in its own layout, with no address yet.
@@ -69,6 +69,7 @@ impl HostLeaf {
 }
 
 pub(super) struct LeafPlanner<'a> {
+    pub direction: Direction,
     pub cache: &'a PlanCache,
     pub tree: &'a Shape,
     pub leaf: usize,
@@ -79,17 +80,11 @@ pub(super) struct LeafPlanner<'a> {
 }
 
 impl LeafPlanner<'_> {
-    pub fn plan(
-        &self,
-        direction: Direction,
-        host: HostLeaf,
-        plan: &mut Plan,
-        padding: &mut Padding,
-    ) -> Result<()> {
+    pub fn plan(&self, host: HostLeaf, plan: &mut Plan, padding: &mut Padding) -> Result<()> {
         let mut push = |segment| padding.push(plan, segment, self.memory);
         if self.host_array.is_static() && self.array.is_static() {
             push(self.payload(&host, self.host_array, host.strides(), self.array)?);
-        } else if direction == Direction::ToDevice {
+        } else if self.direction == Direction::ToDevice {
             self.upload_dynamic(&host, push)?;
         } else {
             plan.dynamic.get_or_insert_default().push(DynamicLeaf::new(self, host));
@@ -153,12 +148,17 @@ impl LeafPlanner<'_> {
             self.offset,
             array.payload_byte_size(),
         );
-        if strides.is_none() && host_array.layout() == array.layout() {
+        // A plain copy would not look at the elements.
+        let checks_values = self.direction == Direction::ToDevice
+            && self.host_array.is_static()
+            && array.element_type().bit_width() < 8;
+        if !checks_values && strides.is_none() && host_array.layout() == array.layout() {
             return Ok(segment);
         }
         let plan = self.relayout(host_array, strides, array)?;
-        let conversion =
-            (!plan.is_copy()).then(|| Box::new(Conversion::Relayout { plan, host_len: host.len }));
+        let values = if checks_values { Values::Checked } else { Values::Unchecked };
+        let conversion = (checks_values || !plan.is_copy())
+            .then(|| Box::new(Conversion::Relayout { plan, host_len: host.len, values }));
         Ok(Segment { conversion, ..segment })
     }
 

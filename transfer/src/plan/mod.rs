@@ -6,12 +6,14 @@ mod batch;
 mod copy;
 mod dynamic;
 mod leaf;
+#[cfg(all(test, feature = "testing", not(loom)))]
+mod tests;
 
 use std::sync::Arc;
 
 use bufferry_backend::{Address, MemoryKind};
-use bufferry_literal::relayout::{self, PlanCache};
-use bufferry_literal::{Leaf, LeafMut};
+use bufferry_literal::relayout::{self, PlanCache, Values};
+use bufferry_literal::{Leaf, LeafMut, LiteralError};
 use bufferry_shape::{Shape, ShapeError};
 use smallvec::SmallVec;
 
@@ -21,6 +23,7 @@ use self::dynamic::DynamicLeaves;
 pub(crate) use self::leaf::check_sizes;
 use self::leaf::{HostLeaf, LeafPlanner};
 use crate::buffer::{BufferSide, LeafMemory, storage_for};
+use crate::error::leaf_index;
 use crate::{Error, Operation, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +66,7 @@ pub(crate) enum Conversion {
     Relayout {
         plan: Arc<relayout::Plan>,
         host_len: usize,
+        values: Values,
     },
     /// The device gets zeros, and there is no host side.
     Zeros,
@@ -156,7 +160,12 @@ impl Plan {
         leaves: &[Leaf<'_>],
         to: &BufferSide<'_>,
     ) -> Result<Self> {
-        Self::new(Direction::ToDevice, cache, shape, leaves.iter().map(HostLeaf::source), to)
+        let plan =
+            Self::new(Direction::ToDevice, cache, shape, leaves.iter().map(HostLeaf::source), to);
+        if !shape.is_static() && plan.is_ok() {
+            check_dynamic_values(shape, leaves, to)?;
+        }
+        plan
     }
 
     #[inline]
@@ -189,7 +198,8 @@ impl Plan {
         host_leaves: impl Iterator<Item = HostLeaf>,
         side: &BufferSide<'_>,
     ) -> Result<Self> {
-        let same_bytes = host_shape.ptr_eq(side.shape) && side.shape.is_plain();
+        let checks_values = direction == Direction::ToDevice && host_shape.has_sub_byte_elements();
+        let same_bytes = host_shape.ptr_eq(side.shape) && side.shape.is_plain() && !checks_values;
         let BufferSide { shape, tree, first_leaf, offset, .. } = *side;
         if !same_bytes {
             check_transferable(side)?;
@@ -215,12 +225,9 @@ impl Plan {
             } else if let Some((host_array, array)) =
                 host_shape.leaves()[position].as_array().zip(shape.leaves()[position].as_array())
             {
-                LeafPlanner { cache, tree, leaf, host_array, array, memory, offset }.plan(
-                    direction,
-                    host,
-                    &mut plan,
-                    &mut padding,
-                )?;
+                let planner =
+                    LeafPlanner { direction, cache, tree, leaf, host_array, array, memory, offset };
+                planner.plan(host, &mut plan, &mut padding)?;
             }
         }
         Ok(plan)
@@ -306,6 +313,19 @@ pub(crate) fn check_transferable(side: &BufferSide<'_>) -> Result<()> {
         }
         error => error.into(),
     })
+}
+
+/// Other leaves are checked as they are encoded. A dynamic one is encoded whole, and may hold anything past its sizes.
+fn check_dynamic_values(shape: &Shape, leaves: &[Leaf<'_>], to: &BufferSide<'_>) -> Result<()> {
+    for (position, (shape, leaf)) in shape.leaves().iter().zip(leaves).enumerate() {
+        if let Some(array) = shape.as_array().filter(|array| !array.is_static()) {
+            leaf.check_values(array).map_err(|cause| {
+                let index = leaf_index(to.tree, to.first_leaf + position);
+                LiteralError::Leaf { index, shape: shape.clone(), cause }
+            })?;
+        }
+    }
+    Ok(())
 }
 
 /// Names a difference by its index in `side`'s buffer.

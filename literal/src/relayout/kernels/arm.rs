@@ -88,6 +88,12 @@ impl Wide for uint8x16_t {
     }
 
     #[inline(always)]
+    unsafe fn raise(self, other: Self, bias: u8) -> Self {
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { vmaxq_u8(self, vaddq_u8(other, vdupq_n_u8(bias))) }
+    }
+
+    #[inline(always)]
     unsafe fn join(self, other: Self, bits: u32) -> Self {
         // SAFETY: the caller vouches for the CPU.
         unsafe {

@@ -9,14 +9,16 @@ use super::LINE;
 use super::lookahead::fetch_ahead;
 use super::vector::Wide;
 
-/// A [`super::BitsKernel`] that ignores the high bits of each element.
+/// A [`super::PackKernel`]. It drops the high bits of each element.
 #[inline(always)]
 pub(super) unsafe fn pack<V: Wide, const N: usize>(
     src: *const u8,
     dst: *mut u8,
     len: usize,
     bypass: bool,
-) {
+    bias: u8,
+) -> u8 {
+    let mut most = 0;
     let body = whole_lines(dst.addr().wrapping_neg() % V::BYTES, len);
     // SAFETY: packed byte `at` is below `len`, and its elements start at `at * N`. The vectors of
     // `body` are aligned in `dst`.
@@ -25,16 +27,18 @@ pub(super) unsafe fn pack<V: Wide, const N: usize>(
             for at in edge {
                 let mut byte = 0;
                 for i in 0..N {
-                    byte |= (*src.add(at * N + i) & mask(N)) << (i * 8 / N);
+                    let element = *src.add(at * N + i);
+                    byte |= (element & mask(N)) << (i * 8 / N);
+                    most = element.wrapping_add(bias).max(most);
                 }
                 *dst.add(at) = byte;
             }
         }
         let (src, dst, lines) = (src.add(body.start * N), dst.add(body.start), body.len() / LINE);
-        match bypass {
-            true => pack_lines::<V, N, true>(src, dst, lines),
-            false => pack_lines::<V, N, false>(src, dst, lines),
-        }
+        most.max(match bypass {
+            true => pack_lines::<V, N, true>(src, dst, lines, bias),
+            false => pack_lines::<V, N, false>(src, dst, lines, bias),
+        })
     }
 }
 
@@ -43,7 +47,11 @@ unsafe fn pack_lines<V: Wide, const N: usize, const BYPASS: bool>(
     mut src: *const u8,
     mut dst: *mut u8,
     lines: usize,
-) {
+    bias: u8,
+) -> u8 {
+    let mut bytes = [0; LINE];
+    // SAFETY: no register is longer than a line.
+    let mut most = unsafe { V::load(bytes.as_ptr()) };
     for _ in 0..lines {
         fetch_ahead(src, N * LINE);
         if !BYPASS {
@@ -55,6 +63,7 @@ unsafe fn pack_lines<V: Wide, const N: usize, const BYPASS: bool>(
                 let mut parts = [V::load(src); N];
                 for (i, part) in parts.iter_mut().enumerate() {
                     *part = V::load(src.add(i * V::BYTES));
+                    most = most.raise(*part, bias);
                 }
                 for level in (0..N.ilog2()).rev() {
                     for i in 0..1 << level {
@@ -66,9 +75,12 @@ unsafe fn pack_lines<V: Wide, const N: usize, const BYPASS: bool>(
             }
         }
     }
+    // SAFETY: as for the load.
+    unsafe { most.store(bytes.as_mut_ptr()) };
+    bytes.into_iter().fold(0, u8::max)
 }
 
-/// A [`super::BitsKernel`] that leaves the high bits of each element zero.
+/// An [`super::UnpackKernel`] that leaves the high bits of each element zero.
 #[inline(always)]
 pub(super) unsafe fn unpack<V: Wide, const N: usize>(
     src: *const u8,

@@ -43,9 +43,13 @@ pub(super) struct Plane {
 /// must not overlap, and its strides must be of the form that the kernel names.
 pub(super) type PlaneKernel = unsafe fn(&Plane, &mut Lookahead);
 
-/// Packs or unpacks `(src, dst, packed bytes, bypass the cache)`. Both sides must be valid for that
+/// Unpacks `(src, dst, packed bytes, bypass the cache)`. Both sides must be valid for that
 /// many bytes and their elements, and must not overlap.
-pub(super) type BitsKernel = unsafe fn(*const u8, *mut u8, usize, bool);
+pub(super) type UnpackKernel = unsafe fn(*const u8, *mut u8, usize, bool);
+
+/// Undoes an [`UnpackKernel`], on the same terms. It returns the highest of the source's bytes after a wrapping
+/// addition of the last argument, which tells whether any has lost bits.
+pub(super) type PackKernel = unsafe fn(*const u8, *mut u8, usize, bool, u8) -> u8;
 
 /// The kernels of one instruction set. Only sets that this CPU can run are handed out.
 ///
@@ -61,9 +65,9 @@ pub(super) struct Kernels {
     /// `runs`, but whole lines bypass the cache, as does a line that two adjacent runs share.
     pub bypass_runs: PlaneKernel,
     /// By log2 of the bits in an element.
-    pub pack: [BitsKernel; 3],
+    pub pack: [PackKernel; 3],
     /// By log2 of the bits in an element.
-    pub unpack: [BitsKernel; 3],
+    pub unpack: [UnpackKernel; 3],
 }
 
 impl Kernels {
@@ -118,9 +122,9 @@ macro_rules! kernels {
             unsafe { moves::bypass_runs::<$vector>(*plane, ahead) }
         }
         $(#[target_feature(enable = $features)])?
-        unsafe fn pack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, bypass: bool) {
+        unsafe fn pack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, bypass: bool, bias: u8) -> u8 {
             // SAFETY: the caller's duties are the same.
-            unsafe { bits::pack::<$vector, N>(src, dst, len, bypass) }
+            unsafe { bits::pack::<$vector, N>(src, dst, len, bypass, bias) }
         }
         $(#[target_feature(enable = $features)])?
         unsafe fn unpack<const N: usize>(src: *const u8, dst: *mut u8, len: usize, bypass: bool) {

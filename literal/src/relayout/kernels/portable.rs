@@ -71,6 +71,11 @@ impl Wide for Bytes {
     }
 
     #[inline(always)]
+    unsafe fn raise(self, other: Self, bias: u8) -> Self {
+        Self(from_fn(|at| other.0[at].wrapping_add(bias).max(self.0[at])))
+    }
+
+    #[inline(always)]
     unsafe fn join(self, other: Self, bits: u32) -> Self {
         let field = |at| self.pick(&other, at) & ((1 << bits) - 1);
         Self(from_fn(|at| field(2 * at) | field(2 * at + 1) << bits))

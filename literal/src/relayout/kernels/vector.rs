@@ -31,6 +31,8 @@ pub(super) trait Vector: Copy {
 pub(super) trait Wide: Vector {
     /// Stores past the cache, to an address aligned to the register.
     unsafe fn bypass(self, dst: *mut u8);
+    /// For each byte, the higher of its own and of `other`'s after a wrapping addition of `bias`.
+    unsafe fn raise(self, other: Self, bias: u8) -> Self;
     /// Joins the low `bits` of each pair of bytes into one byte, the first of them lowest.
     unsafe fn join(self, other: Self, bits: u32) -> Self;
     /// Undoes `join`, leaving the high bits zero.

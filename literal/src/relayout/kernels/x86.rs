@@ -108,6 +108,12 @@ impl Wide for __m256i {
     }
 
     #[inline(always)]
+    unsafe fn raise(self, other: Self, bias: u8) -> Self {
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { _mm256_max_epu8(self, _mm256_add_epi8(other, _mm256_set1_epi8(bias as i8))) }
+    }
+
+    #[inline(always)]
     unsafe fn join(self, other: Self, bits: u32) -> Self {
         // SAFETY: the caller vouches for the CPU.
         unsafe {
@@ -162,6 +168,12 @@ impl Wide for __m512i {
     unsafe fn bypass(self, dst: *mut u8) {
         // SAFETY: the caller vouches for the CPU, the bytes and their alignment.
         unsafe { _mm512_stream_si512(dst.cast(), self) }
+    }
+
+    #[inline(always)]
+    unsafe fn raise(self, other: Self, bias: u8) -> Self {
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { _mm512_max_epu8(self, _mm512_add_epi8(other, _mm512_set1_epi8(bias as i8))) }
     }
 
     #[inline(always)]

@@ -16,8 +16,8 @@ use super::copy::{Ends, copy_bytes};
 use super::kernels::Kernels;
 use super::runner::Runner;
 use super::tuning::Tuning;
-use super::{Plan, Workers};
-use crate::Strides;
+use super::{Plan, RelayoutError, Workers};
+use crate::{LeafError, Strides};
 
 static POOLS: [Workers; 3] = [Workers::serial(), Workers::new(2), Workers::new(5)];
 const STALE: u8 = 0xA5;
@@ -63,6 +63,18 @@ fn tuning(random: &mut Random, kernels: &'static Kernels) -> Tuning {
     }
 }
 
+/// Makes each byte an element. A negative integer is sign-extended if its byte's highest bit is set.
+fn within_range(mut bytes: Vec<u8>, element_type: PrimitiveType) -> Vec<u8> {
+    let unused = 8u32.saturating_sub(element_type.bit_width());
+    let is_signed = element_type.name().starts_with('s');
+    for byte in &mut bytes {
+        let top = *byte << unused;
+        *byte =
+            if is_signed && *byte >= 0x80 { (top as i8 >> unused) as u8 } else { top >> unused };
+    }
+    bytes
+}
+
 /// Checks both directions with every kernel set.
 fn check(random: &mut Random, host: &ArrayShape, view: Option<&Strides>, device: &ArrayShape) {
     let strides = view.cloned().unwrap_or_else(|| Strides::dense(host));
@@ -70,6 +82,7 @@ fn check(random: &mut Random, host: &ArrayShape, view: Option<&Strides>, device:
     let width = host.element_type().byte_width();
     let host_len = places.iter().map(|place| place.host + width).max().unwrap_or(0);
     let (source, payload) = (random.bytes(host_len), random.bytes(device.payload_byte_size()));
+    let source = within_range(source, host.element_type());
     let encoded = reference::encode(&places, device, &source);
     let decoded = reference::decode(&places, device, &payload, vec![STALE; host_len]);
 
@@ -145,6 +158,45 @@ fn long_runs_of_elements_and_of_padding() {
             check(&mut Random::new(seed), &host.parse().unwrap(), None, &device.parse().unwrap());
         }
     }
+}
+
+#[test]
+fn one_element_out_of_range_is_found_on_every_path() {
+    let arrays = [
+        ("s4[3001]", "{0:E(4)}", [16, -9]),
+        ("s2[61,50]", "{0,1:E(2)}", [4, -3]),
+        ("u1[3001]", "{0:T(1024)E(1)}", [2, 255]),
+        ("f6e2m3fn[61,50]", "{0,1:T(8,8)}", [64, 128]),
+    ];
+    for_seeds(200, |random| {
+        let (host, layout, values) = random.pick(&arrays);
+        let device: ArrayShape = format!("{host}{layout}").parse().unwrap();
+        let (host, value): (ArrayShape, i16) = (host.parse().unwrap(), random.pick(&values));
+        let (element_type, mut places) =
+            (host.element_type(), reference::places(&Strides::dense(&host), &device));
+        let place = places.swap_remove(random.below(places.len()));
+        let mut source = within_range(random.bytes(host.host_byte_size()), element_type);
+        source[place.host] = value as u8;
+        let at = place.slot * device.device_element_bits() as usize / 8;
+        let refusal =
+            LeafError::ElementOutOfRange { element: place.index.into(), value, element_type };
+
+        for kernels in Kernels::available() {
+            let plan =
+                Plan::new(&host, None, &device).unwrap().with_tuning(tuning(random, kernels));
+            for range in chunks(random, &plan) {
+                let (mut out, skew) = stale(random, range.len());
+                let expected = range.contains(&at).then(|| RelayoutError::Value(refusal.clone()));
+                let result = plan.encode(
+                    &source,
+                    range,
+                    &mut out[skew..],
+                    &POOLS[random.below(POOLS.len())],
+                );
+                assert_eq!(result.err(), expected, "seed {}", random.seed);
+            }
+        }
+    });
 }
 
 #[test]

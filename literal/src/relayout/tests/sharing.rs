@@ -84,7 +84,7 @@ impl Case {
             slice_from_raw_parts_mut(self.host().as_ptr().cast_mut().cast(), self.host().len());
         let input = &self.payload[range.clone()];
         // SAFETY: atomics may be written through a shared reference, and the caller does the rest.
-        unsafe { self.plan.decode_shared(range, input, host, &Workers::serial()) }.unwrap();
+        unsafe { self.plan.decode_raw(range, input, host, &Workers::serial()) }.unwrap();
     }
 }
 
