@@ -4,8 +4,9 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Instant;
 
+use bufferry_literal::relayout::{Plan, Workers};
 use bufferry_literal::{Literal, Strides};
-use bufferry_shape::Shape;
+use bufferry_shape::{ArrayShape, Shape};
 
 use super::{Source, TransferManager};
 use crate::buffer::{BufferViewMut, ShapedBuffer};
@@ -110,8 +111,21 @@ impl Producer {
         Ok(transfer)
     }
 
-    /// Finishes the leaves at and below `index`. Bytes that nothing has written become zeros.
+    /// Finishes the leaves at and below `index`. Padding that was left out becomes zeros, and so does a leaf for which
+    /// [`write`](Self::write) was never called.
+    ///
+    /// # Errors
+    /// [`Error::InvalidUse`] if a leaf's pieces miss any other byte. Nothing is finished then, so you can still write
+    /// the rest or [`fail`](Self::fail).
     pub fn finish(&mut self, index: impl AsRef<[usize]>) -> Result<()> {
+        for leaf in self.unfinished(index.as_ref())? {
+            self.check_whole(leaf)?;
+        }
+        self.finish_with_zeros(index)
+    }
+
+    /// Finishes the leaves at and below `index`, of which all bytes that nothing has written become zeros.
+    pub fn finish_with_zeros(&mut self, index: impl AsRef<[usize]>) -> Result<()> {
         let leaves = self.unfinished(index.as_ref())?;
         for leaf in leaves.clone() {
             let index = leaf_index(self.shape(), leaf);
@@ -156,6 +170,19 @@ impl Producer {
         }
     }
 
+    fn check_whole(&mut self, leaf: usize) -> Result<()> {
+        if self.leaves[leaf].as_ref().is_none_or(|leaf| leaf.written.is_empty()) {
+            return Ok(());
+        }
+        let gaps = self.gaps(leaf);
+        let array = self.shape().leaves()[leaf].as_array();
+        let Some(gap) = array.and_then(|array| first_with_data(array, gaps)) else { return Ok(()) };
+        let leaf = named(&leaf_index(self.shape(), leaf));
+        Err(Error::InvalidUse(format!(
+            "{leaf} is missing a piece: nothing has written its bytes {gap:?}"
+        )))
+    }
+
     fn gaps(&mut self, leaf: usize) -> Vec<Range<usize>> {
         let len = self.draft.as_view().memory()[leaf].len;
         let Some(Unfinished { written, .. }) = &mut self.leaves[leaf] else { return Vec::new() };
@@ -182,6 +209,29 @@ impl Producer {
             }
         }
     }
+}
+
+/// The first of these ranges of an array's device bytes that holds more than padding.
+fn first_with_data(array: &ArrayShape, ranges: Vec<Range<usize>>) -> Option<Range<usize>> {
+    const STEP: usize = 4096;
+    if ranges.is_empty() {
+        return None;
+    }
+    // Encoding an array whose bits are all set leaves zeros only in the padding.
+    let (ones, width) = ([u8::MAX; 16], array.element_type().byte_width());
+    let plan = ArrayShape::new(array.element_type(), array.dimensions()).ok().and_then(|host| {
+        Plan::new(&host, Some(&Strides::new(0, vec![0; array.rank()])), array).ok()
+    });
+    let workers = Workers::new(1);
+    let is_padding = |plan: &Plan, range: &Range<usize>| {
+        let (start, end) = (range.start / width * width, range.end.next_multiple_of(width));
+        (start..end).step_by(STEP).all(|start| {
+            let bytes = &mut [0; STEP][..STEP.min(end - start)];
+            plan.encode(&ones, start..start + bytes.len(), bytes, &workers).is_ok()
+                && bytes.iter().all(|&byte| byte == 0)
+        })
+    };
+    ranges.into_iter().find(|range| !plan.as_ref().is_some_and(|plan| is_padding(plan, range)))
 }
 
 impl Drop for Producer {
