@@ -25,7 +25,7 @@ impl Feeds {
     }
 
     pub fn lengths(&self) -> (usize, usize) {
-        (self.infeed.state.lock().values.len(), self.outfeed.state.lock().values.len())
+        (self.infeed.state.lock().len(), self.outfeed.state.lock().len())
     }
 
     pub fn close(&self) {
@@ -46,9 +46,33 @@ struct State<T> {
     values: VecDeque<T>,
     /// Places held for values that are being made.
     reserved: usize,
+    /// The oldest value is not among `values`, but with a reader who may give it back.
+    is_lent: bool,
     /// How many values have been taken.
     taken: u64,
     closed: bool,
+}
+
+impl<T> State<T> {
+    fn len(&self) -> usize {
+        self.values.len() + usize::from(self.is_lent)
+    }
+}
+
+/// A queue's oldest value. If it is still here when this is dropped, it goes back to the front.
+struct Loan<'a, T>(&'a Queue<T>, Option<T>);
+
+impl<T> Drop for Loan<'_, T> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.is_lent = false;
+        match self.1.take() {
+            Some(value) => state.values.push_front(value),
+            None => state.taken += 1,
+        }
+        drop(state);
+        self.0.changed.notify_all();
+    }
 }
 
 /// A place in a queue, which is given up when this is dropped.
@@ -63,14 +87,15 @@ impl<T> Drop for Reservation<'_, T> {
 
 impl<T> Queue<T> {
     fn new(capacity: usize) -> Self {
-        let state = State { values: VecDeque::new(), reserved: 0, taken: 0, closed: false };
+        let state =
+            State { values: VecDeque::new(), reserved: 0, is_lent: false, taken: 0, closed: false };
         Self { capacity, state: Mutex::new(state), changed: Condvar::default() }
     }
 
     /// Waits for room first, so that a value that cannot be queued is never made.
     fn push(&self, manager: &TransferManager, make: impl FnOnce() -> Result<T>) -> Result<()> {
         let has_room =
-            |state: &State<T>| state.closed || state.values.len() + state.reserved < self.capacity;
+            |state: &State<T>| state.closed || state.len() + state.reserved < self.capacity;
         let mut state = self.wait(manager, has_room)?;
         if state.closed {
             return Err(Error::Closed);
@@ -85,7 +110,9 @@ impl<T> Queue<T> {
 
     /// Waits until there is a value, or there will never be one.
     fn wait_for_value(&self, manager: &TransferManager) -> Result<MutexGuard<'_, State<T>>> {
-        self.wait(manager, |state| !state.values.is_empty() || state.closed && state.reserved == 0)
+        self.wait(manager, |state| {
+            !state.is_lent && (!state.values.is_empty() || state.closed && state.reserved == 0)
+        })
     }
 
     fn take(&self, mut state: MutexGuard<'_, State<T>>) -> Result<T> {
@@ -168,6 +195,42 @@ impl Infeed {
     pub fn pop(&self, deadline: Option<Instant>) -> Result<ShapedBuffer> {
         let queue = &self.0.feeds.infeed;
         queue.take(queue.wait_for_value(&self.0.until(deadline))?)
+    }
+
+    /// Waits for the oldest value and shows it to `read`. If that gives an error or panics, the value stays the oldest,
+    /// unless its own upload has failed. Other pops wait meanwhile, so `read` must not make one.
+    ///
+    /// ```
+    /// use bufferry::{Device, Literal, LiteralMut, TransferManager};
+    ///
+    /// let manager = TransferManager::new(Device::open_default()?);
+    /// manager.infeed().push(Literal::array(&[1u8, 2], [2])?, None)?;
+    /// let take = |to: &mut [u8]| {
+    ///     let len = to.len();
+    ///     let mut to = LiteralMut::array(to, [len])?;
+    ///     manager.infeed().pop_with(None, |value| manager.from_device_into(value, &mut to))
+    /// };
+    /// assert!(take(&mut [0; 3]).is_err());
+    /// take(&mut [0; 2])?;
+    /// # Ok::<(), bufferry::Error>(())
+    /// ```
+    pub fn pop_with<T, E: From<Error>>(
+        &self,
+        deadline: Option<Instant>,
+        read: impl FnOnce(&ShapedBuffer) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let queue = &self.0.feeds.infeed;
+        let mut state = queue.wait_for_value(&self.0.until(deadline))?;
+        let oldest = state.values.pop_front().ok_or(Error::Closed)?;
+        state.is_lent = true;
+        drop(state);
+        let mut loan = Loan(queue, None);
+        let oldest = loan.1.insert(oldest);
+        let result = read(oldest);
+        if result.is_ok() || matches!(oldest.definition_event().status(), Some(Err(_))) {
+            loan.1 = None;
+        }
+        result
     }
 
     /// Refuses further values with [`Error::Closed`], which `pop` too gives once it has taken the rest.

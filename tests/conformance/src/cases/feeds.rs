@@ -1,8 +1,10 @@
 //! Infeed and outfeed.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
-use bufferry::{Error, TransferOptions};
+use bufferry::testing::Call;
+use bufferry::{Error, FaultKind, ShapedBuffer, TransferOptions};
 
 use crate::rig::Rig;
 use crate::support::{Pause, filled, refused, sample, settle, shape, soon};
@@ -74,10 +76,48 @@ fn a_failed_value_takes_its_turn(rig: &Rig) {
     assert_eq!(outfeed.pop(None).unwrap(), filled(BATCH, 1));
 }
 
+fn a_value_that_its_reader_refuses_stays_the_oldest(rig: &Rig) {
+    let rig = rig.with(TransferOptions::default().feed_capacity(2));
+    let infeed = rig.infeed();
+    [1, 2].into_iter().for_each(|byte| infeed.push(filled(BATCH, byte), None).unwrap());
+    let refuse = |value: &ShapedBuffer| {
+        refused!(infeed.pop(Some(soon())), Error::TimedOut);
+        refused!(infeed.push(filled(BATCH, 3), Some(soon())), Error::TimedOut);
+        assert_eq!(rig.stats().infeed, 2);
+        rig.from_device_into(value, &mut filled("u8[3]", 0).as_literal_mut())
+    };
+    refused!(infeed.pop_with(None, refuse), Error::Mismatch { .. });
+    let unwind = |_: &_| -> Result<(), Error> { panic::resume_unwind(Box::new(())) };
+    assert!(panic::catch_unwind(AssertUnwindSafe(|| infeed.pop_with(None, unwind))).is_err());
+
+    infeed.close();
+    let take = || infeed.pop_with(None, |value| rig.from_device(value));
+    [1, 2].into_iter().for_each(|byte| assert_eq!(take().unwrap(), filled(BATCH, byte)));
+    refused!(take(), Error::Closed);
+}
+
+fn a_failed_read_keeps_its_value_and_a_failed_upload_does_not(rig: &Rig) {
+    let (rig, probe) = rig.probed();
+    // On a fixed stream that is held, even the host backend's copies go through the probe.
+    let rig = rig.with_one_narrow_stream();
+    let (pause, infeed) = (Pause::of(&rig.stream), rig.infeed());
+    probe.inject(Call::Enqueue, 1, FaultKind::Failed);
+    infeed.push(&filled("u8[3]", 1), None).unwrap();
+    infeed.push(&filled("u8[3]", 2), None).unwrap();
+    pause.release();
+
+    let take = || infeed.pop_with(None, |value| rig.from_device(value));
+    refused!(take(), Error::Copy { .. });
+    refused!(infeed.pop_with(None, |_| Err::<(), _>(Error::Cancelled)), Error::Cancelled);
+    assert_eq!(take().unwrap(), filled("u8[3]", 2));
+}
+
 super::cases![
     values_pass_through_a_program_in_order,
     a_full_feed_holds_its_writer_back,
     a_value_that_misses_its_deadline_is_not_lost,
     closing_wakes_those_who_wait,
     a_failed_value_takes_its_turn,
+    a_value_that_its_reader_refuses_stays_the_oldest,
+    a_failed_read_keeps_its_value_and_a_failed_upload_does_not,
 ];
