@@ -81,11 +81,20 @@ class Feeds(Case):
         with self.assertRaisesRegex(Error, "deadline"):
             self.manager.pop(timeout=0)
 
-    def test_a_value_of_another_shape_is_refused(self):
-        for value, pattern in [([numbers(4)], r"f32\[4\].*f32\[3\]"), ([numbers(3, np.int32)], r"s32\[3\].*f32\[3\]"),
-                               ([numbers(3), numbers(3)], "wants 1 arrays")]:
+    def test_a_value_of_another_shape_is_refused_and_keeps_its_place(self):
+        cases = [([numbers(4)], r"f32\[4\].*f32\[3\]"), ([numbers(3, np.int32)], r"s32\[3\].*f32\[3\]"),
+                 ([numbers(3), numbers(3)], "wants 1 arrays")]
+        for value, _ in cases:
             self.manager.push(*value)
+
+        @jax.jit
+        def take_like(token, arrays):
+            shapes = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+            return infeed(token, "test", *shapes, timeout_ms=0)[1]
+
+        for value, pattern in cases:
             self.assertFails(lambda token: infeed(token, "test", ROW), "INVALID_ARGUMENT.*" + pattern)
+            jax.tree.map(self.assertSame, take_like(TOKEN, value), value)
 
     def test_bad_calls_are_refused_by_name(self):
         def without_token(token):

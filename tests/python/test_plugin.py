@@ -1,7 +1,9 @@
 """Unmodified JAX on the PJRT plugin. One device is enough."""
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import ml_dtypes
@@ -13,6 +15,22 @@ from support import Case, numbers
 DEVICES = jax.devices("bufferry")
 FIRST, LAST = DEVICES[0], DEVICES[-1]
 KINDS = ["device", "pinned_host", "unpinned_host"]
+
+ONE_OF_MANY = """
+import os, jax, numpy
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+address, index = os.environ["ADDRESS"], int(os.environ["INDEX"])
+jax.distributed.initialize(address, int(os.environ["COUNT"]), index, coordinator_bind_address=address,
+                           cluster_detection_method="deactivate", initialization_timeout=60, partition_index=7 + index)
+print(jax.process_index(), jax.process_count(), [device.id for device in jax.local_devices()])
+print([(device.id, device.process_index, device.partition_index) for device in jax.devices()])
+sharding = NamedSharding(Mesh(numpy.array(jax.devices()), ["x"]), PartitionSpec("x"))
+values = numpy.arange(jax.device_count())
+array = jax.make_array_from_callback(values.shape, sharding, lambda part: values[part])
+print([numpy.asarray(shard.data).item() for shard in array.addressable_shards])
+jax.distributed.shutdown()
+"""
 
 
 def run_python(code, **environment):
@@ -98,6 +116,32 @@ class Plugin(Case):
             "print([device.memory_stats()['bytes_limit'] for device in jax.devices('bufferry')])",
             PJRT_NAMES_AND_LIBRARY_PATHS="")
         self.assertEqual(done.stdout.strip(), str([1 << 20] * 3), done.stderr)
+
+    def test_a_framework_may_name_itself(self):
+        done = run_python("import jax; jax.devices('bufferry')",
+                          JAX_PJRT_CLIENT_CREATE_OPTIONS="ml_framework_name:JAX;ml_framework_version:1")
+        self.assertEqual(done.returncode, 0, done.stderr)
+
+    def run_distributed(self, count):
+        """The lines that each process prints."""
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            address = f"127.0.0.1:{unused.getsockname()[1]}"
+
+        def run(index):
+            done = run_python(ONE_OF_MANY, ADDRESS=address, INDEX=str(index), COUNT=str(count), no_grpc_proxy="127.0.0.1",
+                              JAX_PLATFORMS="bufferry", BUFFERRY_BACKEND="host", BUFFERRY_HOST_DEVICES=str(index + 1))
+            self.assertEqual(done.returncode, 0, done.stderr)
+            return done.stdout.splitlines()
+
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(run, range(count)))
+
+    def test_a_distributed_program_may_have_one_process(self):
+        self.assertEqual(self.run_distributed(1), [["0 1 [0]", "[(0, 0, 7)]", "[0]"]])
+
+    def test_two_processes_share_an_array(self):
+        devices = "[(0, 0, 7), (1024, 1, 8), (1025, 1, 8)]"
+        self.assertEqual(self.run_distributed(2), [["0 2 [0]", devices, "[0]"], ["1 2 [1024, 1025]", devices, "[1, 2]"]])
 
     def test_a_bad_setting_is_named(self):
         done = run_python("import jax; jax.devices('bufferry')", BUFFERRY_BACKEND="tpu")

@@ -4,8 +4,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bufferry::{Producer, ShapedBuffer};
 
+use super::call::Call;
+use super::event::Subject;
 use super::host_array::HostArray;
 use super::memory::Home;
+use super::sources::Sources;
 use super::sys::args::{
     AsyncHostToDeviceTransferManager_AddMetadata as AddMetadata,
     AsyncHostToDeviceTransferManager_BufferCount as BufferCount,
@@ -19,7 +22,7 @@ use super::sys::args::{
     Client_CreateBuffersForAsyncHostToDevice as Create,
 };
 use super::{Buffer, Event, shape};
-use crate::xla_abi::{Code, Ref, Result, Status, unsigned};
+use crate::xla_abi::{Code, Given, Ref, Result, Status, unsigned};
 
 /// A `PJRT_AsyncHostToDeviceTransferManager`. Destroying it fails the buffers that it has not finished.
 #[derive(Debug)]
@@ -33,6 +36,7 @@ struct Entry {
     /// `None` once it has been retrieved.
     buffer: Option<ShapedBuffer>,
     producer: Producer,
+    sources: Arc<Sources>,
 }
 
 impl AsyncUploads {
@@ -46,90 +50,104 @@ impl AsyncUploads {
     }
 }
 
-pub(super) fn create(args: &mut Create) -> Result<()> {
-    let home = args.memory.get()?.home()?;
-    let (specs, layouts) = (args.shape_specs.get()?, args.device_layouts.get()?);
-    if !layouts.is_empty() && layouts.len() != specs.len() {
+pub(super) fn create(args: &mut Call<Create>) -> Result<()> {
+    let home = args.memory().get()?.home()?;
+    let (specs, layouts) = (args.shape_specs().items()?, args.device_layouts().items()?);
+    if layouts.len() > 0 && layouts.len() != specs.len() {
         let (specs, layouts) = (specs.len(), layouts.len());
         return Err(Status::invalid(format!("there are {specs} shapes, but {layouts} layouts")));
     }
-    let layouts = layouts.iter().chain(std::iter::repeat(&Ref::NULL));
-    let entries = specs.iter().zip(layouts).map(|(spec, layout)| {
-        let shape = shape::row_major(spec.element_type, &spec.dims)?;
+    let layouts = layouts.chain(std::iter::repeat(Given::NULL));
+    let entries = specs.zip(layouts).map(|(spec, layout)| {
+        let shape = shape::row_major(spec.element_type, spec.dims())?;
         let shape = shape::on_device(&shape, layout, home.kind())?;
         let (buffer, producer) = home.device.manager.promise(&shape)?;
-        Ok(Mutex::new(Entry { buffer: Some(buffer), producer }))
+        Ok(Mutex::new(Entry { buffer: Some(buffer), producer, sources: Arc::default() }))
     });
     let entries = entries.collect::<Result<_>>()?;
-    args.transfer_manager = Ref::new(AsyncUploads { home, entries });
+    args.out.transfer_manager = Ref::new(AsyncUploads { home, entries });
     Ok(())
 }
 
-pub(super) fn destroy(args: &mut Destroy) -> Result<()> {
+pub(super) fn destroy(args: &mut Call<Destroy>) -> Result<()> {
     // SAFETY: the caller gives it up.
     unsafe { args.transfer_manager.destroy() };
     Ok(())
 }
 
-pub(super) fn retrieve_buffer(args: &mut RetrieveBuffer) -> Result<()> {
-    let (uploads, index) = (args.transfer_manager.get()?, args.buffer_index);
-    let buffer = uploads.entry(index)?.buffer.take().ok_or_else(|| {
+pub(super) fn retrieve_buffer(args: &mut Call<RetrieveBuffer>) -> Result<()> {
+    let (uploads, index) = (args.transfer_manager().get()?, args.buffer_index);
+    let mut entry = uploads.entry(index)?;
+    let buffer = entry.buffer.take().ok_or_else(|| {
         Status::new(Code::FAILED_PRECONDITION, format!("buffer {index} has been retrieved already"))
     })?;
-    args.buffer_out = Ref::new(Buffer::new(uploads.home.clone(), buffer));
+    args.out.buffer_out =
+        Ref::new(Buffer::new(uploads.home.clone(), buffer, Some(Arc::clone(&entry.sources))));
     Ok(())
 }
 
-pub(super) fn transfer_data(args: &mut TransferData) -> Result<()> {
-    let producer = &mut args.transfer_manager.get()?.entry(args.buffer_index)?.producer;
+pub(super) fn transfer_data(args: &mut Call<TransferData>) -> Result<()> {
+    let uploads = args.transfer_manager().get()?;
+    let (device, Entry { producer, sources, .. }) =
+        (&uploads.home.device, &mut *uploads.entry(args.buffer_index)?);
     let offset = unsigned("offset", args.offset)?;
     let host = HostArray::bytes(unsigned("transfer_size", args.transfer_size)?)?;
     // SAFETY: the caller keeps the bytes until our event fires.
-    let transfer = producer.write([], offset, unsafe { host.lend(args.data) }?)?;
+    let upload = unsafe {
+        sources.upload(device, (host, args.data), |from| producer.write([], offset, from))
+    }?;
     // The bytes are in use now, so the caller needs the event, and a failure to finish goes to the buffer.
     if let Some(Err(error)) = (args.is_last_transfer != 0).then(|| producer.finish([])) {
         _ = producer.fail([], Status::from(error));
     }
-    args.done_with_h2d_transfer = Event::after(&transfer);
+    args.out.done_with_h2d_transfer = Event::of(Subject::Source(upload), Some(sources), device);
     Ok(())
 }
 
-pub(super) fn transfer_literal(args: &mut TransferLiteral) -> Result<()> {
-    let producer = &mut args.transfer_manager.get()?.entry(args.buffer_index)?.producer;
-    let shape = shape::row_major(args.shape_element_type, &args.shape_dims)?;
-    let host = HostArray::laid_out(&shape, &args.shape_layout)?;
+pub(super) fn transfer_literal(args: &mut Call<TransferLiteral>) -> Result<()> {
+    let uploads = args.transfer_manager().get()?;
+    let (device, Entry { producer, sources, .. }) =
+        (&uploads.home.device, &mut *uploads.entry(args.buffer_index)?);
+    let shape = shape::row_major(args.shape_element_type, args.shape_dims())?;
+    let host = match shape.as_array() {
+        Some(_) => HostArray::laid_out(&shape, &args.shape_layout)?,
+        None => HostArray::dense(&shape),
+    };
     // SAFETY: the caller keeps the array until our event fires.
-    let transfer = producer.fill([], unsafe { host.lend(args.data) }?)?;
-    args.done_with_h2d_transfer = Event::after(&transfer);
+    let upload =
+        unsafe { sources.upload(device, (host, args.data), |from| producer.fill([], from)) }?;
+    args.out.done_with_h2d_transfer = Event::of(Subject::Source(upload), Some(sources), device);
     Ok(())
 }
 
-pub(super) fn set_buffer_error(args: &mut SetBufferError) -> Result<()> {
-    let producer = &mut args.transfer_manager.get()?.entry(args.buffer_index)?.producer;
+pub(super) fn set_buffer_error(args: &mut Call<SetBufferError>) -> Result<()> {
+    let producer = &mut args.transfer_manager().get()?.entry(args.buffer_index)?.producer;
     let code = args.error_code;
     if !(Code::CANCELLED.0..=Code::UNAUTHENTICATED.0).contains(&code.0) {
         return Err(Status::invalid(format!("{} is not the code of an error", code.0)));
     }
-    Ok(producer.fail([], Status::new(code, args.error_message.text()?))?)
+    // The buffer must fail whatever bytes its message has.
+    let message = String::from_utf8_lossy(args.error_message().get()?);
+    Ok(producer.fail([], Status::new(code, message))?)
 }
 
-pub(super) fn device(args: &mut GetDevice) -> Result<()> {
-    args.device_out = Ref::to(Arc::as_ptr(&args.transfer_manager.get()?.home.device));
+pub(super) fn device(args: &mut Call<GetDevice>) -> Result<()> {
+    args.out.device_out = args.transfer_manager().get()?.home.device.device.handle();
     Ok(())
 }
 
-pub(super) fn buffer_count(args: &mut BufferCount) -> Result<()> {
-    args.buffer_count = args.transfer_manager.get()?.entries.len();
+pub(super) fn buffer_count(args: &mut Call<BufferCount>) -> Result<()> {
+    args.out.buffer_count = args.transfer_manager().get()?.entries.len();
     Ok(())
 }
 
-pub(super) fn buffer_size(args: &mut BufferSize) -> Result<()> {
-    let entry = args.transfer_manager.get()?.entry(args.buffer_index)?;
-    args.buffer_size = shape::device_bytes(entry.producer.shape());
+pub(super) fn buffer_size(args: &mut Call<BufferSize>) -> Result<()> {
+    let entry = args.transfer_manager().get()?.entry(args.buffer_index)?;
+    args.out.buffer_size = shape::device_bytes(entry.producer.shape());
     Ok(())
 }
 
 /// Metadata only labels a transfer for XLA's profiler, which this plugin does not feed.
-pub(super) fn add_metadata(args: &mut AddMetadata) -> Result<()> {
-    args.transfer_manager.get().map(drop)
+pub(super) fn add_metadata(args: &mut Call<AddMetadata>) -> Result<()> {
+    args.transfer_manager().get().map(drop)
 }

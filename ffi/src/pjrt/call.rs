@@ -1,8 +1,10 @@
 //! The way into every function of the table, from callers of any version.
 
+use std::ops::Deref;
+
 use super::Error;
 use super::sys::args::Args;
-use crate::xla_abi::{Field, Ref, Result, Role, Status};
+use crate::xla_abi::{Field, Given, Ref, Result, Role, Status};
 
 /// A function of the table. It gives null, or an error that the caller must destroy.
 ///
@@ -10,6 +12,21 @@ use crate::xla_abi::{Field, Ref, Result, Role, Status};
 /// The argument is null or has as many bytes as its `struct_size` says. Each pointer in it is null or live, and the
 /// memory that it lends stays so for as long as the header demands.
 pub type Slot<A> = unsafe extern "C" fn(*mut A) -> Ref<Error>;
+
+/// One call. It dereferences to the arguments as they were given.
+pub(super) struct Call<'a, A> {
+    given: Given<'a, A>,
+    /// The arguments as they go back.
+    pub out: A,
+}
+
+impl<'a, A> Deref for Call<'a, A> {
+    type Target = Given<'a, A>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.given
+    }
+}
 
 /// Runs `function` on a copy of the arguments, and copies its results back if it succeeds.
 ///
@@ -20,20 +37,25 @@ pub type Slot<A> = unsafe extern "C" fn(*mut A) -> Ref<Error>;
 #[inline]
 pub(super) unsafe fn serve<A: Args>(
     theirs: *mut A,
-    function: impl FnOnce(&mut A) -> Result<()>,
+    function: impl FnOnce(&mut Call<A>) -> Result<()>,
 ) -> Ref<Error> {
     Error::from_outcome(Status::catch(|| {
         // SAFETY: every version starts with its size.
         let size = if theirs.is_null() { 0 } else { unsafe { theirs.cast::<usize>().read() } };
+        let size = if Some(size) == A::UNDERSTATED_SIZE { A::SIZE } else { size };
         if size < A::OLDEST_SIZE {
             return Err(too_short(A::STRUCT.name, size, A::OLDEST_SIZE));
         }
-        let mut ours = A::default();
-        // SAFETY: theirs has `size` bytes, and a field that the caller sets allows any bits.
-        unsafe { copy_fields(theirs, &mut ours, size, Role::Out) };
-        function(&mut ours)?;
+        let (mut given, mut out) = (A::default(), A::default());
+        for ours in [&mut given, &mut out] {
+            // SAFETY: theirs has `size` bytes, and a field that the caller sets allows any bits.
+            unsafe { copy_fields(theirs, ours, size, Role::Out) };
+        }
+        // SAFETY: the caller's promise. The fields that it did not set are null.
+        let mut call = Call { given: unsafe { Given::new(&given) }, out };
+        function(&mut call)?;
         // SAFETY: theirs has `size` bytes.
-        unsafe { copy_fields(&ours, theirs, size, Role::In) };
+        unsafe { copy_fields(&call.out, theirs, size, Role::In) };
         Ok(())
     }))
 }

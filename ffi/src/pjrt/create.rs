@@ -7,23 +7,24 @@ use bufferry::{
     ShapedBuffer, Stream, TransferManager,
 };
 
+use super::call::Call;
 use super::memory::Home;
 use super::sys::args;
 use super::{Buffer, shape};
 use crate::xla_abi::{Code, Ref, Result, Status};
 
 /// PJRT lets such a buffer be read, so it is zeroed: pooled memory holds an earlier buffer's bytes.
-pub(super) fn uninitialized(args: &mut args::Client_CreateUninitializedBuffer) -> Result<()> {
-    let home = Home::of(&args.memory, &args.device)?;
-    let shape = shape::row_major(args.shape_element_type, &args.shape_dims)?;
-    let shape = shape::on_device(&shape, &args.shape_layout, home.kind())?;
+pub(super) fn uninitialized(args: &mut Call<args::Client_CreateUninitializedBuffer>) -> Result<()> {
+    let home = Home::of(args.memory(), args.device())?;
+    let shape = shape::row_major(args.shape_element_type, args.shape_dims())?;
+    let shape = shape::on_device(&shape, args.shape_layout(), home.kind())?;
     let (manager, device) = (&home.device.manager, home.device.manager.device());
     // An idle stream, so that the call waits for no other work.
     let buffer = match device.streams().try_borrow(Priority::Default)? {
         Some(lease) => zeros(manager, &lease, &shape),
         None => zeros(manager, &device.create_stream(Priority::Default)?, &shape),
     }?;
-    args.buffer = Ref::new(Buffer::new(home, buffer));
+    args.out.buffer = Ref::new(Buffer::new(home, buffer, None));
     Ok(())
 }
 
@@ -53,10 +54,10 @@ fn zeros(
     Ok(buffer)
 }
 
-pub(super) fn view(args: &mut args::Client_CreateViewOfDeviceBuffer) -> Result<()> {
-    let home = Home::of(&args.memory, &args.device)?;
-    let shape = shape::row_major(args.element_type, &args.dims)?;
-    let shape = shape::on_device(&shape, &args.layout, home.kind())?;
+pub(super) fn view(args: &mut Call<args::Client_CreateViewOfDeviceBuffer>) -> Result<()> {
+    let home = Home::of(args.memory(), args.device())?;
+    let shape = shape::row_major(args.element_type, args.dims())?;
+    let shape = shape::on_device(&shape, args.layout(), home.kind())?;
     let (manager, len) = (&home.device.manager, shape::device_bytes(&shape));
     // SAFETY: the caller's stream is live for the call.
     let ready = unsafe { work_on(manager.device(), args.stream) }?;
@@ -65,10 +66,11 @@ pub(super) fn view(args: &mut args::Client_CreateViewOfDeviceBuffer) -> Result<(
     let accepted = Arc::new(OnceLock::<unsafe extern "C" fn(_, _)>::new());
     let (on_delete, start, user_arg) =
         (Arc::clone(&accepted), args.device_buffer_ptr, args.on_delete_callback_arg);
+    let callbacks = Arc::clone(&home.device.callbacks);
     let release = move |released| {
-        if let (Released::Unused, Some(on_delete)) = (released, on_delete.get()) {
+        if let (Released::Unused, Some(&on_delete)) = (released, on_delete.get()) {
             // SAFETY: the caller gave us the three to use once, from any thread.
-            unsafe { on_delete(start, user_arg) };
+            callbacks.call_when(async {}, move |()| unsafe { on_delete(start, user_arg) });
         }
     };
     let address = Address::of_host(start.as_ptr().cast());
@@ -78,7 +80,7 @@ pub(super) fn view(args: &mut args::Client_CreateViewOfDeviceBuffer) -> Result<(
     let (block, _unneeded) = if len > 0 { (Some(block), None) } else { (None, Some(block)) };
     let buffer = manager.import(&shape, block, ready.as_ref())?;
     args.on_delete_callback.into_iter().for_each(|callback| _ = accepted.set(callback));
-    args.buffer = Ref::new(Buffer::new(home, buffer));
+    args.out.buffer = Ref::new(Buffer::new(home, buffer, None));
     Ok(())
 }
 

@@ -1,16 +1,22 @@
 //! Host memory that a caller pins for all of a client's devices, so that transfers need no staging.
 
 use std::collections::HashMap;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use bufferry::{Address, Block, Error, MemoryKind, Released};
+use bufferry::{Address, Block, DeviceError, Fault, MemoryKind, Released};
 
-use super::Device;
+use super::call::Call;
+use super::callbacks::step_aside;
+use super::local_device::LocalDevice;
 use super::sys::args;
 use crate::xla_abi::{Code, Result, Status};
 
+/// How long `DmaUnmap` waits. Copies take far less, unless they are stuck behind a stream of the caller's.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// By their addresses. One stays here until its memory is known to be free.
 #[derive(Debug, Default)]
 pub(super) struct Mappings(Mutex<HashMap<usize, Mapping>>);
 
@@ -19,12 +25,15 @@ struct Mapping {
     /// One for each device. The first did the pinning, and the others keep it until their work has stopped.
     blocks: Vec<Arc<Block>>,
     unpinned: Receiver<Released>,
+    /// How many devices have yet to let go.
+    users: usize,
+    lost: Option<Fault>,
 }
 
 impl Mapping {
     /// # Safety
     /// The range is writable host memory, and stays so until it has been unmapped.
-    unsafe fn new(devices: &[Arc<Device>], start: *mut u8, len: usize) -> Result<Self> {
+    unsafe fn new(devices: &[Arc<LocalDevice>], start: *mut u8, len: usize) -> Result<Self> {
         let (sender, unpinned) = mpsc::channel();
         let mut blocks = Vec::<Arc<Block>>::new();
         for device in devices.iter().map(|device| device.manager.device()) {
@@ -45,46 +54,40 @@ impl Mapping {
             };
             match block {
                 Ok(block) => blocks.push(Arc::new(block)),
-                Err(refusal) if is_first => return Err(refusal.into()),
                 Err(refusal) => {
-                    _ = check_may_wait(devices)
-                        .and_then(|()| Self { blocks, unpinned }.unmap(None));
+                    // The refused device answers too.
+                    let users = blocks.len() + usize::from(!is_first);
+                    _ = Self { blocks, unpinned, users, lost: None }.unmap(start.addr(), None);
                     return Err(refusal.into());
                 }
             }
         }
-        Ok(Self { blocks, unpinned })
+        Ok(Self { users: blocks.len(), blocks, unpinned, lost: None })
     }
 
-    /// Waits until no device has any use for the memory, which its owner may free as soon as we return.
-    fn unmap(self, deadline: Option<Instant>) -> Result<()> {
-        let count = self.blocks.len();
-        drop(self.blocks);
-        let next = || match deadline {
-            Some(deadline) => {
-                self.unpinned.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
+    /// Succeeds once no device has any use for the memory, which its owner may then free.
+    fn unmap(&mut self, start: usize, deadline: Option<Instant>) -> Result<()> {
+        self.blocks.clear();
+        while self.users > 0 && self.lost.is_none() {
+            let left =
+                deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+            match self.unpinned.recv_timeout(left) {
+                Ok(Released::Unused) | Err(RecvTimeoutError::Disconnected) => self.users -= 1,
+                Ok(Released::MayBeInUse(fault)) => self.lost = Some(fault),
+                Err(RecvTimeoutError::Timeout) => {
+                    let why = format!(
+                        "copies still use the memory at {start:#x}; keep it, and unmap it again"
+                    );
+                    return Err(Status::new(Code::DEADLINE_EXCEEDED, why));
+                }
             }
-            None => self.unpinned.recv().ok(),
-        };
-        std::iter::from_fn(next).take(count).try_for_each(|released| match released {
-            Released::Unused => Ok(()),
-            Released::MayBeInUse(fault) => Err(Error::from(fault).into()),
+        }
+        self.lost.as_ref().map_or(Ok(()), |fault| {
+            let why =
+                format!("a copy may still use the memory at {start:#x}, so never free it: {fault}");
+            Err(Status::new(Code::INTERNAL, why))
         })
     }
-}
-
-/// The news that memory is unpinned comes through the callback threads, which a forked child lacks.
-fn check_may_wait(devices: &[Arc<Device>]) -> Result<()> {
-    for device in devices.iter().map(|device| device.manager.device()) {
-        if let Err(forked @ bufferry::DeviceError::Forked) = device.check() {
-            return Err(forked.into());
-        }
-        if device.is_in_callback() {
-            let why = "memory cannot be unmapped from a callback, since that waits for later ones";
-            return Err(Status::new(Code::FAILED_PRECONDITION, why));
-        }
-    }
-    Ok(())
 }
 
 impl Mappings {
@@ -92,30 +95,74 @@ impl Mappings {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Where it cannot wait, the mappings end in the background once they are dropped.
-    pub fn unmap_all(&self, devices: &[Arc<Device>], deadline: Instant) {
-        if check_may_wait(devices).is_ok() {
-            let all = std::mem::take(&mut *self.lock());
-            all.into_values().for_each(|mapping| _ = mapping.unmap(Some(deadline)));
-        }
+    fn unmap(&self, start: usize, deadline: Instant) -> Result<()> {
+        let unknown = || Status::new(Code::NOT_FOUND, format!("no mapping starts at {start:#x}"));
+        let mut mapping = self.lock().remove(&start).ok_or_else(unknown)?;
+        mapping
+            .unmap(start, Some(deadline))
+            .inspect_err(|_| _ = self.lock().entry(start).or_insert(mapping))
+    }
+
+    pub fn unmap_all(&self) -> Result<()> {
+        let all = std::mem::take(&mut *self.lock());
+        all.into_iter()
+            .map(|(start, mut mapping)| mapping.unmap(start, None))
+            .fold(Ok(()), Result::and)
     }
 }
 
-pub(super) fn map(args: &mut args::Client_DmaMap) -> Result<()> {
-    let client = args.client.get()?;
+pub(super) fn map(args: &mut Call<args::Client_DmaMap>) -> Result<()> {
+    let client = args.client().get()?;
     if args.size == 0 {
         return Err(Status::invalid("an empty range cannot be mapped"));
     }
     // SAFETY: the caller keeps the memory until it has unmapped it, or destroyed the client.
-    let mapping = unsafe { Mapping::new(&client.devices, args.data, args.size) }?;
+    let mapping = unsafe { Mapping::new(&client.local, args.data, args.size) }?;
     client.mappings.lock().insert(args.data.addr(), mapping);
     Ok(())
 }
 
-pub(super) fn unmap(args: &mut args::Client_DmaUnmap) -> Result<()> {
-    let client = args.client.get()?;
-    check_may_wait(&client.devices)?;
-    let mapping = client.mappings.lock().remove(&args.data.addr());
-    let unknown = || Status::new(Code::NOT_FOUND, format!("no mapping starts at {:p}", args.data));
-    mapping.ok_or_else(unknown)?.unmap(None)
+pub(super) fn unmap(args: &mut Call<args::Client_DmaUnmap>) -> Result<()> {
+    let client = args.client().get()?;
+    if client.has_forked() {
+        return Err(DeviceError::Forked.into());
+    }
+    step_aside();
+    client.mappings.unmap(args.data.addr(), Instant::now() + PATIENCE)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use bufferry::{Device, Literal, Platform, Source};
+
+    use super::*;
+    use crate::pjrt::device::Description;
+    use crate::pjrt::processes::Process;
+
+    #[test]
+    fn an_unmapping_that_times_out_can_be_made_again() {
+        stand_in::StandIn::new().rerun(|| {
+            let opened = Device::open(Platform::Cuda, 0).unwrap();
+            let description =
+                Description::new(Process { index: 0, count: 1, partition: None }, opened.info());
+            let (devices, mappings) =
+                ([LocalDevice::new(opened, description)], Mappings::default());
+            let bytes = vec![7u8; 1 << 20].leak();
+            let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+            // SAFETY: the memory is never freed or written.
+            let (mapping, source) = unsafe {
+                let mapping = Mapping::new(&devices, start, len).unwrap();
+                (mapping, Source::raw(Literal::array(bytes, [len]).unwrap(), drop))
+            };
+            mappings.lock().insert(start.addr(), mapping);
+
+            let hold = stand_in::hold();
+            let _buffer = devices[0].manager.to_device(source).unwrap();
+            let early = mappings.unmap(start.addr(), Instant::now()).unwrap_err();
+            assert_eq!(early.code, Code::DEADLINE_EXCEEDED);
+            drop(hold);
+            mappings.unmap(start.addr(), Instant::now() + PATIENCE).unwrap();
+            assert_eq!(stand_in::counters().calls("cuMemHostUnregister"), 1);
+        });
+    }
 }

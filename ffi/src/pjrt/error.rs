@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
-use super::call::serve;
+use super::call::{Call, serve};
 use super::sys::{Error_FunctionTable, PayloadVisitor, args};
-use crate::xla_abi::{Code, Declared, Ref, Result, Status};
+use crate::xla_abi::{Code, Declared, Given, Ref, Result, Status};
 
 /// A `PJRT_Error`.
 #[repr(C)]
@@ -29,6 +29,16 @@ impl Error {
     pub(super) fn from_outcome(outcome: Result<()>) -> Ref<Self> {
         outcome.err().map_or(Ref::NULL, |status| Ref::new(Self { functions: &FUNCTIONS, status }))
     }
+
+    /// # Safety
+    /// `error` is null or one of ours, and is never used again.
+    pub(super) unsafe fn into_outcome(error: Ref<Self>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let status = unsafe { Given::new(&error) }.optional().map(|error| error.status.clone());
+        // SAFETY: likewise.
+        unsafe { free(error) };
+        status.map_or(Ok(()), Err)
+    }
 }
 
 unsafe extern "C" fn free(error: Ref<Error>) {
@@ -36,22 +46,28 @@ unsafe extern "C" fn free(error: Ref<Error>) {
     unsafe { error.destroy() };
 }
 
-fn text(error: &Ref<Error>) -> &str {
-    error.optional().map_or("", |error| &error.status.message)
+fn text(error: Given<'_, Ref<Error>>) -> &str {
+    error.optional().map_or("", |error| &error.into_ref().status.message)
+}
+
+fn code(error: Given<Ref<Error>>) -> Code {
+    error.optional().map_or(Code::OK, |error| error.status.code)
 }
 
 unsafe extern "C" fn message_of(error: Ref<Error>, start: *mut *const u8, len: *mut usize) {
     if !start.is_null() && !len.is_null() {
-        // SAFETY: the caller gave us the two places to fill.
+        // SAFETY: the caller gave us a live error, and the two places to fill.
         unsafe {
-            start.write(text(&error).as_ptr());
-            len.write(text(&error).len());
+            let message = text(Given::new(&error));
+            start.write(message.as_ptr());
+            len.write(message.len());
         }
     }
 }
 
-extern "C" fn code_of(error: Ref<Error>) -> Code {
-    error.optional().map_or(Code::OK, |error| error.status.code)
+unsafe extern "C" fn code_of(error: Ref<Error>) -> Code {
+    // SAFETY: the caller's error is live.
+    code(unsafe { Given::new(&error) })
 }
 
 extern "C" fn no_payloads(_: Ref<Error>, _: PayloadVisitor, _: *mut c_void) {}
@@ -68,20 +84,20 @@ pub(super) unsafe extern "C" fn destroy(args: *mut args::Error_Destroy) {
 }
 
 pub(super) unsafe extern "C" fn message(args: *mut args::Error_Message) {
-    let read = |args: &mut args::Error_Message| {
-        args.message = text(&args.error).into();
+    let read = |args: &mut Call<args::Error_Message>| {
+        args.out.message = text(args.error()).into();
         Ok(())
     };
     // SAFETY: the caller keeps a slot's terms.
     unsafe { free(serve(args, read)) };
 }
 
-pub(super) fn get_code(args: &mut args::Error_GetCode) -> Result<()> {
-    args.code = code_of(args.error);
+pub(super) fn get_code(args: &mut Call<args::Error_GetCode>) -> Result<()> {
+    args.out.code = code(args.error());
     Ok(())
 }
 
 /// No error of ours has a payload.
-pub(super) fn for_each_payload(_: &mut args::Error_ForEachPayload) -> Result<()> {
+pub(super) fn for_each_payload(_: &mut Call<args::Error_ForEachPayload>) -> Result<()> {
     Ok(())
 }

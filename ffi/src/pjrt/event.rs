@@ -1,8 +1,19 @@
 //! Events. They only observe, so one may be destroyed before it fires.
+//!
+//! A transfer's event also tells the caller that its memory is free, so it never fires while a copy may use that.
 
-use bufferry::{DefinitionEvent, Transfer};
+use std::future;
+use std::sync::{Arc, OnceLock};
+
+use bufferry::{DefinitionEvent, DeviceError};
 
 use super::Error;
+use super::call::Call;
+use super::callbacks::{Callbacks, step_aside};
+use super::count::{at_once, block_on};
+use super::loan::Loan;
+use super::local_device::LocalDevice;
+use super::sources::{Sources, Upload};
 use super::sys::args;
 use crate::xla_abi::{Code, Ref, Result, Status};
 
@@ -10,10 +21,27 @@ use crate::xla_abi::{Code, Ref, Result, Status};
 #[derive(Debug)]
 pub struct Event(State);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum State {
     Known(Result<()>),
-    Following(DefinitionEvent),
+    Following(Arc<Following>),
+}
+
+#[derive(Debug)]
+struct Following {
+    subject: Subject,
+    /// Those of the buffer.
+    sources: Option<Arc<Sources>>,
+    callbacks: Arc<Callbacks>,
+    /// Kept so that an event stays ready while a late callback of a source runs.
+    outcome: OnceLock<Result<()>>,
+}
+
+#[derive(Debug)]
+pub(super) enum Subject {
+    Buffer(DefinitionEvent),
+    Download(Loan),
+    Source(Arc<Upload>),
 }
 
 static SUCCEEDED: Event = Event(State::Known(Ok(())));
@@ -28,27 +56,129 @@ impl Event {
         Ref::new(Self(State::Known(Err(status))))
     }
 
-    pub(super) fn following(event: DefinitionEvent) -> Ref<Self> {
-        match event.status() {
-            Some(Ok(())) => Self::succeeded(),
-            _ => Ref::new(Self(State::Following(event))),
+    pub(super) fn of(
+        subject: Subject,
+        sources: Option<&Arc<Sources>>,
+        device: &LocalDevice,
+    ) -> Ref<Self> {
+        if sources.is_none() && matches!(subject.work().status(), Some(Ok(()))) {
+            return Self::succeeded();
         }
-    }
-
-    /// Fires when the transfer has done with the caller's memory, also if it fails.
-    pub(super) fn after(transfer: &Transfer) -> Ref<Self> {
-        Self::following(transfer.event().clone())
+        let (sources, callbacks) = (sources.cloned(), Arc::clone(&device.callbacks));
+        let following = Following { subject, sources, callbacks, outcome: OnceLock::new() };
+        Ref::new(Self(State::Following(Arc::new(following))))
     }
 
     fn status(&self) -> Option<Result<()>> {
         match &self.0 {
             State::Known(outcome) => Some(outcome.clone()),
-            State::Following(event) => event.status().map(|outcome| Ok(outcome?)),
+            State::Following(event) => event.status(),
         }
     }
 }
 
-pub(super) fn destroy(args: &mut args::Event_Destroy) -> Result<()> {
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let State::Following(event) = &self.0 {
+            event.end_grace();
+        }
+    }
+}
+
+impl Subject {
+    fn work(&self) -> &DefinitionEvent {
+        match self {
+            Self::Buffer(definition) => definition,
+            Self::Download(loan) => &loan.transfer,
+            Self::Source(upload) => &upload.loan.transfer,
+        }
+    }
+
+    fn loan(&self) -> Option<&Loan> {
+        match self {
+            Self::Buffer(_) => None,
+            Self::Download(loan) => Some(loan),
+            Self::Source(upload) => Some(&upload.loan),
+        }
+    }
+}
+
+/// A forked child must take none of our locks.
+fn has_forked(outcome: &bufferry::Result<()>) -> bool {
+    matches!(outcome, Err(bufferry::Error::Device(DeviceError::Forked)))
+}
+
+impl Following {
+    fn end_grace(&self) {
+        if let Subject::Source(upload) = &self.subject {
+            upload.end_grace();
+        }
+    }
+
+    /// The sources that the event comes after.
+    fn earlier(&self) -> Option<&Sources> {
+        self.sources.as_deref().filter(|_| !matches!(self.subject, Subject::Source(_)))
+    }
+
+    /// Waits for all that comes between the end of the work and the event. `None` means that it will never fire.
+    async fn fire(&self, outcome: bufferry::Result<()>) -> Option<Result<()>> {
+        if self.outcome.get().is_none() && !has_forked(&outcome) {
+            if let Some(loan) = self.subject.loan()
+                && !loan.ends_free().await
+            {
+                return None;
+            }
+            if let Some(sources) = self.earlier() {
+                sources.released().await;
+            }
+        }
+        Some(self.outcome.get_or_init(|| Ok(outcome?)).clone())
+    }
+
+    fn status(&self) -> Option<Result<()>> {
+        at_once(self.fire(self.subject.work().status()?))?
+    }
+
+    async fn outcome(&self) -> Option<Result<()>> {
+        self.fire(self.subject.work().clone().await).await
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.end_grace();
+        if let Some(outcome) = self.status() {
+            return outcome;
+        }
+        step_aside();
+        self.earlier().inspect(|sources| sources.excuse_caller());
+        // This is the quickest way to wait, but it refuses in a callback of the C API.
+        _ = self.subject.work().wait();
+        let outcome = self.status().or_else(|| block_on(self.outcome()));
+        outcome.unwrap_or_else(|| block_on(future::pending()))
+    }
+
+    fn on_ready(self: Arc<Self>, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        match (&self.subject, self.sources.clone()) {
+            (Subject::Source(upload), Some(sources))
+                if !upload.loan.transfer.status().as_ref().is_some_and(has_forked) =>
+            {
+                self.call_back(sources.await_callback(callback));
+            }
+            _ => self.call_back(callback),
+        }
+    }
+
+    fn call_back(self: Arc<Self>, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        self.end_grace();
+        if let Some(outcome) = self.status() {
+            return callback(outcome);
+        }
+        let callbacks = Arc::clone(&self.callbacks);
+        callbacks
+            .call_when(async move { self.outcome().await }, |outcome| _ = outcome.map(callback));
+    }
+}
+
+pub(super) fn destroy(args: &mut Call<args::Event_Destroy>) -> Result<()> {
     if args.event != Event::succeeded() {
         // SAFETY: the caller gives the event up.
         unsafe { args.event.destroy() };
@@ -56,40 +186,33 @@ pub(super) fn destroy(args: &mut args::Event_Destroy) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn is_ready(args: &mut args::Event_IsReady) -> Result<()> {
-    args.is_ready = args.event.get()?.status().is_some();
+pub(super) fn is_ready(args: &mut Call<args::Event_IsReady>) -> Result<()> {
+    args.out.is_ready = args.event().get()?.status().is_some();
     Ok(())
 }
 
-pub(super) fn error(args: &mut args::Event_Error) -> Result<()> {
+pub(super) fn error(args: &mut Call<args::Event_Error>) -> Result<()> {
     let early = || Err(Status::new(Code::FAILED_PRECONDITION, "the event is not ready yet"));
-    args.event.get()?.status().unwrap_or_else(early)
+    args.event().get()?.status().unwrap_or_else(early)
 }
 
-pub(super) fn wait(args: &mut args::Event_Await) -> Result<()> {
-    match &args.event.get()?.0 {
+pub(super) fn wait(args: &mut Call<args::Event_Await>) -> Result<()> {
+    match &args.event().get()?.0 {
         State::Known(outcome) => outcome.clone(),
-        State::Following(event) => Ok(event.wait()?),
+        State::Following(event) => event.wait(),
     }
 }
 
 /// As in XLA, an event that is ready calls back on the caller's thread.
-pub(super) fn on_ready(args: &mut args::Event_OnReady) -> Result<()> {
+pub(super) fn on_ready(args: &mut Call<args::Event_OnReady>) -> Result<()> {
     let callback = args.callback.ok_or_else(|| Status::invalid("the callback is null"))?;
     let user_arg = args.user_arg;
     // SAFETY: the caller gave us the two to use once, from any thread.
     let call = move |outcome| unsafe { callback(Error::from_outcome(outcome), user_arg) };
     // The callback may destroy the event, so no borrow of it may last until then.
-    let outcome = match &args.event.get()?.0 {
-        State::Known(outcome) => outcome.clone(),
-        State::Following(event) => match event.status() {
-            Some(outcome) => outcome.map_err(Status::from),
-            None => {
-                event.clone().on_ready(move |outcome| call(outcome.map_err(Status::from)));
-                return Ok(());
-            }
-        },
-    };
-    call(outcome);
+    match args.event().get()?.0.clone() {
+        State::Known(outcome) => call(outcome),
+        State::Following(event) => event.on_ready(call),
+    }
     Ok(())
 }

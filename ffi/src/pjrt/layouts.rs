@@ -2,6 +2,7 @@
 
 use bufferry::Shape;
 
+use super::call::Call;
 use super::shape;
 use super::sys::args;
 use crate::xla_abi::{Ref, Result};
@@ -23,26 +24,28 @@ unsafe extern "C" fn free(layout: Ref<LayoutText>) {
     unsafe { layout.destroy() };
 }
 
-pub(super) fn destroy(args: &mut args::Layouts_MemoryLayout_Destroy) -> Result<()> {
+pub(super) fn destroy(args: &mut Call<args::Layouts_MemoryLayout_Destroy>) -> Result<()> {
     // SAFETY: the caller gives the layout up.
     unsafe { free(args.layout) };
     Ok(())
 }
 
-pub(super) fn serialize(args: &mut args::Layouts_MemoryLayout_Serialize) -> Result<()> {
-    args.serialized_layout = Ref::new(args.layout.get()?.clone());
-    args.serialized_bytes = args.serialized_layout.get()?.0.as_str().into();
-    args.serialized_layout_deleter = Some(free);
+pub(super) fn serialize(args: &mut Call<args::Layouts_MemoryLayout_Serialize>) -> Result<()> {
+    let copy = args.layout().get()?.clone();
+    // The text stays where it is when its owner moves.
+    args.out.serialized_bytes = copy.0.as_str().into();
+    args.out.serialized_layout = Ref::new(copy);
+    args.out.serialized_layout_deleter = Some(free);
     Ok(())
 }
 
-pub(super) fn default(args: &mut args::Layouts_PJRT_Client_GetDefaultLayout) -> Result<()> {
-    args.layout =
-        LayoutText::of(&shape::row_major(args.element_type, &args.dims)?.to_device_shape());
+pub(super) fn default(args: &mut Call<args::Layouts_PJRT_Client_GetDefaultLayout>) -> Result<()> {
+    args.out.layout =
+        LayoutText::of(&shape::row_major(args.element_type, args.dims())?.to_device_shape());
     Ok(())
 }
 
-pub(super) fn of_buffer(args: &mut args::Layouts_PJRT_Buffer_MemoryLayout) -> Result<()> {
-    args.layout = LayoutText::of(&args.buffer.get()?.shape);
+pub(super) fn of_buffer(args: &mut Call<args::Layouts_PJRT_Buffer_MemoryLayout>) -> Result<()> {
+    args.out.layout = LayoutText::of(&args.buffer().get()?.shape);
     Ok(())
 }

@@ -7,8 +7,10 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use bufferry::{MemoryKind, PINNED_HOST_SPACE, UNPINNED_HOST_SPACE};
 
 use super::Device;
+use super::call::Call;
+use super::local_device::LocalDevice;
 use super::sys::{Destructor, Memory_FunctionTable, args};
-use crate::xla_abi::{Declared, List, Ref, Result, Status};
+use crate::xla_abi::{Declared, Given, List, Ref, Result, Status};
 
 #[derive(Debug)]
 pub(super) struct Kind {
@@ -30,7 +32,7 @@ pub(super) const KINDS: [Kind; 3] = [
 #[derive(Debug)]
 pub struct Memory {
     functions: &'static Memory_FunctionTable,
-    device: Weak<Device>,
+    device: Weak<LocalDevice>,
     device_handle: [Ref<Device>; 1],
     /// The position in [`KINDS`].
     kind: usize,
@@ -42,19 +44,20 @@ pub struct Memory {
 /// A memory, with its device kept alive.
 #[derive(Clone, Debug)]
 pub(super) struct Home {
-    pub device: Arc<Device>,
+    pub device: Arc<LocalDevice>,
     kind: usize,
 }
 
 impl Memory {
-    pub(super) fn new(device: &Weak<Device>, ordinal: usize, kind: usize) -> Self {
+    pub(super) fn new(local: &Weak<LocalDevice>, device: &Arc<Device>, kind: usize) -> Self {
+        let (description, name) = (&device.description, KINDS[kind].name);
         Self {
             functions: &FUNCTIONS,
-            device: Weak::clone(device),
-            device_handle: [Ref::to(device.as_ptr())],
+            device: Weak::clone(local),
+            device_handle: [device.handle()],
             kind,
-            id: ordinal * KINDS.len() + kind,
-            name: format!("BufferryMemory(device={ordinal}, kind={})", KINDS[kind].name),
+            id: description.ordinal * KINDS.len() + kind,
+            name: format!("BufferryMemory(device={}, kind={name})", description.id()),
             user_data: Mutex::default(),
         }
     }
@@ -67,9 +70,16 @@ impl Memory {
 
 impl Home {
     /// The memory if there is one, and else the device's default.
-    pub fn of(memory: &Ref<Memory>, device: &Ref<Device>) -> Result<Self> {
-        let memory = memory.optional().or_else(|| device.optional().map(Device::default_memory));
-        memory.ok_or_else(|| Status::invalid("neither a memory nor a device was given"))?.home()
+    pub fn of(memory: Given<Ref<Memory>>, device: Given<Ref<Device>>) -> Result<Self> {
+        match (memory.optional(), device.optional()) {
+            (Some(memory), _) => memory.home(),
+            (None, Some(device)) => Self::default_of(&device),
+            (None, None) => Err(Status::invalid("neither a memory nor a device was given")),
+        }
+    }
+
+    pub fn default_of(device: &Device) -> Result<Self> {
+        Ok(Self { device: device.local()?, kind: 0 })
     }
 
     pub fn kind(&self) -> &'static Kind {
@@ -104,53 +114,56 @@ static FUNCTIONS: Memory_FunctionTable = Memory_FunctionTable {
     set_user_data: Some(set_user_data),
 };
 
-extern "C" fn get_user_data(memory: Ref<Memory>, key: *const c_void) -> *mut c_void {
-    let found = memory.optional().and_then(|memory| {
+unsafe extern "C" fn get_user_data(memory: Ref<Memory>, key: *const c_void) -> *mut c_void {
+    // SAFETY: the caller's memory is live.
+    let found = unsafe { Given::new(&memory) }.optional().and_then(|memory| {
         let entries = memory.user_data.lock().unwrap_or_else(PoisonError::into_inner);
         entries.get(&key.addr()).map(|entry| entry.data)
     });
     found.unwrap_or(Ref::NULL).as_ptr().cast_mut()
 }
 
-extern "C" fn set_user_data(
+unsafe extern "C" fn set_user_data(
     memory: Ref<Memory>,
     key: *const c_void,
     data: *mut c_void,
     destructor: Destructor,
 ) {
     let entry = UserData { data: Ref::to(data), destructor };
+    // SAFETY: the caller's memory is live.
+    let memory = unsafe { Given::new(&memory) }.optional();
     // The entry that it replaces is dropped outside the lock.
-    let _replaced = memory.optional().and_then(|memory| {
+    let _replaced = memory.and_then(|memory| {
         memory.user_data.lock().unwrap_or_else(PoisonError::into_inner).insert(key.addr(), entry)
     });
 }
 
-pub(super) fn id(args: &mut args::Memory_Id) -> Result<()> {
-    args.id = args.memory.get()?.id as i32;
+pub(super) fn id(args: &mut Call<args::Memory_Id>) -> Result<()> {
+    args.out.id = args.memory().get()?.id as i32;
     Ok(())
 }
 
-pub(super) fn kind(args: &mut args::Memory_Kind) -> Result<()> {
-    args.kind = KINDS[args.memory.get()?.kind].name.into();
+pub(super) fn kind(args: &mut Call<args::Memory_Kind>) -> Result<()> {
+    args.out.kind = KINDS[args.memory().get()?.kind].name.into();
     Ok(())
 }
 
-pub(super) fn kind_id(args: &mut args::Memory_Kind_Id) -> Result<()> {
-    args.kind_id = args.memory.get()?.kind as i32;
+pub(super) fn kind_id(args: &mut Call<args::Memory_Kind_Id>) -> Result<()> {
+    args.out.kind_id = args.memory().get()?.kind as i32;
     Ok(())
 }
 
-pub(super) fn debug_string(args: &mut args::Memory_DebugString) -> Result<()> {
-    args.debug_string = args.memory.get()?.name.as_str().into();
+pub(super) fn debug_string(args: &mut Call<args::Memory_DebugString>) -> Result<()> {
+    args.out.debug_string = args.memory().get()?.name.as_str().into();
     Ok(())
 }
 
-pub(super) fn to_string(args: &mut args::Memory_ToString) -> Result<()> {
-    args.to_string = args.memory.get()?.name.as_str().into();
+pub(super) fn to_string(args: &mut Call<args::Memory_ToString>) -> Result<()> {
+    args.out.to_string = args.memory().get()?.name.as_str().into();
     Ok(())
 }
 
-pub(super) fn devices(args: &mut args::Memory_AddressableByDevices) -> Result<()> {
-    args.devices = List::of(&args.memory.get()?.device_handle);
+pub(super) fn devices(args: &mut Call<args::Memory_AddressableByDevices>) -> Result<()> {
+    args.out.devices = List::of(&args.memory().get()?.device_handle);
     Ok(())
 }

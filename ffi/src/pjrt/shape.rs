@@ -7,27 +7,24 @@ use super::sys::{
     Buffer_MemoryLayout, Buffer_MemoryLayout_Tiled, Buffer_MemoryLayout_Type, Buffer_Type,
     TiledOrStrides,
 };
-use crate::xla_abi::{Code, Declared, List, Ref, Result, Status, array_of, unsigned};
+use crate::xla_abi::{Code, Declared, Given, List, Ref, Result, Status, array_of, unsigned};
 
 /// XLA's number for the `*` of a tile.
 const COMBINE: i64 = i64::MIN;
 
-/// A row-major array, or a token.
-pub(super) fn row_major(element_type: Buffer_Type, dimensions: &List<i64>) -> Result<Shape> {
-    match (element_type.element_type(), dimensions.get()?) {
-        (Some(element_type), dimensions) => Ok(array_of(element_type, dimensions)?.into()),
-        (None, []) if element_type == Buffer_Type::TOKEN => Ok(Shape::token()),
-        (None, _) if element_type == Buffer_Type::TOKEN => {
-            Err(Status::invalid("a token has no dimensions"))
-        }
-        (None, _) => Err(Status::invalid(format!("{} is not a buffer type", element_type.0))),
+/// A row-major array, or a token. XLA leaves a token's dimensions uninitialised.
+pub(super) fn row_major(element_type: Buffer_Type, dimensions: Given<List<i64>>) -> Result<Shape> {
+    match element_type.element_type() {
+        Some(element_type) => Ok(array_of(element_type, dimensions.get()?)?.into()),
+        None if element_type == Buffer_Type::TOKEN => Ok(Shape::token()),
+        None => Err(Status::invalid(format!("{} is not a buffer type", element_type.0))),
     }
 }
 
 /// The shape of a buffer in that kind of memory. PJRT's layouts cannot speak of packing, so it is always the default.
 pub(super) fn on_device(
     shape: &Shape,
-    layout: &Ref<Buffer_MemoryLayout>,
+    layout: Given<Ref<Buffer_MemoryLayout>>,
     kind: &Kind,
 ) -> Result<Shape> {
     let default = shape.to_device_shape();
@@ -35,7 +32,7 @@ pub(super) fn on_device(
     else {
         return Ok(default);
     };
-    match layout.optional().map(Arrangement::read).transpose()? {
+    match layout.optional().map(Arrangement::of).transpose()? {
         None => in_memory(&default, kind),
         Some(Arrangement::Tiled(layout)) => edit_layout(&default, |_| {
             layout.with_element_size_in_bits(packing.unwrap_or(0)).with_memory_space(kind.space)
@@ -76,30 +73,37 @@ pub(super) enum Arrangement<'a> {
 
 impl<'a> Arrangement<'a> {
     pub fn read(layout: &'a Buffer_MemoryLayout) -> Result<Self> {
+        // SAFETY: its one caller has it from a call's arguments.
+        Self::of(unsafe { Given::new(layout) })
+    }
+
+    pub fn of(layout: Given<'a, Buffer_MemoryLayout>) -> Result<Self> {
+        let form = &layout.into_ref().form;
         match layout.kind {
             Buffer_MemoryLayout_Type::Tiled => {
-                // SAFETY: that kind has this field.
-                tiled(unsafe { &layout.form.tiled }).map(Self::Tiled)
+                // SAFETY: that kind has this field, which the caller has set.
+                tiled(unsafe { Given::new(&form.tiled) }).map(Self::Tiled)
             }
             Buffer_MemoryLayout_Type::Strides => {
-                // SAFETY: that kind has this field.
-                unsafe { &layout.form.strides }.byte_strides.get().map(Self::Strided)
+                // SAFETY: that kind has this field, which the caller has set.
+                unsafe { Given::new(&form.strides) }.byte_strides().get().map(Self::Strided)
             }
             other => Err(Status::invalid(format!("{} is not a type of layout", other.0))),
         }
     }
 }
 
-fn tiled(layout: &Buffer_MemoryLayout_Tiled) -> Result<Layout> {
-    let order = layout.minor_to_major.get()?.iter().map(|&axis| unsigned("an axis", axis));
+fn tiled(layout: Given<Buffer_MemoryLayout_Tiled>) -> Result<Layout> {
+    let order = layout.minor_to_major().get()?.iter().map(|&axis| unsigned("an axis", axis));
     let order = Layout::new(order.collect::<Result<Vec<_>>>()?);
-    let ranks = layout.tile_dim_sizes.get()?;
+    let ranks = layout.tile_dim_sizes().get()?;
     if ranks.is_empty() {
         return Ok(order);
     }
     let len = ranks.iter().fold(0, |sum: usize, &rank| sum.saturating_add(rank));
-    let entries = List { start: layout.tile_dims.as_ptr(), len };
-    let mut entries = entries.get()?.iter().map(|&entry| match entry {
+    // SAFETY: there are as many entries as all the tiles have.
+    let entries = unsafe { layout.tile_dims().list(len) }?;
+    let mut entries = entries.iter().map(|&entry| match entry {
         COMBINE => Ok(TileDimension::Combine),
         size => unsigned("a tile's size", size).map(TileDimension::Size),
     });

@@ -13,7 +13,6 @@ use crate::xla_abi::{Code, Declared, Field, Ref, Role, Status, Struct};
 
 const NO_COMPILER: &str = "bufferry holds and moves arrays, but has no compiler. \
     To compute on an array, put it on a backend that has one, such as cpu";
-const ONE_PROCESS: &str = "a bufferry client spans one process";
 const NOT_OFFERED: &str = "bufferry does not offer it";
 
 /// The plugin's entry point.
@@ -245,7 +244,7 @@ table! {
         Client_DmaMap: serve(dma::map),
         Client_DmaUnmap: serve(dma::unmap),
         Client_CreateUninitializedBuffer: serve(create::uninitialized),
-        Client_UpdateGlobalProcessInfo: refuse(ONE_PROCESS),
+        Client_UpdateGlobalProcessInfo: serve(client::update_process_info),
         TopologyDescription_Deserialize: refuse(NO_COMPILER),
         Client_CreateAliasBuffer: refuse(NOT_OFFERED),
         Client_FulfillAliasBuffer: refuse(NOT_OFFERED),
@@ -254,7 +253,7 @@ table! {
         AsyncHostToDeviceTransferManager_TransferLiteral: serve(async_uploads::transfer_literal),
         Buffer_CopyRawToHostFuture: refuse(NOT_OFFERED),
         Device_PoisonExecution: refuse(NO_COMPILER),
-        Device_CreateAsyncTrackingEvent: refuse(NOT_OFFERED),
+        Device_CreateAsyncTrackingEvent: serve(device::tracking_event),
         AsyncTrackingEvent_Destroy: never_made(),
         Executable_GetCompileOptions: refuse(NO_COMPILER),
         Buffer_DonateWithControlDependency: refuse(NOT_OFFERED),

@@ -70,6 +70,14 @@ macro_rules! c_structs {
                 $(pub $field: $type,)*
             }
 
+            #[allow(dead_code, reason = "only some fields lead anywhere")]
+            impl<'a> $crate::xla_abi::Given<'a, $name> {
+                $(pub(crate) fn $field(self) -> $crate::xla_abi::Given<'a, $type> {
+                    // SAFETY: it is a part of what was given.
+                    unsafe { $crate::xla_abi::Given::new(&self.into_ref().$field) }
+                })*
+            }
+
             impl Default for $name {
                 fn default() -> Self {
                     // SAFETY: every field allows zeros.

@@ -1,11 +1,6 @@
-//! Pointers that cross the boundary.
-//!
-//! Whoever calls one of our `unsafe extern "C"` functions promises that each pointer in its arguments is null or
-//! live for the call. We follow no others, which is why following one is safe within this crate and impossible outside.
+//! Pointers that cross the boundary. They are only addresses, which a [`Given`](super::Given) may follow.
 
-use std::{any, fmt, ptr, slice};
-
-use super::{Result, Status};
+use std::{fmt, ptr};
 
 /// A pointer to one `T`, or null.
 #[repr(transparent)]
@@ -34,26 +29,14 @@ impl<T> Ref<T> {
         self.0
     }
 
-    /// The same address, where C says by other means that it holds a `U`.
-    pub(crate) const fn cast<U>(self) -> Ref<U> {
-        Ref(self.0.cast())
-    }
-
     /// A handle that owns `value` until it is [destroyed](Self::destroy).
     pub(crate) fn new(value: T) -> Self {
         Self(Box::into_raw(Box::new(value)))
     }
 
     pub(crate) fn optional(&self) -> Option<&T> {
-        // SAFETY: see the module's comment.
+        // SAFETY: its one caller has it from a call's arguments.
         unsafe { self.0.as_ref() }
-    }
-
-    pub(crate) fn get(&self) -> Result<&T> {
-        self.optional().ok_or_else(|| {
-            let name = any::type_name::<T>().rsplit("::").next().unwrap_or_default();
-            Status::invalid(format!("the pointer to the {name} is null"))
-        })
     }
 
     /// # Safety
@@ -70,24 +53,6 @@ impl<T> List<T> {
     /// A list of `values`, which does not keep them alive.
     pub const fn of(values: &[T]) -> Self {
         Self { start: values.as_ptr(), len: values.len() }
-    }
-
-    pub(crate) fn get(&self) -> Result<&[T]> {
-        let Self { start, len } = *self;
-        if len == 0 {
-            return Ok(&[]);
-        }
-        if start.is_null() || !start.is_aligned() || std::alloc::Layout::array::<T>(len).is_err() {
-            return Err(Status::invalid(format!("there is no list of {len} values at {start:p}")));
-        }
-        // SAFETY: see the module's comment.
-        Ok(unsafe { slice::from_raw_parts(start, len) })
-    }
-}
-
-impl List<u8> {
-    pub(crate) fn text(&self) -> Result<std::borrow::Cow<'_, str>> {
-        self.get().map(String::from_utf8_lossy)
     }
 }
 

@@ -10,7 +10,7 @@ use super::sys::{
     self, Api_Version, ArgType, AttrType, Buffer, ByteSpan, CallFrame, DataType, Error_Create_Args,
     ExecutionStage, Extension_Type, Metadata_Extension, RetType, Scalar,
 };
-use crate::xla_abi::{Code, Declared, List, Ref, Result, Status, array_of};
+use crate::xla_abi::{Code, Declared, Given, Ref, Result, Status, array_of, text};
 
 /// The call may run on the very thread that would fill the queue next, so by default it does not wait for ever.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,12 +30,13 @@ pub(super) struct Array {
 }
 
 /// Answers XLA's question about the handler's version, or else runs `handler`.
-pub(super) fn handle(frame: Ref<CallFrame>, handler: fn(Call) -> Result<()>) -> sys::Error {
+pub(super) fn handle(frame: Given<Ref<CallFrame>>, handler: fn(Call) -> Result<()>) -> sys::Error {
     // Without a frame there is no way to make an error.
     let Some(frame) = frame.optional() else { return ptr::null_mut() };
-    let outcome = Status::catch(|| match frame.extension_start.optional() {
+    let outcome = Status::catch(|| match frame.extension_start().optional() {
         Some(extension) if extension.kind == Extension_Type::Metadata => {
-            describe(frame.extension_start.cast::<Metadata_Extension>().get()?)
+            // SAFETY: an extension of that kind is such a struct.
+            describe(frame, unsafe { frame.extension_start().get_as() }?)
         }
         _ if frame.stage == ExecutionStage::EXECUTE => handler(Call::read(frame)?),
         _ => Err(Status::invalid("the handler must be registered for the execute stage alone")),
@@ -43,11 +44,14 @@ pub(super) fn handle(frame: Ref<CallFrame>, handler: fn(Call) -> Result<()>) -> 
     outcome.err().map_or(ptr::null_mut(), |status| to_error(frame, status))
 }
 
-fn describe(question: &Metadata_Extension) -> Result<()> {
+fn describe(frame: Given<CallFrame>, question: Given<Metadata_Extension>) -> Result<()> {
     // SAFETY: XLA gave us the struct to fill, and every version has these fields.
     let metadata = unsafe { question.metadata.as_mut() };
     let metadata = metadata.ok_or_else(|| Status::invalid("the metadata is null"))?;
-    let (major_version, minor_version) = sys::VERSION;
+    let theirs = frame.api().optional().map(|api| api.api_version);
+    let theirs = theirs.map(|version| (version.major_version, version.minor_version));
+    let (major_version, minor_version) =
+        theirs.unwrap_or_default().clamp(sys::OLDEST_VERSION, sys::VERSION);
     let (struct_size, extension_start) = (Api_Version::SIZE, Ref::NULL);
     metadata.api_version =
         Api_Version { struct_size, extension_start, major_version, minor_version };
@@ -55,7 +59,7 @@ fn describe(question: &Metadata_Extension) -> Result<()> {
     Ok(())
 }
 
-fn to_error(frame: &CallFrame, status: Status) -> sys::Error {
+fn to_error(frame: Given<CallFrame>, status: Status) -> sys::Error {
     let message = CString::new(status.message.replace('\0', "\\0")).unwrap_or_default();
     let mut args = Error_Create_Args {
         struct_size: Error_Create_Args::SIZE,
@@ -63,18 +67,31 @@ fn to_error(frame: &CallFrame, status: Status) -> sys::Error {
         message: message.as_ptr(),
         errc: status.code,
     };
-    let create = frame.api.optional().and_then(|api| api.create_error);
+    let create = frame.api().optional().and_then(|api| api.create_error);
     // SAFETY: it is XLA's function, which copies the message.
     create.map_or(ptr::null_mut(), |create| unsafe { create(&mut args) })
 }
 
 impl Call {
-    fn read(frame: &CallFrame) -> Result<Self> {
-        let CallFrame { args, rets, attrs, .. } = frame;
-        let mut operands = buffers(args.size, args.types, args.args, ArgType::BUFFER)?;
-        let mut results = buffers(rets.size, rets.types, rets.rets, RetType::BUFFER)?;
+    fn read(frame: Given<CallFrame>) -> Result<Self> {
+        let (args, rets, attrs) = (frame.args(), frame.rets(), frame.attrs());
+        // SAFETY: each list has its struct's size.
+        let (mut operands, mut results) = unsafe {
+            (
+                buffers(
+                    args.types().list(args.size)?,
+                    args.args().items(args.size)?,
+                    ArgType::BUFFER,
+                )?,
+                buffers(
+                    rets.types().list(rets.size)?,
+                    rets.rets().items(rets.size)?,
+                    RetType::BUFFER,
+                )?,
+            )
+        };
         // This also catches a forgotten token, in whose place an array would silently be left out.
-        let is_token = |(given, returned): (Buffer, Buffer)| {
+        let is_token = |(given, returned): (Given<Buffer>, Given<Buffer>)| {
             given.dtype == returned.dtype
                 && (given.data == returned.data || given.dtype == DataType::TOKEN)
         };
@@ -86,17 +103,21 @@ impl Call {
 
         let (mut feed, mut timeout) = (None, Some(DEFAULT_TIMEOUT));
         let len = attrs.size;
-        let (names, kinds, values) = (
-            List { start: attrs.names, len },
-            List { start: attrs.types, len },
-            List { start: attrs.attrs, len },
-        );
-        for ((name, &kind), value) in names.get()?.iter().zip(kinds.get()?).zip(values.get()?) {
-            match (&*name.get()?.ptr.text()?, kind) {
+        // SAFETY: each list has the struct's size.
+        let (names, kinds, values) = unsafe {
+            (attrs.names().items(len)?, attrs.types().list(len)?, attrs.attrs().items(len)?)
+        };
+        for ((name, &kind), value) in names.zip(kinds).zip(values) {
+            match (text("an attribute's name", name.required()?.ptr().get()?)?, kind) {
                 ("feed", AttrType::STRING) => {
-                    feed = Some(value.cast::<ByteSpan>().get()?.ptr.text()?.into_owned());
+                    // SAFETY: an attribute of that kind is such a struct.
+                    let name = unsafe { value.get_as::<ByteSpan>() }?;
+                    feed = Some(text("the attribute feed", name.ptr().get()?)?.to_owned());
                 }
-                ("timeout_ms", AttrType::SCALAR) => timeout = milliseconds(value.cast().get()?)?,
+                // SAFETY: likewise.
+                ("timeout_ms", AttrType::SCALAR) => {
+                    timeout = milliseconds(unsafe { value.get_as() }?)?
+                }
                 (name, _) => {
                     return Err(Status::invalid(format!(
                         "cannot use the attribute {name:?}; there are feed, a string, and timeout_ms, an int64"
@@ -107,34 +128,35 @@ impl Call {
         Ok(Self {
             feed: feed.ok_or_else(|| Status::invalid("the attribute feed is missing"))?,
             deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
-            operands: operands.iter().map(Array::read).collect::<Result<_>>()?,
-            results: results.iter().map(Array::read).collect::<Result<_>>()?,
+            operands: operands.into_iter().map(Array::read).collect::<Result<_>>()?,
+            results: results.into_iter().map(Array::read).collect::<Result<_>>()?,
         })
     }
 }
 
 /// `None` for a negative number.
-fn milliseconds(scalar: &Scalar) -> Result<Option<Duration>> {
+fn milliseconds(scalar: Given<Scalar>) -> Result<Option<Duration>> {
     if scalar.dtype != DataType::S64 {
         return Err(Status::invalid("the attribute timeout_ms must be an int64"));
     }
-    Ok(u64::try_from(*scalar.value.cast::<i64>().get()?).ok().map(Duration::from_millis))
+    // SAFETY: that is its type.
+    let value = unsafe { scalar.value().get_as::<i64>() }?;
+    Ok(u64::try_from(*value).ok().map(Duration::from_millis))
 }
 
-fn buffers<Kind: PartialEq>(
-    len: usize,
-    kinds: *const Kind,
-    start: *const Ref<Buffer>,
+fn buffers<'a, Kind: PartialEq>(
+    kinds: &[Kind],
+    values: impl Iterator<Item = Given<'a, Ref<Buffer>>>,
     buffer: Kind,
-) -> Result<Vec<Buffer>> {
-    if (List { start: kinds, len }).get()?.iter().any(|kind| *kind != buffer) {
+) -> Result<Vec<Given<'a, Buffer>>> {
+    if kinds.iter().any(|kind| *kind != buffer) {
         return Err(Status::new(Code::UNIMPLEMENTED, "an operand or a result is not a buffer"));
     }
-    List { start, len }.get()?.iter().map(|buffer| buffer.get().copied()).collect()
+    values.map(Given::required).collect()
 }
 
 impl Array {
-    fn read(buffer: &Buffer) -> Result<Self> {
+    fn read(buffer: Given<Buffer>) -> Result<Self> {
         let element = PrimitiveType::from_xla_number(buffer.dtype.0).ok_or_else(|| {
             Status::invalid(format!("XLA's type {} is not that of an array", buffer.dtype.0))
         })?;
@@ -146,7 +168,8 @@ impl Array {
                 ),
             ));
         }
-        let shape = array_of(element, List { start: buffer.dims, len: buffer.rank }.get()?)?;
+        // SAFETY: there is one for each dimension.
+        let shape = array_of(element, unsafe { buffer.dims().list(buffer.rank) }?)?;
         let len = shape.host_byte_size();
         let start = NonNull::new(buffer.data).or((len == 0).then(NonNull::dangling));
         let start = start.ok_or_else(|| Status::invalid(format!("the data of {shape} is null")))?;

@@ -9,10 +9,10 @@ pub mod sys;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bufferry::{Error, LeafMut, Literal, LiteralMut, Shape, TransferManager};
+use bufferry::{LeafMut, Literal, LiteralMut, Shape, ShapedBuffer, TransferManager};
 
 use self::frame::{Call, handle};
-use crate::xla_abi::{Code, Ref, Result, Status};
+use crate::xla_abi::{Code, Given, Ref, Result, Status};
 
 fn attached() -> MutexGuard<'static, BTreeMap<String, TransferManager>> {
     static ATTACHED: Mutex<BTreeMap<String, TransferManager>> = Mutex::new(BTreeMap::new());
@@ -27,13 +27,14 @@ pub fn attach_feeds(name: &str, manager: Option<TransferManager>) {
     };
 }
 
-/// Fills its results with the arrays of the infeed's oldest value.
+/// Fills its results with the arrays of the infeed's oldest value. A value that does not fit them stays in the queue.
 ///
 /// # Safety
 /// `frame` is a call frame from XLA's CPU backend, and its arrays are row-major.
 #[unsafe(export_name = "BufferryInfeed")]
 pub unsafe extern "C" fn infeed(frame: Ref<sys::CallFrame>) -> sys::Error {
-    handle(frame, take)
+    // SAFETY: the caller's promise.
+    handle(unsafe { Given::new(&frame) }, take)
 }
 
 /// Gives its operands to the outfeed: one as an array, and any other number as a tuple.
@@ -42,7 +43,8 @@ pub unsafe extern "C" fn infeed(frame: Ref<sys::CallFrame>) -> sys::Error {
 /// As for [`infeed`].
 #[unsafe(export_name = "BufferryOutfeed")]
 pub unsafe extern "C" fn outfeed(frame: Ref<sys::CallFrame>) -> sys::Error {
-    handle(frame, give)
+    // SAFETY: the caller's promise.
+    handle(unsafe { Given::new(&frame) }, give)
 }
 
 fn take(call: Call) -> Result<()> {
@@ -50,13 +52,18 @@ fn take(call: Call) -> Result<()> {
         return Err(Status::invalid("an infeed has no operand but its token"));
     }
     let manager = call.manager()?;
-    let value = manager.infeed().pop(call.deadline).map_err(|error| call.blame("infeed", error))?;
+    let taken =
+        manager.infeed().pop_with(call.deadline, |value| fill_results(&call, &manager, value));
+    taken.map_err(|status| call.blame("infeed", status))
+}
+
+fn fill_results(call: &Call, manager: &TransferManager, value: &ShapedBuffer) -> Result<()> {
     let tree = value.shape();
     let arrays = tree.leaves().iter().filter_map(Shape::as_array).count();
     if arrays != call.results.len() {
         let (tree, wanted) = (tree.brief(), call.results.len());
         return Err(Status::invalid(format!(
-            "the infeed had {tree}, but the program wants {wanted} arrays"
+            "the oldest value is {tree}, but the program wants {wanted} arrays"
         )));
     }
     let (mut shapes, mut memory) = (call.results.iter(), call.results.iter());
@@ -70,7 +77,7 @@ fn take(call: Call) -> Result<()> {
             None => LeafMut::default(),
         });
     let mut results = LiteralMut::from_leaves(&wanted, leaves)?;
-    manager.from_device_into(&value, &mut results).map_err(|error| call.blame("infeed", error))
+    Ok(manager.from_device_into(value, &mut results)?)
 }
 
 fn give(call: Call) -> Result<()> {
@@ -84,9 +91,15 @@ fn give(call: Call) -> Result<()> {
     };
     // SAFETY: XLA keeps each operand unchanged for the call.
     let leaves = call.operands.iter().map(|operand| unsafe { &*operand.bytes });
-    let value = manager.to_device(Literal::from_bytes(&shape, leaves)?);
-    let pushed = value.and_then(|value| manager.outfeed().push(&value, call.deadline));
-    pushed.map_err(|error| call.blame("outfeed", error))
+    let operands = Literal::from_bytes(&shape, leaves)?;
+    let push = || {
+        // The timeout bounds the waits for memory and for room, and does not cut a copy short.
+        let timed = call.deadline.map_or_else(|| manager.clone(), |end| manager.with_deadline(end));
+        let mut value = timed.allocate(&manager.device_shape(&shape)?)?;
+        manager.to_device_into(&operands, &mut value)?;
+        Ok(manager.outfeed().push(&value, call.deadline)?)
+    };
+    push().map_err(|status| call.blame("outfeed", status))
 }
 
 impl Call {
@@ -100,8 +113,13 @@ impl Call {
         })
     }
 
-    fn blame(&self, queue: &str, error: Error) -> Status {
-        let Status { code, message } = error.into();
-        Status::new(code, format!("the {queue} of {:?}: {message}", self.feed))
+    fn blame(&self, queue: &str, Status { code, message }: Status) -> Status {
+        let hint = match code {
+            Code::DEADLINE_EXCEEDED => {
+                "; a program may hold the thread that started it, so serve its feeds from another, or raise timeout_ms"
+            }
+            _ => "",
+        };
+        Status::new(code, format!("the {queue} of {:?}: {message}{hint}", self.feed))
     }
 }

@@ -5,8 +5,11 @@ use std::ffi::{c_char, c_void};
 
 use crate::xla_abi::{Code, List, Ref, c_enum, c_structs};
 
-/// The major and minor version that the handlers claim. XLA takes those of at least the last year.
+/// The newest major and minor version that the handlers claim. XLA takes those of at least the last year, and none
+/// newer than its own.
 pub const VERSION: (i32, i32) = (0, 3);
+/// The first version that asks a handler for its own. They need nothing that came later.
+pub const OLDEST_VERSION: (i32, i32) = (0, 1);
 
 /// XLA's own error, which only XLA can make.
 pub type Error = *mut c_void;
@@ -52,7 +55,7 @@ c_structs! { "XLA_FFI_", "";
         dtype: DataType,
         data: *mut u8,
         rank: usize,
-        dims: *const i64,
+        dims: Ref<i64>,
     }
     ByteSpan { ptr + len: List<u8> }
     Scalar { dtype: DataType, value: Ref<c_void> }
@@ -60,23 +63,23 @@ c_structs! { "XLA_FFI_", "";
         struct_size: usize,
         extension_start: Extensions,
         size: usize,
-        types: *const ArgType,
-        args: *const Ref<Buffer>,
+        types: Ref<ArgType>,
+        args: Ref<Ref<Buffer>>,
     }
     Rets {
         struct_size: usize,
         extension_start: Extensions,
         size: usize,
-        types: *const RetType,
-        rets: *const Ref<Buffer>,
+        types: Ref<RetType>,
+        rets: Ref<Ref<Buffer>>,
     }
     Attrs {
         struct_size: usize,
         extension_start: Extensions,
         size: usize,
-        types: *const AttrType,
-        names: *const Ref<ByteSpan>,
-        attrs: *const Ref<c_void>,
+        types: Ref<AttrType>,
+        names: Ref<Ref<ByteSpan>>,
+        attrs: Ref<Ref<c_void>>,
     }
     CallFrame {
         struct_size: usize,

@@ -17,8 +17,8 @@ fn readers_wait_for_the_last_piece_whatever_the_order() {
             let read = copy.start_read(&mut got, Ref::NULL).unwrap();
 
             uploads.write(0, LARGE as i64, &data[LARGE..], false).unwrap().wait().unwrap();
-            uploads.write(1, 1, &[7, 8], true).unwrap().wait().unwrap();
-            assert_eq!(small.read().unwrap(), [0, 7, 8, 0], "bytes that nothing wrote are zeros");
+            uploads.write(1, 0, &[6, 7, 8, 9], true).unwrap().wait().unwrap();
+            assert_eq!(small.read().unwrap(), [6, 7, 8, 9]);
             assert!(!large.ready().is_ready() && !read.is_ready());
             assert_refused(
                 try_call!(Event_Error { event: read.0 }),
@@ -32,6 +32,43 @@ fn readers_wait_for_the_last_piece_whatever_the_order() {
             assert!(got == data);
         }
     });
+}
+
+#[test]
+fn a_missing_piece_fails_its_buffer_unless_it_is_padding() {
+    on_both(|client| {
+        let padded = tiled(&[0], &[4], &[1]);
+        let layouts = [Ref::NULL, Ref::NULL, Ref::to(&padded)];
+        let uploads =
+            Uploads::new(client.memory(0, "device"), &[&[4], &[4], &[3]], &layouts).unwrap();
+        for (index, piece) in [(0, &[1, 2, 3][..]), (1, &[]), (2, &[1, 2, 3])] {
+            uploads.write(index, 0, piece, true).unwrap().wait().unwrap();
+        }
+        let buffers = [0, 1, 2].map(|index| uploads.retrieve(index).unwrap());
+        assert_refused(buffers[0].ready().wait(), Code::INVALID_ARGUMENT, "its bytes 3..4");
+        assert_refused(buffers[1].read(), Code::INVALID_ARGUMENT, "its bytes 0..4");
+        assert_eq!(buffers[2].raw(0, 4).unwrap(), [1, 2, 3, 0]);
+    });
+}
+
+#[test]
+fn a_tokens_dimensions_and_layout_are_not_read() {
+    let (client, element_type) = (Client::on("host"), sys::Buffer_Type::TOKEN);
+    let dims = List { start: std::ptr::without_provenance(0xA5A5), len: 0xA5A5 };
+    let specs = [sys::ShapeSpec { dims, element_type, ..Default::default() }];
+    let made = call!(Client_CreateBuffersForAsyncHostToDevice {
+        shape_specs: List::of(&specs),
+        memory: client.memory(0, "device")
+    });
+    let uploads = Uploads(made.transfer_manager);
+    let sent = call!(AsyncHostToDeviceTransferManager_TransferLiteral {
+        transfer_manager: uploads.0,
+        shape_dims: dims,
+        shape_element_type: element_type,
+        shape_layout: Ref::to(dims.start.cast())
+    });
+    Event(sent.done_with_h2d_transfer).wait().unwrap();
+    uploads.retrieve(0).unwrap().ready().wait().unwrap();
 }
 
 #[test]

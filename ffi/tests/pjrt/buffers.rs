@@ -145,7 +145,6 @@ fn bad_uploads_are_refused_with_their_cause() {
     let f64 = PrimitiveType::F64.into();
     for (bad, words) in [
         (Upload { element_type: sys::Buffer_Type(99), ..good }, "99 is not a buffer type"),
-        (Upload { element_type: sys::Buffer_Type::TOKEN, ..good }, "no dimensions"),
         (Upload { dims: List::of(&[2, -3]), ..good }, "a dimension is negative"),
         (Upload { dims: List::of(&[1; 65]), ..good }, "64"),
         (Upload { dims: List { start: std::ptr::null(), len: 2 }, ..good }, "no list of 2"),

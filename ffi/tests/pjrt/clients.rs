@@ -54,6 +54,8 @@ fn devices_and_memories_know_each_other() {
 
 #[test]
 fn bad_options_are_refused_by_name() {
+    let host = NamedValue::string("backend", "host");
+    let bad_text = sys::Value { string: b"\xFF".as_ptr() };
     for (option, words) in [
         (NamedValue::string("backend", "tpu"), "must be `host` or `cuda`"),
         (NamedValue::int64("backend", 1), "backend must be a string"),
@@ -61,7 +63,12 @@ fn bad_options_are_refused_by_name() {
         (NamedValue::int64("device_count", 0), "from 1 to 1024"),
         (NamedValue::int64("device_count", 1 << 40), "from 1 to 1024"),
         (NamedValue::int64("memory_limit", -1), "memory_limit is negative"),
-        (NamedValue::int64("num_nodes", 2), "\"num_nodes\" is not a client option"),
+        (NamedValue::int64("device_cuont", 2), "\"device_cuont\" is not a client option"),
+        (NamedValue::int64("num_nodes", 0), "num_nodes is \"0\", but must be"),
+        (NamedValue::int64("num_nodes", 1 << 31), "from 1 to 2097151"),
+        (NamedValue::int64("node_id", 1), "node_id is 1, but num_nodes is 1"),
+        (NamedValue { name: List::of(b"b\xFF"), ..host }, "an option's name is not UTF-8"),
+        (NamedValue { value: bad_text, value_size: 1, ..host }, "backend is not UTF-8"),
     ] {
         assert_refused(Client::with(&[option]), Code::INVALID_ARGUMENT, words);
     }
@@ -95,7 +102,42 @@ fn cuda_offers_the_devices_that_it_has() {
         let client = Client::with(&[]).unwrap();
         assert_eq!((backend(&client).as_str(), client.devices().len()), ("cuda", 2));
         let three = Client::with(&[NamedValue::int64("device_count", 3)]);
-        assert_refused(three, Code::UNAVAILABLE, "cuda backend is unavailable");
+        assert_refused(three, Code::UNAVAILABLE, "device_count is 3, but only 2");
+    });
+}
+
+#[test]
+fn a_gpu_that_cannot_be_opened_hides_no_other() {
+    const DEVICE_UNAVAILABLE: u32 = 46;
+    stand_in::StandIn::new().rerun(|| {
+        let open = |options: &[NamedValue]| {
+            stand_in::fail("cuDevicePrimaryCtxRetain", 1, DEVICE_UNAVAILABLE);
+            Client::with(options)
+        };
+        let both = open(&[NamedValue::int64("device_count", 2)]);
+        assert_refused(both, Code::UNAVAILABLE, "device_count is 2, but only 1");
+
+        for options in [&[][..], &[NamedValue::int64("device_count", 1)]] {
+            let client = open(options).unwrap();
+            let [device] = client.devices()[..] else { panic!("there should be one device") };
+            let local_hardware_id = call!(Device_LocalHardwareId { device }).local_hardware_id;
+            assert_eq!((backend(&client).as_str(), local_hardware_id), ("cuda", 1));
+            let look_up = |local_hardware_id| {
+                try_call!(Client_LookupAddressableDevice { client: client.0, local_hardware_id })
+            };
+            assert_eq!(look_up(1).unwrap().addressable_device, device);
+            assert_refused(look_up(0), Code::NOT_FOUND, "no device 0");
+            assert_eq!(client.put(&[1, 2]).read().unwrap(), [1, 2]);
+        }
+    });
+}
+
+#[test]
+fn a_driver_that_fails_is_not_replaced_by_the_host() {
+    const UNKNOWN: u32 = 999;
+    stand_in::StandIn::new().rerun(|| {
+        stand_in::fail("cuInit", 1, UNKNOWN);
+        assert_refused(Client::with(&[]), Code::UNAVAILABLE, "999");
     });
 }
 

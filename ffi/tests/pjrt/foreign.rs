@@ -137,22 +137,22 @@ fn bad_mappings_are_refused() {
         assert_refused(map(&client, &mut []), Code::INVALID_ARGUMENT, "empty");
         assert_refused(unmap(client.0, data[1..].as_ptr()), Code::NOT_FOUND, "no mapping");
 
-        let uploads = Uploads::new(client.memory(0, "device"), &[&[1]], &[]).unwrap();
-        let ((sender, refusal), handle, start) =
-            (mpsc::channel(), client.0, Ref::to(data.as_ptr()));
-        uploads
-            .retrieve(0)
-            .unwrap()
-            .ready()
-            .on_ready(move |_| _ = sender.send(unmap(handle, start.as_ptr())));
-        drop(uploads);
-        assert_refused(
-            refusal.recv_timeout(PATIENCE).unwrap(),
-            Code::FAILED_PRECONDITION,
-            "from a callback",
-        );
-
         unmap(client.0, data.as_ptr()).unwrap();
         assert_refused(unmap(client.0, data.as_ptr()), Code::NOT_FOUND, "no mapping");
+    });
+}
+
+#[test]
+fn a_callback_may_unmap() {
+    on_both(|client| {
+        let mut data = pattern(8192);
+        map(&client, &mut data).unwrap();
+        let uploads = Uploads::new(client.memory(0, "device"), &[&[1]], &[]).unwrap();
+        let ((sender, unmapped), handle, start) =
+            (mpsc::channel(), client.0, Ref::to(data.as_ptr()));
+        let ready = uploads.retrieve(0).unwrap().ready();
+        ready.on_ready(move |_| _ = sender.send(unmap(handle, start.as_ptr())));
+        drop(uploads);
+        assert_eq!(unmapped.recv_timeout(PATIENCE), Ok(Ok(())));
     });
 }

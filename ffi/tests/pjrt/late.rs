@@ -169,18 +169,16 @@ fn destroying_a_client_cancels_what_waits_for_data_that_never_came() {
 #[test]
 fn a_callback_may_transfer_wait_and_destroy_the_client() {
     on_both(|client| {
-        let uploads = Uploads::new(client.memory(0, "device"), &[&[4], &[4]], &[]).unwrap();
-        let (first, unfinished) = (uploads.retrieve(0).unwrap(), uploads.retrieve(1).unwrap());
-        let (sender, results) = mpsc::channel();
+        let uploads = Uploads::new(client.memory(0, "device"), &[&[4]], &[]).unwrap();
+        let (first, (sender, results)) = (uploads.retrieve(0).unwrap(), mpsc::channel());
         first.ready().on_ready(move |_| {
             let round_trip = client.put(&pattern(LARGE)).read().map(|got| got == pattern(LARGE));
-            let results = (first.read(), round_trip, unfinished.ready().wait());
-            drop((first, unfinished, client));
+            let results = (first.read(), round_trip);
+            drop((first, client));
             _ = sender.send(results);
         });
         let sent = uploads.write(0, 0, &[1, 2, 3, 4], true).unwrap();
-        let (read, round_trip, stuck) = results.recv_timeout(PATIENCE).unwrap();
+        let (read, round_trip) = results.recv_timeout(PATIENCE).unwrap();
         assert_eq!((read, round_trip, sent.wait()), (Ok(vec![1, 2, 3, 4]), Ok(true), Ok(())));
-        assert_refused(stuck, Code::FAILED_PRECONDITION, "a callback cannot block");
     });
 }

@@ -9,5 +9,8 @@ mod async_uploads;
 mod buffers;
 mod clients;
 mod foreign;
+mod handlers;
 mod late;
+mod processes;
+mod releases;
 mod table;

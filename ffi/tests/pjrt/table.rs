@@ -110,6 +110,29 @@ fn statistics_fill_older_and_newer_structs_and_nothing_past_them() {
 }
 
 #[test]
+fn a_size_that_left_out_the_last_field_still_gets_it_set() {
+    let (client, unset) = (Client::on("host"), usize::MAX);
+    let attributes = List { start: ptr::null(), len: unset };
+    assert_eq!(call!(Plugin_Attributes { struct_size: 24, attributes }).attributes.len, 0);
+    let (device, memories) = (client.devices()[0], List { start: ptr::null(), len: unset });
+    let listed = call!(Device_AddressableMemories { struct_size: 32, device, memories });
+    assert_eq!(listed.memories.len, KINDS.len());
+}
+
+#[test]
+fn the_slots_whose_errors_make_xla_abort_succeed() {
+    let (client, api) = (Client::on("host"), GetPjrtApi());
+    let mut update = [40, 0, client.0.as_ptr().expose_provenance(), 0, 0];
+    let mut track = [48, 0, client.devices()[0].as_ptr().expose_provenance(), 0, 0, usize::MAX];
+    // SAFETY: each is as long as it says, and has a live handle and an empty list.
+    unsafe {
+        outcome((api.Client_UpdateGlobalProcessInfo)(update.as_mut_ptr().cast())).unwrap();
+        outcome((api.Device_CreateAsyncTrackingEvent)(track.as_mut_ptr().cast())).unwrap();
+    }
+    assert_eq!(track[5], 0, "there is no event");
+}
+
+#[test]
 fn an_older_caller_has_no_field_read_that_it_lacks() {
     let (client, mut bytes) = (Client::on("host"), [1u8, 2, 3]);
     let made = call!(Client_CreateViewOfDeviceBuffer {

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 
 use super::{
-    Buffer_MemoryLayout, Buffer_Type, Deleter, Extensions, HostBufferSemantics, NamedValue,
-    PayloadVisitor, ShapeSpec,
+    Buffer_MemoryLayout, Buffer_Type, Deleter, Extensions, HostBufferSemantics,
+    KeyValueGetCallback_Args, KeyValuePutCallback_Args, NamedValue, PayloadVisitor, ShapeSpec,
 };
 use crate::pjrt::{AsyncUploads, Buffer, Client, Device, Error, Event, LayoutText, Memory};
 use crate::xla_abi::{Code, Declared, List, Ref, c_structs};
@@ -13,19 +13,23 @@ use crate::xla_abi::{Code, Declared, List, Ref, c_structs};
 pub trait Args: Declared {
     /// The `struct_size` of the oldest version. Fields past that read as zero, and are set only if there is room.
     const OLDEST_SIZE: usize;
+    /// The `struct_size` of headers that had the last field, but forgot to count it.
+    const UNDERSTATED_SIZE: Option<usize>;
 
     /// Zeros, but for `struct_size`.
     fn new() -> Self;
 }
 
-/// `Name since field` says that older versions end where that field starts.
+/// `Name since field` says that older versions end where that field starts. `Name once size` gives an
+/// [understated size](Args::UNDERSTATED_SIZE).
 macro_rules! args {
-    ($($name:ident $(since $added:ident)? { $($fields:tt)* })*) => {
+    ($($name:ident $(since $added:ident)? $(once $understated:literal)? { $($fields:tt)* })*) => {
         c_structs! { "PJRT_", "_Args";
             $($name { struct_size: usize, extension_start: Extensions, $($fields)* })*
         }
         $(impl Args for $name {
             const OLDEST_SIZE: usize = [$(std::mem::offset_of!(Self, $added),)? Self::SIZE][0];
+            const UNDERSTATED_SIZE: Option<usize> = [$(Some($understated),)? None][0];
 
             fn new() -> Self {
                 Self { struct_size: Self::SIZE, ..Self::default() }
@@ -44,7 +48,7 @@ args! {
     Error_ForEachPayload { error: Ref<Error>, visitor: PayloadVisitor, user_arg: *mut c_void }
 
     Plugin_Initialize {}
-    Plugin_Attributes { #[Out] attributes + num_attributes: List<NamedValue> }
+    Plugin_Attributes once 24 { #[Out] attributes + num_attributes: List<NamedValue> }
 
     Event_Destroy { event: Ref<Event> }
     Event_IsReady { event: Ref<Event>, #[Out] is_ready: bool }
@@ -58,9 +62,9 @@ args! {
 
     Client_Create since kv_try_get_callback {
         create_options + num_options: List<NamedValue>,
-        kv_get_callback: *const c_void,
+        kv_get_callback: Option<unsafe extern "C" fn(*mut KeyValueGetCallback_Args) -> Ref<Error>>,
         kv_get_user_arg: *mut c_void,
-        kv_put_callback: *const c_void,
+        kv_put_callback: Option<unsafe extern "C" fn(*mut KeyValuePutCallback_Args) -> Ref<Error>>,
         kv_put_user_arg: *mut c_void,
         #[Out] client: Ref<Client>,
         kv_try_get_callback: *const c_void,
@@ -87,6 +91,10 @@ args! {
     Client_AddressableMemories {
         client: Ref<Client>,
         #[Out] addressable_memories + num_addressable_memories: List<Ref<Memory>>,
+    }
+    Client_UpdateGlobalProcessInfo {
+        client: Ref<Client>,
+        process_infos + num_process_infos: List<c_void>,
     }
     Client_DmaMap { client: Ref<Client>, data: *mut u8, size: usize }
     Client_DmaUnmap { client: Ref<Client>, data: *mut u8 }
@@ -206,7 +214,7 @@ args! {
     Device_GetDescription { device: Ref<Device>, #[Out] device_description: Ref<Device> }
     Device_IsAddressable { device: Ref<Device>, #[Out] is_addressable: bool }
     Device_LocalHardwareId { device: Ref<Device>, #[Out] local_hardware_id: i32 }
-    Device_AddressableMemories {
+    Device_AddressableMemories once 32 {
         device: Ref<Device>,
         #[Out] memories + num_memories: List<Ref<Memory>>,
     }
@@ -216,6 +224,11 @@ args! {
         #[Out] attributes + num_attributes: List<NamedValue>,
         #[Out] device_attributes: Ref<c_void>,
         #[Out] attributes_deleter: Deleter<c_void>,
+    }
+    Device_CreateAsyncTrackingEvent {
+        device: Ref<Device>,
+        description + description_size: Text,
+        #[Out] event: Ref<c_void>,
     }
     Device_MemoryStats since peak_bytes_in_use {
         device: Ref<Device>,

@@ -87,6 +87,7 @@ unsafe impl Sync for Value {}
 
 type Error = Ref<super::Error>;
 type Memory = Ref<super::Memory>;
+pub type CallbackError = Option<unsafe extern "C" fn(Code, *const u8, usize) -> Error>;
 pub type PayloadVisitor =
     Option<unsafe extern "C" fn(*const u8, usize, *const u8, usize, *mut c_void)>;
 
@@ -114,6 +115,24 @@ c_structs! { "PJRT_", "";
         instance_struct_size: usize,
         get_user_data: Option<unsafe extern "C" fn(Memory, *const c_void) -> *mut c_void>,
         set_user_data: Option<unsafe extern "C" fn(Memory, *const c_void, *mut c_void, Destructor)>,
+    }
+    KeyValueGetCallback_Args {
+        struct_size: usize,
+        extension_start: Extensions,
+        key + key_size: List<u8>,
+        timeout_in_ms: i32,
+        callback_error: *const CallbackError,
+        user_arg: *mut c_void,
+        value + value_size: List<u8>,
+        value_deleter_callback: Option<unsafe extern "C" fn(*mut u8)>,
+    }
+    KeyValuePutCallback_Args {
+        struct_size: usize,
+        extension_start: Extensions,
+        key + key_size: List<u8>,
+        value + value_size: List<u8>,
+        callback_error: *const CallbackError,
+        user_arg: *mut c_void,
     }
     NamedValue {
         struct_size: usize,

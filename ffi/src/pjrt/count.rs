@@ -1,0 +1,81 @@
+//! A count of unfinished things, which a task or a thread can wait to see at zero.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+
+#[derive(Debug, Default)]
+pub(super) struct Count(Arc<Mutex<State>>);
+
+#[derive(Debug, Default)]
+struct State {
+    holds: usize,
+    waiting: Vec<Waker>,
+}
+
+/// Counts until it is dropped.
+#[derive(Debug)]
+pub(super) struct Hold(Count);
+
+impl Count {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn hold(&self) -> Hold {
+        self.lock().holds += 1;
+        Hold(Self(Arc::clone(&self.0)))
+    }
+
+    pub async fn zero(&self) {
+        poll_fn(|cx| {
+            let mut state = self.lock();
+            if state.holds == 0 {
+                return Poll::Ready(());
+            }
+            if !state.waiting.iter().any(|waker| waker.will_wake(cx.waker())) {
+                state.waiting.push(cx.waker().clone());
+            }
+            Poll::Pending
+        })
+        .await;
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        state.holds -= 1;
+        let waiting =
+            if state.holds == 0 { std::mem::take(&mut state.waiting) } else { Vec::new() };
+        drop(state);
+        waiting.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// The result of `future`, if it needs no waiting.
+pub(super) fn at_once<T>(future: impl Future<Output = T>) -> Option<T> {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => Some(result),
+        Poll::Pending => None,
+    }
+}
+
+pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    struct Bell(SyncSender<()>);
+    impl Wake for Bell {
+        fn wake(self: Arc<Self>) {
+            _ = self.0.try_send(());
+        }
+    }
+    let (bell, rung) = mpsc::sync_channel(1);
+    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Bell(bell))));
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(result) => return result,
+            Poll::Pending => _ = rung.recv(),
+        }
+    }
+}
