@@ -128,8 +128,9 @@ class Plugin(Case):
             address = f"127.0.0.1:{unused.getsockname()[1]}"
 
         def run(index):
-            done = run_python(ONE_OF_MANY, ADDRESS=address, INDEX=str(index), COUNT=str(count), no_grpc_proxy="127.0.0.1",
-                              JAX_PLATFORMS="bufferry", BUFFERRY_BACKEND="host", BUFFERRY_HOST_DEVICES=str(index + 1))
+            done = run_python(ONE_OF_MANY, ADDRESS=address, INDEX=str(index), COUNT=str(count),
+                              no_grpc_proxy="127.0.0.1", JAX_PLATFORMS="bufferry", BUFFERRY_BACKEND="host",
+                              BUFFERRY_HOST_DEVICES=str(index + 1))
             self.assertEqual(done.returncode, 0, done.stderr)
             return done.stdout.splitlines()
 
@@ -141,7 +142,8 @@ class Plugin(Case):
 
     def test_two_processes_share_an_array(self):
         devices = "[(0, 0, 7), (1024, 1, 8), (1025, 1, 8)]"
-        self.assertEqual(self.run_distributed(2), [["0 2 [0]", devices, "[0]"], ["1 2 [1024, 1025]", devices, "[1, 2]"]])
+        self.assertEqual(self.run_distributed(2),
+                         [["0 2 [0]", devices, "[0]"], ["1 2 [1024, 1025]", devices, "[1, 2]"]])
 
     def test_a_bad_setting_is_named(self):
         done = run_python("import jax; jax.devices('bufferry')", BUFFERRY_BACKEND="tpu")

@@ -114,9 +114,9 @@ impl Call {
                     let name = unsafe { value.get_as::<ByteSpan>() }?;
                     feed = Some(text("the attribute feed", name.ptr().get()?)?.to_owned());
                 }
-                // SAFETY: likewise.
                 ("timeout_ms", AttrType::SCALAR) => {
-                    timeout = milliseconds(unsafe { value.get_as() }?)?
+                    // SAFETY: likewise.
+                    timeout = milliseconds(unsafe { value.get_as() }?)?;
                 }
                 (name, _) => {
                     return Err(Status::invalid(format!(

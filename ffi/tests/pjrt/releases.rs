@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use stand_in::code::INVALID_VALUE;
 
@@ -150,6 +150,33 @@ fn a_sources_callback_ends_before_its_buffer_is_seen_to_be_ready() {
                 assert!(got == data);
             }
         }
+    });
+}
+
+#[test]
+fn a_callback_that_is_given_after_its_copy_has_ended_still_comes_first() {
+    let client = Client::on("host");
+    eventually(|| {
+        let uploads = Uploads::new(client.memory(0, "device"), &[&[1]], &[]).unwrap();
+        let (told, started) = (uploads.retrieve(0).unwrap().ready().watch(), Instant::now());
+        let released = uploads.write(0, 0, &[1], true).unwrap();
+        std::thread::sleep(Duration::from_millis(10));
+        let was_early = told.try_recv().is_ok();
+        // A round that took longer than the plugin waits shows nothing.
+        if started.elapsed() >= Duration::from_millis(100) {
+            return false;
+        }
+        assert_eq!((was_early, released.watch().try_recv()), (false, Ok(Ok(()))));
+        told.recv_timeout(PATIENCE).unwrap().is_ok()
+    });
+}
+
+#[test]
+fn a_sources_event_that_is_kept_unused_stalls_nobody() {
+    on_both(|client| {
+        let data = pattern(LARGE);
+        let (buffer, _unused) = client.lend(&data, Semantics::kImmutableZeroCopy);
+        assert_eq!(std::thread::spawn(move || buffer.ready().wait()).join().unwrap(), Ok(()));
     });
 }
 
