@@ -232,6 +232,21 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
     /// The event is live and has been recorded.
     unsafe fn synchronize(&self, event: RawEvent) -> Result<(), Fault>;
 
+    /// Sleeps until all work now on any of the device's streams has stopped, other code's streams included.
+    ///
+    /// It is asked for when memory was lent to a stream that may be gone. Any fault counts as fatal.
+    fn synchronize_all(&self) -> Result<(), Fault> {
+        Err(Fault::new(
+            FaultKind::Failed,
+            format!("{} cannot wait for all of its work", self.info()),
+        ))
+    }
+
+    /// A fatal fault that another backend has met, and that spoils this one too. It asks the device nothing.
+    fn known_loss(&self) -> Option<Fault> {
+        None
+    }
+
     /// Whether [`query`](Self::query) and [`synchronize`](Self::synchronize) ever give a fault that is not fatal.
     /// If not, an event that has been reached answers for all earlier ones of its stream, and those are not asked.
     fn reports_failed_work(&self) -> bool {
@@ -267,10 +282,18 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
         Err(Fault::new(FaultKind::Failed, format!("{} cannot pin memory in place", self.info())))
     }
 
-    /// Undoes [`pin`](Self::pin). It may be slow.
+    /// [`pin`](Self::pin) for memory that operations only read.
     ///
     /// # Safety
-    /// The arguments are those of one `pin` that succeeded, and no work that uses the range is unfinished.
+    /// The range stays allocated and readable until it is unpinned.
+    unsafe fn pin_read_only(&self, _start: Address, _len: usize) -> Result<(), Fault> {
+        Err(Fault::new(FaultKind::Failed, format!("{} cannot pin read-only memory", self.info())))
+    }
+
+    /// Undoes either way of pinning. It may be slow, and is tried again after a fault that is not fatal.
+    ///
+    /// # Safety
+    /// The arguments are those of one pinning that succeeded, and no work that uses the range is unfinished.
     unsafe fn unpin(&self, _start: Address, _len: usize) -> Result<(), Fault> {
         Ok(())
     }
@@ -283,7 +306,8 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
 
     /// Tells apart backends that have the same platform and ordinal, and yet do not draw on the same memory.
     ///
-    /// When one that does is refused memory, the pools of all such backends give back what they can.
+    /// When one that does is refused memory, the pools of all such backends give back what they can. Backends with
+    /// the same number also share the default limits on host memory.
     fn memory_domain(&self) -> u64 {
         0
     }

@@ -4,10 +4,11 @@ use std::any::Any;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::driver::Driver;
-use crate::memory::pages;
+use crate::fence::Fence;
 use crate::runtime::WorkQueue;
 use crate::{
     Address, Backend, DeviceError, DeviceInfo, DeviceOptions, Fault, MemoryKind, MemoryPool,
@@ -59,6 +60,7 @@ pub(crate) struct Inner {
     pinned: MemoryPool,
     host: MemoryPool,
     pub event_streams: StreamPool,
+    pub fence: Fence,
     pub patience: Duration,
     shared: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
@@ -82,32 +84,15 @@ impl Device {
     pub fn new(backend: Arc<dyn Backend>, options: DeviceOptions) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let driver = Arc::new(Driver::new(backend, options.allocator.clone()));
-        let pool = |kind, limit: Option<usize>, default, setting| {
-            MemoryPool::on(&driver, kind, options.limits(kind, limit.unwrap_or(default), setting))
-        };
-        let (device_bytes, host_bytes) = (driver.info.memory_bytes, pages::physical_bytes());
+        let pool = |kind| MemoryPool::on(&driver, kind, options.limits(kind, &driver));
         Self(Arc::new(Inner {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             streams: StreamPool::on(&driver, options.max_streams),
-            memory: pool(
-                MemoryKind::Device,
-                options.memory_limit,
-                device_bytes,
-                "DeviceOptions::memory_limit",
-            ),
-            pinned: pool(
-                MemoryKind::PinnedHost,
-                options.pinned_limit,
-                host_bytes / 4,
-                "DeviceOptions::pinned_limit",
-            ),
-            host: pool(
-                MemoryKind::UnpinnedHost,
-                options.host_limit,
-                host_bytes,
-                "DeviceOptions::host_limit",
-            ),
+            memory: pool(MemoryKind::Device),
+            pinned: pool(MemoryKind::PinnedHost),
+            host: pool(MemoryKind::UnpinnedHost),
             event_streams: StreamPool::on(&driver, EVENT_STREAMS),
+            fence: Fence::default(),
             patience: options.allocation_patience,
             shared: OnceLock::new(),
             driver,
@@ -127,7 +112,17 @@ impl Device {
     /// Fails if the device is lost, or was opened before this process was forked.
     #[inline]
     pub fn check(&self) -> Result<(), DeviceError> {
-        self.0.driver.check()
+        let driver = &self.0.driver;
+        driver.check()?;
+        driver.backend().known_loss().map_or(Ok(()), |fault| Err(driver.observe(fault).into()))
+    }
+
+    /// Wakes `waker` once, if the device is ever lost. It is kept until then.
+    #[doc(hidden)]
+    pub fn wake_when_lost(&self, waker: &Waker) {
+        if self.check_process().is_ok() {
+            self.0.driver.wake_when_lost(waker);
+        }
     }
 
     /// Fails if the device was opened before this process was forked.

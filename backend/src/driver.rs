@@ -3,12 +3,13 @@
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
 
 use crate::bus::Bus;
 use crate::memory::PinnedRanges;
-use crate::runtime::{Mutex, Process, WorkQueue, log};
+use crate::runtime::{Mutex, Process, Wakers, WorkQueue, log};
 use crate::timeline::Timeline;
-use crate::{Allocator, Backend, DeviceError, DeviceInfo, Fault, RawEvent};
+use crate::{Allocator, Backend, DeviceError, DeviceInfo, Fault, MemoryKind, RawEvent};
 
 /// Idle events kept for reuse. A burst may make more, which are destroyed as they finish.
 const MAX_IDLE_EVENTS: usize = 1024;
@@ -35,8 +36,15 @@ pub(crate) struct Driver {
     lost: OnceLock<Fault>,
     idle_events: Mutex<Vec<RawEvent>>,
     cleanup_faults: Mutex<Vec<Fault>>,
-    /// The timelines that have had a waker, to be told if the device is lost.
-    watched: Mutex<Vec<Weak<Timeline>>>,
+    watchers: Mutex<Watchers>,
+}
+
+/// Who is told if the device is lost.
+#[derive(Debug, Default)]
+struct Watchers {
+    /// Those that have had a waker.
+    timelines: Vec<Weak<Timeline>>,
+    others: Wakers,
 }
 
 impl Driver {
@@ -56,12 +64,17 @@ impl Driver {
             lost: OnceLock::new(),
             idle_events: Mutex::default(),
             cleanup_faults: Mutex::default(),
-            watched: Mutex::default(),
+            watchers: Mutex::default(),
         }
     }
 
     pub fn backend(&self) -> &dyn Backend {
         &**self.backend
+    }
+
+    /// Whether pools of this kind draw on the host's memory.
+    pub fn is_host_memory(&self, kind: MemoryKind) -> bool {
+        kind != MemoryKind::Device || self.info.host_addressable && self.allocator.is_none()
     }
 
     /// Makes several backend calls for the price of one entry.
@@ -104,16 +117,22 @@ impl Driver {
         if self.lost().is_none() {
             return;
         }
-        let watched = std::mem::take(&mut *self.watched.lock());
-        if !watched.is_empty() {
+        let Watchers { timelines, others } = std::mem::take(&mut *self.watchers.lock());
+        if !timelines.is_empty() || !others.is_empty() {
             self.cleanup.push(move || {
-                watched.iter().filter_map(Weak::upgrade).for_each(|timeline| timeline.wake_all());
+                timelines.iter().filter_map(Weak::upgrade).for_each(|timeline| timeline.wake_all());
+                others.wake();
             });
         }
     }
 
+    pub fn wake_when_lost(&self, waker: &Waker) {
+        self.watchers.lock().others.register(waker);
+        self.announce_loss();
+    }
+
     pub fn note_watched(&self, timeline: &Arc<Timeline>) {
-        let mut watched = self.watched.lock();
+        let watched = &mut self.watchers.lock().timelines;
         if watched.len() == watched.capacity() {
             watched.retain(|timeline| timeline.strong_count() > 0);
         }

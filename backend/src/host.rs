@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::memory::pages;
-use crate::runtime::{Condvar, Mutex, WorkQueue};
+use crate::memory::{pages, usable_bytes};
+use crate::runtime::{Condvar, Mutex, QueueWatch, WorkQueue};
 use crate::{
     Address, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, MemoryKind, Op, Priority,
     RawEvent, RawStream,
@@ -16,6 +16,8 @@ const ALIGNMENT: usize = 64;
 #[derive(Debug)]
 pub struct HostBackend {
     info: DeviceInfo,
+    /// Those that it made or adopted. A destroyed one may still have work.
+    streams: Mutex<Vec<QueueWatch>>,
 }
 
 /// Opens once, for good.
@@ -46,9 +48,22 @@ type HostEvent = Mutex<Arc<Latch>>;
 impl HostBackend {
     /// The host device with this number.
     pub fn new(ordinal: usize) -> Self {
-        let discrete =
-            DeviceInfo::new("host", ordinal, "host memory".into(), pages::physical_bytes());
-        Self { info: DeviceInfo { alignment: ALIGNMENT, host_addressable: true, ..discrete } }
+        let discrete = DeviceInfo::new("host", ordinal, "host memory".into(), usable_bytes());
+        let info = DeviceInfo { alignment: ALIGNMENT, host_addressable: true, ..discrete };
+        Self { info, streams: Mutex::default() }
+    }
+
+    /// One whose events no other device's stream waits for.
+    pub(crate) fn of_platform(platform: &'static str) -> Self {
+        let mut host = Self::new(0);
+        host.info.platform = platform;
+        host
+    }
+
+    fn watch(&self, stream: &WorkQueue) {
+        let mut streams = self.streams.lock();
+        streams.retain(|known| !known.is_gone() && !known.is_of(stream));
+        streams.push(stream.watch());
     }
 }
 
@@ -118,7 +133,9 @@ unsafe impl Backend for HostBackend {
     }
 
     fn create_stream(&self, _: Priority) -> Result<RawStream, Fault> {
-        Ok(RawStream(into_handle(WorkQueue::new("bufferry-stream"))))
+        let stream = WorkQueue::new("bufferry-stream");
+        self.watch(&stream);
+        Ok(RawStream(into_handle(stream)))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<(), Fault> {
@@ -182,11 +199,34 @@ unsafe impl Backend for HostBackend {
         Ok(())
     }
 
+    fn synchronize_all(&self) -> Result<(), Fault> {
+        let tail = |stream: &QueueWatch| {
+            let latch = Arc::<Latch>::default();
+            let opened = Arc::clone(&latch);
+            stream.after_jobs(move || opened.open());
+            latch
+        };
+        let streams = self.streams.lock().clone();
+        let tails: Vec<_> = streams.iter().map(tail).collect();
+        tails.iter().for_each(|latch| latch.wait());
+        Ok(())
+    }
+
     fn reports_failed_work(&self) -> bool {
         false
     }
 
+    unsafe fn check_foreign_stream(&self, stream: RawStream) -> Result<(), Fault> {
+        // SAFETY: the stream is a live one of this platform.
+        self.watch(unsafe { queue(stream) });
+        Ok(())
+    }
+
     unsafe fn pin(&self, _: Address, _: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    unsafe fn pin_read_only(&self, _: Address, _: usize) -> Result<(), Fault> {
         Ok(())
     }
 

@@ -17,6 +17,7 @@ mod driver;
 mod error;
 mod event;
 mod fault;
+mod fence;
 mod host;
 mod memory;
 pub mod nvtx;

@@ -3,18 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::driver::Driver;
+use crate::memory::budget;
 use crate::{Allocator, MemoryKind, MemoryLimits};
 
 /// A new segment is larger than its first block by at most this fraction of the limit.
 const SPARE_SHARE: usize = 16;
 
 /// The bounds of a [`Device`](crate::Device)'s pools.
+///
+/// "The host's memory" is the machine's, or the limit of the process's cgroup if that is less. The defaults for it bound
+/// all devices of the process together. A limit that you set is one device's own.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DeviceOptions {
-    pub(crate) memory_limit: Option<usize>,
-    pub(crate) pinned_limit: Option<usize>,
-    pub(crate) host_limit: Option<usize>,
+    memory_limit: Option<usize>,
+    pinned_limit: Option<usize>,
+    host_limit: Option<usize>,
     cache_limit: Option<usize>,
     pub(crate) max_streams: usize,
     pub(crate) allocation_patience: Duration,
@@ -52,6 +57,7 @@ impl DeviceOptions {
     }
 
     /// The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB.
+    /// Pools of the host's memory then also share that much of it, and never more than a quarter.
     ///
     /// The free part of a segment that still holds a live block cannot be given back, and does not count.
     pub fn cache_limit(self, bytes: usize) -> Self {
@@ -76,20 +82,28 @@ impl DeviceOptions {
         Self { allocator: Some(allocator), ..self }
     }
 
-    pub(crate) fn limits(
-        &self,
-        kind: MemoryKind,
-        bytes: usize,
-        setting: &'static str,
-    ) -> MemoryLimits {
-        let borrowed = kind == MemoryKind::Device && self.allocator.is_some();
-        let cached_bytes =
-            self.cache_limit.unwrap_or(if borrowed { 0 } else { (bytes / 8).max(1 << 30) });
-        let spare_bytes = cached_bytes.min(bytes / SPARE_SHARE);
+    pub(crate) fn limits(&self, kind: MemoryKind, driver: &Driver) -> MemoryLimits {
+        let (limit, setting) = match kind {
+            MemoryKind::Device => (self.memory_limit, "DeviceOptions::memory_limit"),
+            MemoryKind::PinnedHost => (self.pinned_limit, "DeviceOptions::pinned_limit"),
+            MemoryKind::UnpinnedHost => (self.host_limit, "DeviceOptions::host_limit"),
+        };
+        let bytes = limit.unwrap_or_else(|| match kind {
+            MemoryKind::Device => driver.info.memory_bytes,
+            _ => budget::default_limit(kind),
+        });
+        let is_host = driver.is_host_memory(kind);
+        let cached_bytes = self.cache_limit.unwrap_or_else(|| match (bytes / 8).max(1 << 30) {
+            usual if is_host => usual.min(budget::default_cache()),
+            _ if self.allocator.is_some() => 0,
+            usual => usual,
+        });
         MemoryLimits {
             bytes,
             cached_bytes,
-            spare_bytes,
+            shares_limit: is_host && limit.is_none(),
+            shares_cache: is_host && self.cache_limit.is_none(),
+            spare_bytes: cached_bytes.min(bytes / SPARE_SHARE),
             patience: self.allocation_patience,
             setting,
         }

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use crate::bridge::Bridge;
 use crate::driver::{Driver, PooledEvent};
 use crate::runtime::{Mutex, contain_panic};
-use crate::timeline::{FaultSlot, Timeline};
+use crate::timeline::{FaultSlot, Load, Timeline};
 use crate::{
     DeviceError, EnqueueFault, Event, Fault, FaultKind, Frontier, Op, Priority, RawStream,
 };
@@ -26,6 +26,8 @@ const RETIRE_AFTER: u64 = 16;
 const MAX_COVERED: usize = 16;
 /// Tries at recording an event before we give up on knowing what the stream is doing.
 const RECORD_ATTEMPTS: usize = 3;
+/// CUDA makes a caller wait once a stream has about 1,024 entries queued. This leaves room for waits and others' work.
+const QUEUE_ENTRIES: u64 = 512;
 
 /// Names a stream. No two streams of a process ever have the same one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -201,9 +203,20 @@ impl Stream {
     pub fn tail(&self) -> Event {
         // In a forked child, a thread that is gone may hold the lock.
         if self.driver().process.has_forked() {
-            return self.0.timeline.never();
+            return self.never();
         }
         self.0.timeline.tail()
+    }
+
+    /// An event that is never reached, for work on a lost device.
+    pub(crate) fn never(&self) -> Event {
+        self.0.timeline.never()
+    }
+
+    /// Whether so many more operations can be queued without the driver making the caller wait for the stream.
+    #[doc(hidden)]
+    pub fn has_room_for(&self, ops: usize) -> bool {
+        self.0.timeline.queued_entries() + ops as u64 <= QUEUE_ENTRIES
     }
 
     /// Whether the host has seen every event recorded on it reached. It asks the device nothing.
@@ -233,7 +246,7 @@ impl Stream {
             // Only a point carries the waits over to the outer stream.
             return self
                 .0
-                .submit_with(after, None, 0, || Ok(()))
+                .submit_with(after, None, Load::default(), || Ok(()))
                 .map(drop)
                 .map_err(|error| error.cause);
         }
@@ -284,7 +297,7 @@ impl Stream {
         match recorded {
             Err(SubmitError { cause: DeviceError::Fault(fault), enqueued: None, position }) => {
                 let cause = self.driver().observe(fault.into_fatal()).into();
-                Err(SubmitError { cause, position, enqueued: Some(self.0.timeline.never()) })
+                Err(SubmitError { cause, position, enqueued: Some(self.never()) })
             }
             recorded => recorded,
         }
@@ -296,7 +309,7 @@ impl Stream {
         after: &Frontier,
         calls: impl FnOnce(RawStream) -> Result<(), Fault>,
     ) -> Result<Event, SubmitError> {
-        self.0.submit_with(after, None, 0, || {
+        self.0.submit_with(after, None, Load::default(), || {
             calls(self.0.raw).map_err(|fault| EnqueueFault { position: 0, fault })
         })
     }
@@ -308,8 +321,9 @@ impl Stream {
     /// event, or [`SubmitError::enqueued`], [is reached](Event::is_reached).
     #[inline]
     pub unsafe fn submit(&self, after: &Frontier, ops: &[Op]) -> Result<Event, SubmitError> {
+        let load = Load { bytes: ops.iter().map(bytes_moved).sum(), entries: ops.len() as u64 };
         // SAFETY: the stream is live, and the caller vouches for the operations.
-        self.0.submit_with(after, None, ops.iter().map(bytes_moved).sum(), || unsafe {
+        self.0.submit_with(after, None, load, || unsafe {
             self.driver().backend().enqueue(self.0.raw, ops)
         })
     }
@@ -318,7 +332,7 @@ impl Stream {
     ///
     /// A panic in the closure fails that event, with its message. Later work on the stream still runs.
     ///
-    /// On CUDA the closure must not call the driver, and does not run once the device is lost.
+    /// The closure must not wait for later work of its device. On CUDA it does not run once the device is lost.
     /// After an error that has [`SubmitError::enqueued`] set, or that lost the device, it may still run.
     pub fn run_on_host(
         &self,
@@ -336,7 +350,7 @@ impl Stream {
                 _ = slot.set(fault);
             }
         });
-        self.0.submit_with(after, Some(panic), 0, || {
+        self.0.submit_with(after, Some(panic), Load::default(), || {
             // SAFETY: the stream is live.
             let enqueued = unsafe { self.driver().backend().enqueue_host_fn(self.0.raw, function) };
             enqueued.map_err(|fault| EnqueueFault { position: 0, fault })
@@ -366,7 +380,7 @@ impl Inner {
     }
 
     fn record(&self) -> Result<Event, SubmitError> {
-        self.submit_with(&Frontier::default(), None, 0, || Ok(()))
+        self.submit_with(&Frontier::default(), None, Load::default(), || Ok(()))
     }
 
     /// Tries to record the point that [`Stream::on_next_point`] is waiting for.
@@ -382,7 +396,7 @@ impl Inner {
         &self,
         after: &Frontier,
         panic: Option<FaultSlot>,
-        bytes: usize,
+        load: Load,
         enqueue: impl FnOnce() -> Result<(), EnqueueFault>,
     ) -> Result<Event, SubmitError> {
         let (driver, timeline) = (self.driver(), &self.timeline);
@@ -421,7 +435,7 @@ impl Inner {
                 return Err(refused(cause));
             }
         };
-        let point = timeline.push(event, panic, bytes);
+        let point = timeline.push(event, panic, load);
         let deferred = std::mem::take(&mut issue.deferred);
         drop(issue);
         if !deferred.is_empty() {
@@ -499,13 +513,13 @@ impl Inner {
 }
 
 #[inline]
-fn bytes_moved(op: &Op) -> usize {
+fn bytes_moved(op: &Op) -> u64 {
     let (Op::Upload { len, .. }
     | Op::Download { len, .. }
     | Op::Copy { len, .. }
     | Op::PeerCopy { len, .. }
     | Op::Fill { len, .. }) = *op;
-    len
+    len as u64
 }
 
 fn run_deferred(deferred: Vec<Deferred>, point: &Event) {

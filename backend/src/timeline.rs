@@ -32,9 +32,9 @@ pub(crate) struct Timeline {
 struct State {
     /// The points after `reached`, oldest first.
     pending: VecDeque<Mark>,
-    /// The bytes that the work up to `recorded`, and up to `reached`, moves.
-    recorded_bytes: u64,
-    reached_bytes: u64,
+    /// All work up to `recorded`, and up to `reached`.
+    recorded_load: Load,
+    reached_load: Load,
     /// The newest point's slot.
     last_slot: Option<FaultSlot>,
     /// The faults of points that have no slot. Only those made before the stream's first failure can get here.
@@ -46,6 +46,14 @@ struct State {
     enrolled: bool,
 }
 
+/// An amount of work.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Load {
+    pub bytes: u64,
+    /// Its entries in the driver's queue.
+    pub entries: u64,
+}
+
 /// Where a point's fault is kept, so that it goes when the point's events do.
 ///
 /// It costs an allocation, so only points that may well fail have one: host closures, and work on a failed stream.
@@ -55,8 +63,8 @@ pub(crate) type FaultSlot = Arc<OnceLock<Fault>>;
 struct Mark {
     slot: Option<FaultSlot>,
     event: Arc<PooledEvent>,
-    /// `recorded_bytes` when it was made.
-    bytes: u64,
+    /// `recorded_load` when it was made.
+    load: Load,
     wakers: Wakers,
 }
 
@@ -106,19 +114,20 @@ impl Timeline {
         spare.map_or_else(|| self.driver.take_event().map(Arc::new), Ok)
     }
 
-    /// Adds a point behind work that moves `bytes`. The caller holds the stream's issue lock.
+    /// Adds a point behind some work. The caller holds the stream's issue lock.
     #[inline]
     pub fn push(
         self: &Arc<Self>,
         event: Arc<PooledEvent>,
         slot: Option<FaultSlot>,
-        bytes: usize,
+        work: Load,
     ) -> Event {
         let slot = slot.or_else(|| self.has_failed().then(FaultSlot::default));
         let mut state = self.state.lock();
-        state.recorded_bytes += bytes as u64;
-        let (bytes, wakers) = (state.recorded_bytes, Wakers::default());
-        state.pending.push_back(Mark { slot: slot.clone(), event, bytes, wakers });
+        state.recorded_load.bytes += work.bytes;
+        state.recorded_load.entries += work.entries + 1;
+        let (load, wakers) = (state.recorded_load, Wakers::default());
+        state.pending.push_back(Mark { slot: slot.clone(), event, load, wakers });
         state.last_slot.clone_from(&slot);
         let seq = self.recorded() + 1;
         self.recorded.store(seq, Ordering::Release);
@@ -146,7 +155,13 @@ impl Timeline {
     pub fn bytes_until(&self, seq: u64) -> u64 {
         let state = self.state.lock();
         let mark = self.position(seq).and_then(|position| state.pending.get(position));
-        mark.map_or(0, |mark| mark.bytes - state.reached_bytes)
+        mark.map_or(0, |mark| mark.load.bytes - state.reached_load.bytes)
+    }
+
+    /// The operations and records that the stream has yet to get past, as far as the host knows.
+    pub fn queued_entries(&self) -> u64 {
+        let state = self.state.lock();
+        state.recorded_load.entries - state.reached_load.entries
     }
 
     /// `Ok` if a point is known to be reached, even by work that failed, and an error if it never will be.
@@ -230,6 +245,8 @@ impl Timeline {
             match answer {
                 Ok(false) => return None,
                 Err(fault) if fault.is_fatal() => _ = self.driver.observe(fault),
+                // It was lost while we asked, and the answer may only mean that it gave up.
+                _ if self.driver.lost().is_some() => {}
                 answer => {
                     self.retire(asked, answer.err());
                     if asked == seq {
@@ -255,7 +272,7 @@ impl Timeline {
         let mut unfinished = Vec::new();
         for _ in 0..=last {
             let Some(mark) = state.pending.pop_front() else { break };
-            state.reached_bytes = mark.bytes;
+            state.reached_load = mark.load;
             if mark.slot.as_ref().is_some_and(|slot| slot.get().is_some()) {
                 self.mark_failed();
             }

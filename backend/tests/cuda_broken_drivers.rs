@@ -6,13 +6,16 @@
 
 mod cuda_support;
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{env, fs, thread};
 
 use bufferry_backend::cuda::{self, CudaBackend, Unavailable};
-use bufferry_backend::{Address, Backend, FaultKind, MemoryKind, Op, RawEvent, RawStream};
+use bufferry_backend::{
+    Address, Backend, Device, FaultKind, MemoryKind, Op, Platform, RawEvent, RawStream,
+};
 use cuda_support::in_fork;
 use stand_in::rerun;
 
@@ -23,39 +26,62 @@ const SUCCEEDING: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGet cuD
     cuStreamWaitEvent cuLaunchHostFunc cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery \
     cuEventSynchronize cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async \
     cuDeviceCanAccessPeer cuCtxGetDevice cuCtxEnablePeerAccess cuMemHostRegister_v2 cuMemHostUnregister \
-    cuStreamGetCtx cuStreamIsCapturing cuMemcpyPeerAsync";
+    cuStreamGetCtx cuStreamIsCapturing cuMemcpyPeerAsync cuCtxSynchronize";
 const VERSION_13: &str = "int cuDriverGetVersion(int *v) { *v = 13000; return 0; }";
 const ONE_DEVICE: &str = "int cuDeviceGetCount(int *n) { *n = 1; return 0; }";
+const ALL_ABILITIES: &str = "int cuDeviceGetAttribute(int *value) { *value = 1; return 0; }";
+const STUB: &str = "int cuDriverGetVersion(void) { return 34; } int cuInit(void) { return 34; }";
 
 const STREAM: RawStream = RawStream(0x100);
 const EVENT: RawEvent = RawEvent(1);
 const UPLOAD: Op = Op::Upload { from: Address(256), to: Address(512), len: 1 };
 
-/// Runs `body` against a driver whose functions do nothing and succeed, but for those that `source`
-/// mentions. One that it mentions in a comment is missing.
-fn with_driver(source: &str, body: impl FnOnce()) -> Option<String> {
-    let test = thread::current().name().unwrap().to_owned();
-    let folder = env::temp_dir().join(format!("bufferry-{}-{test}", std::process::id()));
-    let compile = |child: &mut Command| {
-        let mentioned = |name: &str| source.contains(&format!("{name}("));
-        let mut text =
-            format!("#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>\n{source}\n");
-        for name in SUCCEEDING.split(' ').filter(|name| !mentioned(name)) {
-            text += &format!("int {name}(void) {{ return 0; }}\n");
-        }
-        for (name, code) in [("cuDriverGetVersion", VERSION_13), ("cuDeviceGetCount", ONE_DEVICE)] {
-            text += if mentioned(name) { "" } else { code };
-        }
-        fs::create_dir(&folder).unwrap();
-        fs::write(folder.join("driver.c"), text).unwrap();
-        let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
-        cc.args(["-shared", "-fPIC", "-o", "libcuda.so", "driver.c"]).current_dir(&folder);
-        assert!(cc.status().expect("these tests need a C compiler").success());
-        child.env("LD_LIBRARY_PATH", &folder);
+/// Builds a driver whose functions do nothing and succeed, but for those that `source` mentions. One that it
+/// mentions in a comment is missing.
+fn compile(source: &str, library: &Path) {
+    let mentioned = |name: &str| source.contains(&format!("{name}("));
+    let mut text =
+        format!("#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>\n{source}\n");
+    for name in SUCCEEDING.split(' ').filter(|name| !mentioned(name)) {
+        text += &format!("int {name}(void) {{ return 0; }}\n");
+    }
+    for (name, code) in [
+        ("cuDriverGetVersion", VERSION_13),
+        ("cuDeviceGetCount", ONE_DEVICE),
+        ("cuDeviceGetAttribute", ALL_ABILITIES),
+    ] {
+        text += if mentioned(name) { "" } else { code };
+    }
+    let file = library.with_file_name("driver.c");
+    fs::write(&file, text).unwrap();
+    let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    cc.args(["-shared", "-fPIC", "-o"]).args([library, &file]);
+    assert!(cc.status().expect("these tests need a C compiler").success());
+}
+
+/// Runs `body` with the libraries that `install` puts in a folder first on the search path.
+fn with_libraries(install: impl FnOnce(&Path), body: impl FnOnce()) -> Option<String> {
+    let mut folder = None;
+    let prepare = |child: &mut Command| {
+        let folder = folder.insert(tempfile::tempdir().unwrap()).path();
+        install(folder);
+        child.env("LD_LIBRARY_PATH", folder).env_remove("BUFFERRY_BACKEND");
     };
-    let output = rerun(compile, body)?;
-    fs::remove_dir_all(&folder).unwrap();
-    Some(output)
+    rerun(prepare, body)
+}
+
+fn with_driver(source: &str, body: impl FnOnce()) -> Option<String> {
+    with_libraries(|folder| compile(source, &folder.join("libcuda.so.1")), body)
+}
+
+fn default_device() -> Result<String, String> {
+    Device::open_default().map(|device| device.to_string()).map_err(|error| error.to_string())
+}
+
+#[track_caller]
+fn assert_default_is_refused(words: &str) {
+    let error = default_device().unwrap_err();
+    assert!(error.contains(words), "{error}");
 }
 
 #[track_caller]
@@ -72,12 +98,13 @@ fn open() -> CudaBackend {
 #[test]
 fn no_library() {
     let output = rerun(
-        |child| _ = child.env_remove("LD_LIBRARY_PATH"),
+        |child| _ = child.env_remove("LD_LIBRARY_PATH").env_remove("BUFFERRY_BACKEND"),
         || {
             if unsafe { cudarc::driver::sys::is_culib_present() } {
                 return println!("a driver is installed");
             }
             assert_unavailable(Unavailable::NoDriver, "install the NVIDIA driver");
+            assert_eq!(default_device().unwrap(), "host:0");
             in_fork(|| cuda::device_count() == Err(Unavailable::NoDriver));
         },
     );
@@ -90,17 +117,51 @@ fn no_library() {
 fn a_missing_symbol_is_named() {
     with_driver("// cuEventQuery()", || {
         assert_unavailable(Unavailable::MissingSymbol { symbol: "cuEventQuery" }, "`cuEventQuery`");
+        assert_default_is_refused("BUFFERRY_BACKEND=host");
     });
 }
 
 #[test]
 fn a_stub_that_refuses_everything() {
-    with_driver(
-        "int cuDriverGetVersion(void) { return 34; } int cuInit(void) { return 34; }",
-        || {
-            assert_unavailable(Unavailable::StubLibrary, "`stubs`");
-        },
-    );
+    with_driver(STUB, || assert_unavailable(Unavailable::StubLibrary, "`stubs`"));
+}
+
+#[test]
+fn the_link_stub_does_not_hide_the_driver() {
+    let install = |folder: &Path| {
+        compile(STUB, &folder.join("libcuda.so"));
+        compile("", &folder.join("libcuda.so.1"));
+    };
+    with_libraries(install, || assert_eq!(default_device().unwrap(), "cuda:0"));
+}
+
+#[test]
+fn a_library_that_cannot_be_loaded_is_not_a_missing_one() {
+    let install = |folder: &Path| fs::write(folder.join("libcuda.so.1"), "cut").unwrap();
+    with_libraries(install, || {
+        assert!(matches!(cuda::device_count(), Err(Unavailable::Unloadable { .. })));
+        assert_default_is_refused("/libcuda.so.1");
+    });
+}
+
+#[test]
+fn a_busy_gpu_is_passed_over() {
+    let source = "int cuDeviceGetCount(int *n) { *n = 4; return 0; }
+        int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+        int cuDevicePrimaryCtxRetain(void *context, int device) { return device % 2 ? 0 : 46; }";
+    with_driver(source, || {
+        assert_eq!(default_device().unwrap(), "cuda:1");
+        let usable = Platform::Cuda.usable_backends(usize::MAX).unwrap();
+        assert_eq!(Vec::from_iter(usable.iter().map(|backend| backend.info().ordinal)), [1, 3]);
+        assert!(Device::open(Platform::Cuda, 0).is_err());
+    });
+}
+
+#[test]
+fn the_host_does_not_stand_in_for_busy_gpus() {
+    with_driver("int cuDevicePrimaryCtxRetain(void) { return 46; }", || {
+        assert_default_is_refused("CUDA error 46");
+    });
 }
 
 #[test]
@@ -116,6 +177,7 @@ fn an_old_driver_is_called_old_whatever_it_lacks() {
         "int cuDriverGetVersion(int *v) { *v = 11080; return 0; } // cuEventQuery()",
         || {
             assert_unavailable(Unavailable::DriverTooOld { version: 11080 }, "CUDA 11.8");
+            assert_default_is_refused("CUDA 11.8");
         },
     );
 }
@@ -124,6 +186,7 @@ fn an_old_driver_is_called_old_whatever_it_lacks() {
 fn no_device() {
     with_driver("int cuInit(void) { return 100; }", || {
         assert_unavailable(Unavailable::NoDevice, "CUDA_VISIBLE_DEVICES");
+        assert_eq!(default_device().unwrap(), "host:0");
     });
 }
 
@@ -142,6 +205,7 @@ fn an_unknown_code_keeps_its_number() {
             let Err(Unavailable::CallFailed(fault)) = CudaBackend::open(0) else { panic!() };
             assert_eq!((fault.kind(), fault.code()), (FaultKind::Failed, Some(54321)));
             assert_eq!(fault.to_string(), "cuInit failed with CUDA error 54321");
+            assert_default_is_refused("54321");
         },
     );
 }
@@ -182,7 +246,7 @@ fn flags_are_as_documented() {
 }
 
 #[test]
-fn large_pinned_memory_is_registered_even_without_the_optional_functions() {
+fn large_pinned_memory_is_registered() {
     let source =
         "int cuMemHostRegister_v2(void *p, size_t len, unsigned flags) { return flags != 3; }
         int cuMemHostAlloc(void) { return 1; }";
@@ -193,19 +257,38 @@ fn large_pinned_memory_is_registered_even_without_the_optional_functions() {
     });
 }
 
+/// As under WSL, where a batch that names registered memory is accepted, and then kills the context.
 #[test]
-fn memory_that_the_device_sees_at_another_address_is_not_registered_twice() {
-    let source = "static int registered, unregistered;
-        int cuDeviceGetAttribute(int *value) { *value = 999; return 0; }
-        int cuMemHostRegister_v2(void) { registered++; return 0; }
-        int cuMemHostUnregister(void) { unregistered++; return 0; }
-        int cuMemHostGetDevicePointer_v2(size_t *address) { *address = 4096; return 0; }
-        int cuMemHostAlloc(size_t *p) { *p = 256; return registered != 1 || unregistered != 1; }";
+fn a_device_that_cannot_use_the_hosts_addresses_gets_no_batch_and_no_registered_pool() {
+    let source =
+        "int cuDeviceGetAttribute(int *value, int which) { *value = which != 91; return 0; }
+        int cuMemcpyBatchAsync_v2(void) { abort(); }
+        int cuMemHostRegister_v2(void) { abort(); }
+        int cuMemHostAlloc(size_t *p) { *p = 256; return 0; }";
     with_driver(source, || {
-        let backend = open();
-        for _ in 0..2 {
-            assert_eq!(backend.allocate(MemoryKind::PinnedHost, 4 << 20), Ok(Address(256)));
-        }
+        assert_eq!(open().allocate(MemoryKind::PinnedHost, 4 << 20), Ok(Address(256)));
+        unsafe { open().enqueue(STREAM, &[UPLOAD; 100]) }.unwrap();
+    });
+}
+
+/// Stream 0x100 is of a green context of ours, and any other of another device's.
+#[test]
+fn a_green_contexts_stream_belongs_to_its_primary_context() {
+    let source = "int cuDevicePrimaryCtxRetain(size_t *context) { *context = 1; return 0; }
+        int cuStreamGetCtx(size_t stream, size_t *context) { *context = 7; return 0; }
+        int cuStreamGetCtx_v2(size_t stream, size_t *context, size_t *green) {
+            *context = stream == 0x100 ? 1 : 2; *green = 7; return 0;
+        }";
+    with_driver(source, || unsafe {
+        assert_eq!(open().check_foreign_stream(STREAM), Ok(()));
+        assert!(open().check_foreign_stream(RawStream(0x200)).is_err());
+    });
+}
+
+#[test]
+fn a_wait_for_all_work_outlasts_a_capture() {
+    with_driver("int cuCtxSynchronize(void) { static int n; return n++ < 6 ? 900 : 0; }", || {
+        assert_eq!(open().synchronize_all(), Ok(()));
     });
 }
 
@@ -308,7 +391,7 @@ fn a_forked_child_leaves_the_driver_alone() {
         let backend = open();
         in_fork(|| {
             drop(backend);
-            matches!(CudaBackend::open(0), Err(Unavailable::Forked))
+            matches!(CudaBackend::open(0), Err(Unavailable::Forked)) && default_device().is_err()
         });
         open();
     });

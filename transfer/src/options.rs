@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bufferry_backend::runtime::usable_cores;
 use bufferry_backend::{DeviceError, Priority, Stream};
 use bufferry_shape::{ArrayShape, ShapeIndex};
 
@@ -229,8 +230,7 @@ impl TransferOptions {
     }
 
     pub(crate) fn thread_count(&self) -> usize {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        self.threads.unwrap_or_else(|| cores().min(MOST_DEFAULT_THREADS))
+        self.threads.unwrap_or_else(|| usable_cores().min(MOST_DEFAULT_THREADS))
     }
 }
 

@@ -8,8 +8,8 @@
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_void};
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUhostFn, CUresult, CUstream,
-    CUstreamCaptureMode, CUstreamCaptureStatus,
+    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUhostFn, CUresult,
+    CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 
 use super::Unavailable;
@@ -25,12 +25,13 @@ pub(super) mod code {
     pub const NOT_READY: u32 = 600;
     pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
     pub const NOT_SUPPORTED: u32 = 801;
+    pub const STREAM_CAPTURE_UNSUPPORTED: u32 = 900;
     pub const STREAM_CAPTURE_IMPLICIT: u32 = 906;
 
     const ECC_UNCORRECTABLE: u32 = 214;
     const CONTEXT_IS_DESTROYED: u32 = 709;
     /// After these, `cuda.h` says, the process must restart to use CUDA again.
-    const STICKY: [u32; 13] = [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+    pub const STICKY: [u32; 13] = [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
     /// Whether nothing in the context can be trusted after this code.
     pub fn is_fatal(code: u32) -> bool {
@@ -87,6 +88,7 @@ driver_api! {
     fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
     fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
+    fn cuDeviceGetAttribute(value: *mut c_int, which: u32 as CUdevice_attribute, device: CUdevice);
     fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
 
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
@@ -95,6 +97,7 @@ driver_api! {
     fn cuCtxPopCurrent_v2(context: *mut CUcontext);
     fn cuCtxGetDevice(device: *mut CUdevice);
     fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
+    fn cuCtxSynchronize();
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32 as *mut CUstreamCaptureMode);
 
@@ -130,6 +133,11 @@ driver_api! {
 
 /// `cuDriverGetVersion`, which is not in the table because its answer explains an incomplete table.
 pub(super) type GetVersion = unsafe extern "C" fn(*mut c_int) -> u32;
+
+/// `cuStreamGetCtx_v2`, which newer drivers have. For a green context's stream it gives the primary context, and then
+/// the green one.
+pub(super) type GetStreamContexts =
+    unsafe extern "C" fn(CUstream, *mut CUcontext, *mut *mut c_void) -> u32;
 
 const _: unsafe fn(*mut c_int) -> CUresult = sys::cuDriverGetVersion;
 const _: () = assert!(size_of::<CUresult>() == 4 && size_of::<CUstreamCaptureMode>() == 4);

@@ -1,16 +1,19 @@
 //! [`Backend`] on one CUDA device.
 
 use std::ffi::{c_int, c_uint};
+use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, ptr};
 
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream, CUstream_flags};
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
 
-use super::api::{Api, Refusal, code};
+use super::api::{Api, Refusal, check, code};
 use super::context::{ATTEMPTS, Context, cu_context, relaxed};
 use super::driver::CudaDriver;
 use super::peers::Peers;
 use super::pinned::PinnedMemory;
-use super::{Unavailable, enqueue};
+use super::{Unavailable, enqueue, registrations};
+use crate::memory::Access;
 use crate::{
     Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, MemoryKind,
     Op, Priority, RawEvent, RawStream,
@@ -23,6 +26,8 @@ const EVENT_FLAGS: c_uint = CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint
     | CUevent_flags::CU_EVENT_BLOCKING_SYNC as c_uint;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD_STREAM: RawStream = RawStream(2);
+/// How long to leave a graph capture, before trying again what it forbids.
+const CAPTURE_PAUSE: Duration = Duration::from_millis(10);
 
 /// One CUDA device, through its primary context or a runtime's own.
 ///
@@ -31,7 +36,7 @@ const PER_THREAD_STREAM: RawStream = RawStream(2);
 /// Dropping the backend releases the primary context. If nothing else in the process holds it, the driver then
 /// destroys all that is left in it, pinned memory included.
 pub struct CudaBackend {
-    context: Context,
+    context: Arc<Context>,
     info: DeviceInfo,
     lowest_priority: c_int,
     highest_priority: c_int,
@@ -97,7 +102,14 @@ impl CudaBackend {
             api.cuCtxGetStreamPriorityRange(&mut lowest_priority, &mut highest_priority)
         })?;
         let (peers, pinned) = Default::default();
-        Ok(Self { context, info, lowest_priority, highest_priority, peers, pinned })
+        Ok(Self {
+            context: Arc::new(context),
+            info,
+            lowest_priority,
+            highest_priority,
+            peers,
+            pinned,
+        })
     }
 
     /// The newest CUDA version that the driver supports: 12080 is 12.8.
@@ -230,6 +242,24 @@ unsafe impl Backend for CudaBackend {
         retry_until_fatal(sleep(), sleep)
     }
 
+    fn synchronize_all(&self) -> Result<(), Fault> {
+        let sleep = || loop {
+            // SAFETY: it takes no argument.
+            match self.context.enter_relaxed(|api| unsafe { api.cuCtxSynchronize() }) {
+                Err(fault) if fault.code() == Some(code::STREAM_CAPTURE_UNSUPPORTED) => {
+                    std::thread::sleep(CAPTURE_PAUSE);
+                }
+                slept => return slept,
+            }
+        };
+        retry_until_fatal(sleep(), sleep)
+    }
+
+    #[inline]
+    fn known_loss(&self) -> Option<Fault> {
+        self.context.driver.sticky.get().cloned()
+    }
+
     fn reports_failed_work(&self) -> bool {
         false
     }
@@ -266,9 +296,19 @@ unsafe impl Backend for CudaBackend {
                     .into(),
             );
         }
-        let mut context = ptr::null_mut();
-        // SAFETY: the caller says that the stream is live, and it writes one handle.
-        self.context.enter(|api| unsafe { api.cuStreamGetCtx(cu_stream(stream), &mut context) })?;
+        let (stream, mut context) = (cu_stream(stream), ptr::null_mut());
+        // SAFETY: the caller says that the stream is live, and each call writes the handles that it is given.
+        self.context.enter(|api| unsafe {
+            api.cuStreamGetCtx(stream, &mut context)?;
+            // A green context is a part of the primary one, and shares its memory and events.
+            match self.context.driver.get_stream_contexts.filter(|_| context != self.context.handle)
+            {
+                Some(get) => {
+                    check("cuStreamGetCtx", get(stream, &mut context, &mut ptr::null_mut()))
+                }
+                None => Ok(()),
+            }
+        })?;
         if context != self.context.handle {
             return refused(format!(
                 "the stream belongs to another context than that of {}",
@@ -279,15 +319,18 @@ unsafe impl Backend for CudaBackend {
     }
 
     unsafe fn pin(&self, start: Address, len: usize) -> Result<(), Fault> {
-        // SAFETY: the caller keeps the range allocated.
-        self.context.enter_relaxed(|api| unsafe {
-            api.cuMemHostRegister_v2(start.as_ptr().cast(), len, sys::CU_MEMHOSTREGISTER_PORTABLE)
-        })
+        // SAFETY: the caller's duties are the same.
+        unsafe { registrations::pin(&self.context, start, len, Access::ReadWrite) }
+    }
+
+    unsafe fn pin_read_only(&self, start: Address, len: usize) -> Result<(), Fault> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { registrations::pin(&self.context, start, len, Access::Read) }
     }
 
     unsafe fn unpin(&self, start: Address, _len: usize) -> Result<(), Fault> {
-        // SAFETY: the caller says that the range is registered and idle.
-        self.context.release(|api| unsafe { api.cuMemHostUnregister(start.as_ptr().cast()) })
+        // SAFETY: the caller's duties are the same.
+        unsafe { registrations::unpin(start) }
     }
 
     fn address_space(&self) -> AddressSpace {

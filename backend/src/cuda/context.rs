@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ptr;
 use std::sync::Once;
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUstreamCaptureMode};
 
 use super::api::{Api, Refusal, code};
 use super::driver::CudaDriver;
@@ -17,6 +17,8 @@ use crate::{AddressSpace, Fault};
 pub(super) const ATTEMPTS: usize = 4;
 
 const RELAXED: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
+const TAKES_HOST_ADDRESSES: u32 =
+    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM as u32;
 
 thread_local! {
     /// The context that an `enter` further up this thread's stack has made current.
@@ -28,6 +30,9 @@ pub(super) struct Context {
     pub driver: &'static CudaDriver,
     pub device: CUdevice,
     pub handle: CUcontext,
+    /// Whether the device sees registered memory at the host's addresses. Under WSL it does not, and a batch of
+    /// copies or a kernel that is given such an address faults.
+    pub takes_host_addresses: bool,
     /// What keeps an adopted context alive.
     owner: Option<Owner>,
 }
@@ -44,7 +49,7 @@ impl Context {
             // SAFETY: it writes one handle, and checks the device.
             relaxed(api, || unsafe { api.cuDevicePrimaryCtxRetain(&mut handle, device) })
         })?;
-        Ok(Self::new(driver, device, handle, None))
+        Self::new(driver, handle, None).on(device)
     }
 
     /// # Safety
@@ -54,24 +59,25 @@ impl Context {
         handle: CUcontext,
         owner: Owner,
     ) -> Result<Self, Fault> {
-        let mut context = Self::new(driver, 0, handle, Some(owner));
+        let context = Self::new(driver, handle, Some(owner));
         let mut device = 0;
         // SAFETY: it writes one integer.
         context.enter(|api| unsafe { api.cuCtxGetDevice(&mut device) })?;
-        context.device = device;
-        Ok(context)
+        context.on(device)
     }
 
-    fn new(
-        driver: &'static CudaDriver,
-        device: CUdevice,
-        handle: CUcontext,
-        owner: Option<Owner>,
-    ) -> Self {
+    /// Learns its device. Before this, a primary context must not be dropped.
+    fn on(mut self, device: CUdevice) -> Result<Self, Fault> {
+        self.device = device;
+        self.takes_host_addresses = self.driver.attribute(device, TAKES_HOST_ADDRESSES)? != 0;
+        Ok(self)
+    }
+
+    fn new(driver: &'static CudaDriver, handle: CUcontext, owner: Option<Owner>) -> Self {
         // The driver may register more exit handlers with its first context.
         static FIRST: Once = Once::new();
         FIRST.call_once(process::watch_for_exit);
-        Self { driver, device, handle, owner }
+        Self { driver, device: 0, handle, takes_host_addresses: false, owner }
     }
 
     /// Runs `calls` with this context current. An error from outside `calls` means that they did not run.

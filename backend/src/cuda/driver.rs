@@ -8,10 +8,9 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::CUdevice;
 
 use super::Unavailable;
-use super::api::{Api, GetVersion, Refusal, check, code};
+use super::api::{Api, GetStreamContexts, GetVersion, Refusal, check, code};
 use super::batch::BatchCopy;
 use super::library::Library;
-use super::pinned::Queries;
 use super::process::{self, ExitGuard};
 use crate::{Fault, FaultKind};
 
@@ -21,8 +20,10 @@ const OLDEST_VERSION: u32 = 12_000;
 pub(super) struct CudaDriver {
     pub api: Api,
     pub batch: Option<BatchCopy>,
-    pub queries: Queries,
+    pub get_stream_contexts: Option<GetStreamContexts>,
     pub version: u32,
+    /// The first error that spoils all CUDA work in the process, whichever device met it.
+    pub sticky: OnceLock<Fault>,
 }
 
 impl CudaDriver {
@@ -53,8 +54,10 @@ impl CudaDriver {
         }
 
         let api = Api::resolve(library)?;
-        let (batch, queries) = (BatchCopy::resolve(library, version), Queries::resolve(library));
-        let driver = Self { api, batch, queries, version };
+        let batch = BatchCopy::resolve(library, version);
+        // SAFETY: the field has the type of that symbol.
+        let get_stream_contexts = unsafe { library.function("cuStreamGetCtx_v2") }.ok();
+        let driver = Self { api, batch, get_stream_contexts, version, sticky: OnceLock::new() };
         // SAFETY: zero is the only flag value.
         let init = || unsafe { driver.api.cuInit(0) };
         if let Err(refusal) = check("cuDriverGetVersion", status).and_then(|()| init()) {
@@ -82,6 +85,14 @@ impl CudaDriver {
         // SAFETY: it writes one integer.
         self.call(|api| unsafe { api.cuDeviceGet(&mut device, ordinal as c_int) })?;
         Ok(device)
+    }
+
+    /// A `CUdevice_attribute` of a device. The driver refuses one that it does not know.
+    pub fn attribute(&self, device: CUdevice, which: u32) -> Result<c_int, Fault> {
+        let mut value = 0;
+        // SAFETY: it writes one integer.
+        self.call(|api| unsafe { api.cuDeviceGetAttribute(&mut value, which, device) })?;
+        Ok(value)
     }
 
     /// Runs driver calls, unless the process is exiting. Every call after `cuInit` goes through here.
@@ -117,7 +128,11 @@ impl CudaDriver {
         if let Some(words) = self.error_text(Api::cuGetErrorString, code) {
             let _ = write!(message, ": {words}");
         }
-        Fault::with_code(kind, code, message)
+        let fault = Fault::with_code(kind, code, message);
+        if code::STICKY.contains(&code) {
+            _ = self.sticky.set(fault.clone());
+        }
+        fault
     }
 
     fn error_text(

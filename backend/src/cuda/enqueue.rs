@@ -1,14 +1,14 @@
 //! Puts copies, fills and host functions on a stream.
 
 use std::ffi::c_void;
-use std::mem;
+use std::{mem, thread};
 
 use cudarc::driver::sys::CUstream;
 
 use super::api::{Api, Refusal};
 use super::batch::LONGEST_RUN;
 use super::context::{Context, cu_context};
-use crate::runtime::contain_panic;
+use crate::runtime::{contain_panic, follow_process_affinity};
 use crate::{EnqueueFault, Fault, HostFn, Op};
 
 /// # Safety
@@ -30,10 +30,12 @@ pub(super) unsafe fn ops(
     let runs = ops
         .chunk_by(|a, b| mem::discriminant(a) == mem::discriminant(b))
         .flat_map(|run| run.chunks(LONGEST_RUN));
+    // Any host address may be of registered memory, since other code registers some too.
+    let batch = context.driver.batch.as_ref().filter(|_| context.takes_host_addresses);
     let mut position = 0;
     let outcome = context.enter(|api| {
         for run in runs {
-            if let Some(batch) = &context.driver.batch
+            if let Some(batch) = batch
                 // SAFETY: the context is current, and the caller vouches for the rest.
                 && unsafe { batch.try_issue(stream, run) }?
             {
@@ -96,9 +98,21 @@ pub(super) unsafe fn host_fn(
     outcome
 }
 
+/// The driver refuses calls from its own thread, and safe code makes them unawares: by asking about an event, or by
+/// dropping a stream. So the closure gets a thread of ours, while the driver's waits.
+///
 /// # Safety
 /// `data` is a `Box<HostFn>` that nothing else uses again.
 unsafe extern "C" fn run_host_fn(data: *mut c_void) {
     // SAFETY: the driver runs each host function at most once, with the pointer that it was given.
-    contain_panic(unsafe { Box::from_raw(data.cast::<HostFn>()) });
+    let mut function = Some(unsafe { Box::from_raw(data.cast::<HostFn>()) });
+    let mut run = || function.take().into_iter().for_each(contain_panic);
+    thread::scope(|scope| {
+        _ = thread::Builder::new().name("bufferry-closure".into()).spawn_scoped(scope, || {
+            follow_process_affinity();
+            run();
+        });
+    });
+    // If no thread could be started, it is still here.
+    run();
 }

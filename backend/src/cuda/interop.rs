@@ -44,7 +44,11 @@ impl Device {
     /// Takes over a cudarc slice as device memory. Work on it must wait for the event, which follows all work
     /// on the slice's stream and the reads and writes that cudarc has tracked on others.
     ///
-    /// The slice is dropped once the block has been, and its [uses](Block::note_use) have stopped.
+    /// cudarc remembers only the latest read. So if the context has several streams, the block's
+    /// [uses](Block::note_use) start with all work now in the context, and an imported buffer's first write follows
+    /// that. Waiting for it spoils a graph capture that is under way.
+    ///
+    /// The slice is dropped once the block has been, and its uses have stopped.
     pub fn adopt_cudarc_slice<T: 'static>(
         &self,
         mut slice: CudaSlice<T>,
@@ -62,10 +66,12 @@ impl Device {
                     Fault::with_code(FaultKind::Failed, code, why)
                 })
             })?;
-            stream.record().map_err(|error| error.cause)
+            let ready = stream.record().map_err(|error| error.cause)?;
+            let readers = home.context().is_in_multi_stream_mode().then(|| self.record_all());
+            Ok((ready, readers.transpose()?))
         });
-        let ready = match ready {
-            Ok(ready) => ready,
+        let (ready, readers) = match ready {
+            Ok(events) => events,
             Err(cause) => {
                 self.callbacks().push(move || drop(slice));
                 return Err(cause);
@@ -77,7 +83,7 @@ impl Device {
         };
         // SAFETY: the slice owns the range until `release` drops it, and nobody else can reach it.
         let block = unsafe { self.import_memory(MemoryKind::Device, start, len, release) }?;
-        block.note_use(&ready);
+        readers.iter().chain([&ready]).for_each(|event| block.note_use(event));
         Ok((block, ready))
     }
 }

@@ -21,6 +21,7 @@ mod library;
 mod peers;
 mod pinned;
 mod process;
+mod registrations;
 mod unavailable;
 
 pub use backend::CudaBackend;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::arena::Extent;
-use super::foreign::Foreign;
+use super::foreign::{Access, Foreign};
 use super::pool::Pool;
 use crate::driver::Driver;
 use crate::runtime::Mutex;
@@ -151,6 +151,11 @@ impl Block {
         matches!(self.loan().lender, Lender::Pool { .. })
     }
 
+    /// Whether it came from [`Device::pin_read_only`], so that no device may write it.
+    pub fn is_read_only(&self) -> bool {
+        matches!(&self.loan().lender, Lender::Foreign(foreign) if foreign.pinned_for == Some(Access::Read))
+    }
+
     /// Whether it came from [`Device::pinned_block`], and so only keeps memory that another block's holder uses.
     #[doc(hidden)]
     pub fn is_second_handle(&self) -> bool {
@@ -185,7 +190,7 @@ impl Loan {
 
     /// Whether the range was claimed before it was pinned, and stays so until it is unpinned.
     fn has_claim(&self) -> bool {
-        matches!(&self.lender, Lender::Foreign(foreign) if foreign.pinned_by_us)
+        matches!(&self.lender, Lender::Foreign(foreign) if foreign.pinned_for.is_some())
     }
 }
 

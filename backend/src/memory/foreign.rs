@@ -15,8 +15,18 @@ use crate::{Address, Block, Device, DeviceError, Fault, Frontier, MemoryKind};
 pub enum Released {
     /// Anything: all work that used it has stopped.
     Unused,
-    /// Leak it: a device was lost with work that may still touch it.
+    /// Leak it: a device was lost with work that may still touch it, or the driver would not unpin it.
     MayBeInUse(Fault),
+}
+
+/// Tries at unpinning a range, before its owner is told to leak it.
+const UNPIN_ATTEMPTS: usize = 3;
+
+/// What a device may do with pinned memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    ReadWrite,
 }
 
 type Release = Box<dyn FnOnce(Released) + Send>;
@@ -24,7 +34,8 @@ type Release = Box<dyn FnOnce(Released) + Send>;
 pub(super) struct Foreign {
     pub driver: Arc<Driver>,
     pub kind: MemoryKind,
-    pub pinned_by_us: bool,
+    /// `None` unless we pinned it, and so must unpin it.
+    pub pinned_for: Option<Access>,
     /// Behind a lock only so that blocks can be shared between threads.
     release: Mutex<Option<Release>>,
 }
@@ -52,7 +63,7 @@ impl Device {
         release: impl FnOnce(Released) + Send + 'static,
     ) -> Result<Block, DeviceError> {
         let admitted = self.check_range(start, len);
-        let lender = self.lender(admitted, kind, false, Box::new(release))?;
+        let lender = self.lender(admitted, kind, None, Box::new(release))?;
         self.driver().backend().note_foreign(kind, start, len);
         Ok(match kind {
             MemoryKind::PinnedHost => Block::pinned(start, len, lender),
@@ -61,6 +72,8 @@ impl Device {
     }
 
     /// Pins ordinary host memory where it is, so that copies to and from it need no staging.
+    ///
+    /// Each of several devices may pin the very same range.
     ///
     /// It is unpinned once, in the background, before `release` runs as for
     /// [`import_memory`](Self::import_memory). Pinning it again meanwhile waits for that, for at most
@@ -79,7 +92,37 @@ impl Device {
         len: usize,
         release: impl FnOnce(Released) + Send + 'static,
     ) -> Result<Block, DeviceError> {
-        let (driver, start) = (self.driver(), Address::of_host(start));
+        // SAFETY: the contract is the same.
+        unsafe { self.pin_for(Access::ReadWrite, Address::of_host(start), len, Box::new(release)) }
+    }
+
+    /// [`pin`](Self::pin) for memory that is only uploaded from, such as a read-only mapping of a file.
+    ///
+    /// A buffer made of the block is frozen, and a download into the range is staged.
+    ///
+    /// # Safety
+    /// The range is initialised host memory, and stays so until `release` is told [`Released::Unused`]. If it
+    /// becomes a buffer, nothing writes it meanwhile.
+    pub unsafe fn pin_read_only(
+        &self,
+        start: *const u8,
+        len: usize,
+        release: impl FnOnce(Released) + Send + 'static,
+    ) -> Result<Block, DeviceError> {
+        // SAFETY: the contract is the same.
+        unsafe { self.pin_for(Access::Read, Address::of_host(start), len, Box::new(release)) }
+    }
+
+    /// # Safety
+    /// As [`pin`](Self::pin), or for reading as [`pin_read_only`](Self::pin_read_only).
+    unsafe fn pin_for(
+        &self,
+        access: Access,
+        start: Address,
+        len: usize,
+        release: Release,
+    ) -> Result<Block, DeviceError> {
+        let driver = self.driver();
         if len == 0 {
             // SAFETY: an empty range is memory of any kind.
             return unsafe { self.import_memory(MemoryKind::PinnedHost, start, 0, release) };
@@ -89,12 +132,18 @@ impl Device {
                 return Err(DeviceError::AlreadyPinned { start, len });
             }
             // SAFETY: the caller keeps the range until `release`, which follows the unpinning.
-            unsafe { driver.backend().pin(start, len) }.map_err(|fault| {
+            let pinned = unsafe {
+                match access {
+                    Access::Read => driver.backend().pin_read_only(start, len),
+                    Access::ReadWrite => driver.backend().pin(start, len),
+                }
+            };
+            pinned.map_err(|fault| {
                 driver.pinned.remove(start);
                 driver.observe(fault).into()
             })
         });
-        let lender = self.lender(pinned, MemoryKind::PinnedHost, true, Box::new(release))?;
+        let lender = self.lender(pinned, MemoryKind::PinnedHost, Some(access), release)?;
         Ok(Block::pinned(start, len, lender))
     }
 
@@ -111,7 +160,7 @@ impl Device {
         &self,
         admitted: Result<(), DeviceError>,
         kind: MemoryKind,
-        pinned_by_us: bool,
+        pinned_for: Option<Access>,
         release: Release,
     ) -> Result<Lender, DeviceError> {
         if let Err(cause) = admitted {
@@ -119,24 +168,21 @@ impl Device {
             return Err(cause);
         }
         let (driver, release) = (Arc::clone(self.driver()), Mutex::new(Some(release)));
-        Ok(Lender::Foreign(Box::new(Foreign { driver, kind, pinned_by_us, release })))
+        Ok(Lender::Foreign(Box::new(Foreign { driver, kind, pinned_for, release })))
     }
 }
 
 impl Foreign {
     pub fn give_back(&mut self, start: Address, len: usize, uses: Frontier) {
         let Some(release) = self.release.get_mut().take() else { return };
-        let (driver, kind, pinned_by_us) = (Arc::clone(&self.driver), self.kind, self.pinned_by_us);
+        let (driver, kind, pinned_by_us) =
+            (Arc::clone(&self.driver), self.kind, self.pinned_for.is_some());
         // Unpinning may be slow, and must not wait behind a callback that wants to pin the range again.
         let queue = if pinned_by_us { &self.driver.cleanup } else { &self.driver.callbacks };
         queue.spawn(async move {
             let released = match poll_fn(|cx| uses.poll_reached(cx)).await {
-                Ok(()) if pinned_by_us => {
-                    // SAFETY: we pinned the range, and its uses have stopped.
-                    driver.note_cleanup(unsafe { driver.backend().unpin(start, len) });
-                    driver.pinned.remove(start);
-                    Released::Unused
-                }
+                // SAFETY: we pinned the range, and its uses have stopped.
+                Ok(()) if pinned_by_us => unsafe { unpin(&driver, start, len) },
                 Ok(()) => {
                     driver.backend().forget_foreign(kind, start, len);
                     Released::Unused
@@ -152,6 +198,26 @@ impl Foreign {
                 drop(driver);
             });
         });
+    }
+}
+
+/// A range that stays pinned must not be freed: a copy from its address would then read the pages that it once had.
+///
+/// # Safety
+/// As [`Backend::unpin`](crate::Backend::unpin).
+unsafe fn unpin(driver: &Driver, start: Address, len: usize) -> Released {
+    // SAFETY: the caller's promise, and a refusal leaves the range pinned.
+    let attempt = || unsafe { driver.backend().unpin(start, len) };
+    let mut unpinned = attempt();
+    driver.note_cleanup(unpinned.clone());
+    for _ in 1..UNPIN_ATTEMPTS {
+        unpinned = unpinned.or_else(|fault| if fault.is_fatal() { Err(fault) } else { attempt() });
+    }
+    driver.pinned.remove(start);
+    match unpinned.map_err(|fault| driver.observe(fault)) {
+        // A lost device copies nothing more.
+        Err(fault) if !fault.is_fatal() => Released::MayBeInUse(fault),
+        _ => Released::Unused,
     }
 }
 

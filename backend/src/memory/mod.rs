@@ -2,6 +2,7 @@
 
 mod arena;
 mod block;
+pub(crate) mod budget;
 mod cache;
 mod foreign;
 pub(crate) mod pages;
@@ -14,9 +15,13 @@ mod siblings;
 mod sizing;
 mod source;
 mod store;
+mod usable;
 
 pub use block::Block;
+#[cfg(feature = "cuda")]
+pub(crate) use foreign::Access;
 pub use foreign::Released;
 pub(crate) use pinned::PinnedRanges;
 pub use pool::{MemoryLimits, MemoryPool, MemoryStats};
 pub use source::Allocator;
+pub(crate) use usable::usable_bytes;

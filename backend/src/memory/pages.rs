@@ -10,20 +10,6 @@ const ALIGNMENT: usize = 256;
 #[cfg(target_os = "linux")]
 const HUGE_PAGE: usize = 2 << 20;
 
-/// The machine's memory.
-pub(crate) fn physical_bytes() -> usize {
-    #[cfg(unix)]
-    {
-        // SAFETY: `sysconf` has no preconditions.
-        let (pages, page) =
-            unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
-        if let (Ok(pages), Ok(page)) = (usize::try_from(pages), usize::try_from(page)) {
-            return pages.saturating_mul(page);
-        }
-    }
-    isize::MAX as usize
-}
-
 pub(crate) fn allocate(len: usize) -> Result<Address, Fault> {
     let refused = || Fault::new(FaultKind::OutOfMemory, format!("the system refused {len} bytes"));
     let layout = Layout::from_size_align(len.max(1), ALIGNMENT).map_err(|_| refused())?;

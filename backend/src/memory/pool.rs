@@ -22,6 +22,10 @@ pub struct MemoryLimits {
     pub bytes: usize,
     /// The most that it keeps in segments that hold no live block.
     pub cached_bytes: usize,
+    /// Whether `bytes` is the default for the host's memory, which bounds all such pools together.
+    pub shares_limit: bool,
+    /// The same for `cached_bytes`.
+    pub shares_cache: bool,
     /// The most by which a segment is larger than its first block.
     pub spare_bytes: usize,
     /// How long a request waits for dropped blocks that unfinished work still uses.
@@ -85,6 +89,8 @@ impl MemoryPool {
         let limits = MemoryLimits {
             bytes: usize::MAX,
             cached_bytes: usize::MAX,
+            shares_limit: false,
+            shares_cache: false,
             spare_bytes: 0,
             patience: Duration::ZERO,
             setting: "TransferOptions::staging_bytes",

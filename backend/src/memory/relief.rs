@@ -185,6 +185,7 @@ impl Store {
         while let Some(Extent { start, len, .. }) = next() {
             // SAFETY: this is a whole segment, which was idle and has left the cache.
             unsafe { source::release(&self.driver, self.kind, start, len) };
+            self.siblings.budget.give_back(self.kind, &self.limits, len);
             self.siblings.note_free();
             self.update(|state| {
                 state.stats.reserved -= len;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use crate::Address;
+use crate::runtime::{follow_process_affinity, usable_cores};
 
 /// No system has smaller pages.
 const PAGE: usize = 4 << 10;
@@ -43,10 +44,13 @@ pub(super) unsafe fn touch(start: Address, len: usize) {
             }
         }
     };
-    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let help = || {
+        follow_process_affinity();
+        work();
+    };
     thread::scope(|scope| {
-        for _ in 1..(len / SHARE).min(cores).min(MOST_THREADS) {
-            _ = thread::Builder::new().name("bufferry-touch".into()).spawn_scoped(scope, work);
+        for _ in 1..(len / SHARE).min(usable_cores()).min(MOST_THREADS) {
+            _ = thread::Builder::new().name("bufferry-touch".into()).spawn_scoped(scope, help);
         }
         work();
     });

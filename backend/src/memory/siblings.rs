@@ -5,6 +5,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
+use super::budget::Budget;
 use super::store::Store;
 use crate::MemoryKind;
 use crate::driver::Driver;
@@ -12,11 +13,9 @@ use crate::runtime::Process;
 
 #[derive(Debug, PartialEq, Eq)]
 struct Memory {
-    platform: &'static str,
     domain: u64,
-    kind: MemoryKind,
-    /// `None` for host memory, which all devices share.
-    ordinal: Option<usize>,
+    /// The platform and the ordinal. `None` for the host's memory, which all devices share.
+    device: Option<(&'static str, usize)>,
 }
 
 #[derive(Debug)]
@@ -24,6 +23,7 @@ pub(super) struct Siblings {
     memory: Memory,
     stores: Mutex<Vec<Weak<Store>>>,
     frees: AtomicU64,
+    pub budget: Budget,
 }
 
 struct Registry {
@@ -57,16 +57,16 @@ fn pruned<T>(list: &Mutex<Vec<Weak<T>>>) -> MutexGuard<'_, Vec<Weak<T>>> {
 
 impl Siblings {
     pub fn of(driver: &Driver, kind: MemoryKind) -> Arc<Self> {
+        let device = (driver.info.platform, driver.info.ordinal);
         let memory = Memory {
-            platform: driver.info.platform,
             domain: driver.backend().memory_domain(),
-            kind,
-            ordinal: (kind == MemoryKind::Device).then_some(driver.info.ordinal),
+            device: (!driver.is_host_memory(kind)).then_some(device),
         };
         let mut known = pruned(&Registry::current().known);
         let found = known.iter().filter_map(Weak::upgrade).find(|known| known.memory == memory);
         found.unwrap_or_else(|| {
-            let new = Arc::new(Self { memory, stores: Mutex::default(), frees: 0.into() });
+            let (stores, frees, budget) = Default::default();
+            let new = Arc::new(Self { memory, stores, frees, budget });
             known.push(Arc::downgrade(&new));
             new
         })

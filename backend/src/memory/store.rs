@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::arena::Extent;
+use super::budget;
 use super::cache::Cache;
 use super::siblings::Siblings;
 use super::sizing::Request;
@@ -14,7 +15,8 @@ use super::source;
 use crate::driver::Driver;
 use crate::runtime::{Mutex, MutexGuard, Wakers};
 use crate::{
-    DeviceError, Fault, FaultKind, Frontier, MemoryKind, MemoryLimits, MemoryStats, OutOfMemory,
+    Address, DeviceError, Fault, FaultKind, Frontier, MemoryKind, MemoryLimits, MemoryStats,
+    OutOfMemory,
 };
 
 /// A slab goes into holes once they add up to this many times its size, unless it would be in more pieces than this.
@@ -37,6 +39,8 @@ pub(super) struct State {
     pub stats: MemoryStats,
     /// The most bytes to keep in segments that hold no live block.
     pub keep: usize,
+    /// Its pool has gone.
+    is_closed: bool,
     /// How many segments are being allocated.
     pub growing: usize,
     /// Segments that have left the cache, for the clean-up thread to free.
@@ -177,12 +181,12 @@ impl Store {
         state.growing += 1;
         drop(state);
 
-        let acquire = |len| source::acquire(&self.driver, self.kind, len).map(|start| (start, len));
+        let acquire = |len| self.acquire(len).map(|start| (start, len));
         let acquired = acquire(planned).or_else(|fault| match fault.kind() {
             FaultKind::OutOfMemory if planned > request.rounded => acquire(request.rounded),
             _ => Err(fault),
         });
-        self.update(|state| {
+        let added = self.update(|state| {
             state.growing -= 1;
             state.stats.reserved -= planned;
             let (start, len) = acquired?;
@@ -193,7 +197,36 @@ impl Store {
             let segment = state.cache.arena.add(start, len);
             let extent = state.cache.cut(segment, request);
             Ok(state.lend(extent))
-        })
+        });
+        added.inspect(|_| self.share_cache())
+    }
+
+    fn acquire(&self, len: usize) -> Result<Address, Fault> {
+        let budget = &self.siblings.budget;
+        budget.take(self.kind, &self.limits, len)?;
+        source::acquire(&self.driver, self.kind, len)
+            .inspect_err(|_| budget.give_back(self.kind, &self.limits, len))
+    }
+
+    /// Divides the shared limit on caches anew. A cache is no larger than its pool, so this holds until one grows.
+    fn share_cache(&self) {
+        if !self.limits.shares_cache {
+            return;
+        }
+        if !self.siblings.budget.may_overfill_cache() {
+            return self.state.lock().keep = self.limits.cached_bytes;
+        }
+        let mut stores = self.siblings.stores();
+        stores.retain(|store| store.limits.shares_cache);
+        let sizes = stores.iter().map(|store| store.state.lock().stats.reserved).collect();
+        let share = budget::fair_share(sizes, budget::default_cache());
+        for store in stores {
+            store.update_cache(|state| {
+                if !state.is_closed {
+                    state.keep = share.min(store.limits.cached_bytes);
+                }
+            });
+        }
     }
 
     /// Any idle memory, even a little of a large empty segment.
@@ -271,7 +304,7 @@ impl Store {
 
     /// Frees each segment from now on, as soon as its work has stopped.
     pub fn close(self: &Arc<Self>) {
-        self.update_cache(|state| state.keep = 0);
+        self.update_cache(|state| (state.keep, state.is_closed) = (0, true));
     }
 
     /// Makes a change that may leave the cache above its limit.

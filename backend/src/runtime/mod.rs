@@ -1,5 +1,6 @@
 //! The threads, locks and wakers that bufferry's crates share. Not part of the public API.
 
+mod cpus;
 mod fork;
 mod queue;
 mod sync;
@@ -7,7 +8,9 @@ mod task;
 mod wait_queue;
 mod wakers;
 
+pub use cpus::{follow_process_affinity, usable_cores};
 pub use fork::Process;
+pub(crate) use queue::QueueWatch;
 pub use queue::WorkQueue;
 #[cfg(feature = "testing")]
 pub use sync::without_new_threads;

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -24,6 +24,10 @@ thread_local! {
 pub struct WorkQueue(Arc<Handle>);
 
 struct Handle(Arc<Shared>);
+
+/// Sees a queue for as long as it has a handle or a job.
+#[derive(Clone, Debug)]
+pub(crate) struct QueueWatch(Weak<Shared>);
 
 struct Shared {
     name: &'static str,
@@ -89,6 +93,10 @@ impl WorkQueue {
         Ok(())
     }
 
+    pub(crate) fn watch(&self) -> QueueWatch {
+        QueueWatch(Arc::downgrade(&self.0.0))
+    }
+
     /// Whether a job is waiting for its turn.
     pub fn has_jobs(&self) -> bool {
         !self.0.0.state.lock().jobs.is_empty()
@@ -106,6 +114,27 @@ impl WorkQueue {
         state.closing = state.has_thread;
         shared.changed.notify_all();
         !shared.changed.wait_until(state, Some(deadline), |state| !state.has_thread).has_thread
+    }
+}
+
+impl QueueWatch {
+    pub fn is_gone(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+
+    pub fn is_of(&self, queue: &WorkQueue) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&queue.0.0)
+    }
+
+    /// Runs `then` once the jobs that the queue has now have run.
+    pub fn after_jobs(&self, then: impl FnOnce() + Send + 'static) {
+        if let Some(shared) = self.0.upgrade() {
+            let state = shared.state.lock();
+            if state.has_thread {
+                return shared.add(state, Box::new(then));
+            }
+        }
+        then();
     }
 }
 

@@ -23,7 +23,12 @@ pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io
     let builder = platform::thread::Builder::new().name(name.into());
     #[cfg(loom)]
     let builder = builder.stack_size(1 << 16);
-    builder.spawn(body).map(drop)
+    let started = builder.spawn(move || {
+        #[cfg(not(loom))]
+        super::follow_process_affinity();
+        body();
+    });
+    started.map(drop)
 }
 
 #[cfg(feature = "testing")]

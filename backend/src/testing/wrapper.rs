@@ -156,6 +156,17 @@ impl TestBackend {
         self.state.lock().ledger.enter(call)
     }
 
+    fn count_pin(
+        &self,
+        start: Address,
+        len: usize,
+        pin: impl FnOnce() -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        self.count(Call::Pin).and_then(|()| pin())?;
+        self.state.lock().ledger.allocated(MemoryKind::PinnedHost, start, len);
+        Ok(())
+    }
+
     fn tally(&self, change: impl FnOnce(&mut Counters)) {
         change(&mut self.state.lock().ledger.counters);
     }
@@ -359,6 +370,15 @@ unsafe impl Backend for TestBackend {
         self.outcome(event)
     }
 
+    fn synchronize_all(&self) -> Result<(), Fault> {
+        self.count(Call::Poll)?;
+        self.inner.synchronize_all()
+    }
+
+    fn known_loss(&self) -> Option<Fault> {
+        self.inner.known_loss()
+    }
+
     fn enter(&self, calls: &mut dyn FnMut()) {
         self.inner.enter(calls);
     }
@@ -375,11 +395,13 @@ unsafe impl Backend for TestBackend {
     }
 
     unsafe fn pin(&self, start: Address, len: usize) -> Result<(), Fault> {
-        self.count(Call::Pin)?;
         // SAFETY: the inner backend's contract is the same.
-        unsafe { self.inner.pin(start, len) }?;
-        self.state.lock().ledger.allocated(MemoryKind::PinnedHost, start, len);
-        Ok(())
+        self.count_pin(start, len, || unsafe { self.inner.pin(start, len) })
+    }
+
+    unsafe fn pin_read_only(&self, start: Address, len: usize) -> Result<(), Fault> {
+        // SAFETY: the inner backend's contract is the same.
+        self.count_pin(start, len, || unsafe { self.inner.pin_read_only(start, len) })
     }
 
     unsafe fn unpin(&self, start: Address, len: usize) -> Result<(), Fault> {

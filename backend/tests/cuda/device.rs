@@ -363,3 +363,47 @@ fn a_forked_child_is_refused_and_drops_everything_without_waiting() {
         hold.release();
     });
 }
+
+#[test]
+fn a_host_closure_may_ask_about_events_and_drop_streams() {
+    with_driver(|| {
+        let device = open(0);
+        let (other, block) = (stream(&device), block(&device));
+        let filled = fill(&other, &block, 1);
+        let (report, reports) = mpsc::channel();
+        let closure = move || {
+            _ = report.send((filled.wait(), filled.status()));
+            drop(other);
+        };
+        let done = stream(&device).run_on_host(&Frontier::default(), closure).unwrap();
+        assert_eq!(reports.recv_timeout(PATIENCE), Ok((Ok(()), Some(Ok(())))));
+        assert_eq!((done.wait(), device.check()), (Ok(()), Ok(())));
+        assert!(device.take_cleanup_faults().is_empty());
+    });
+}
+
+#[test]
+fn a_sticky_error_is_known_to_every_device() {
+    with_stand_in(|| {
+        let [failing, twin, other] = [0, 0, 1].map(open);
+        stand_in::fail("cuStreamCreateWithPriority", 1, code::ILLEGAL_ADDRESS);
+        let cause = failing.create_stream(Priority::Default).unwrap_err();
+        assert_eq!([twin.check(), other.check()], [Err(cause.clone()), Err(cause)]);
+    });
+}
+
+#[test]
+fn an_event_for_all_work_covers_a_stream_that_has_gone() {
+    with_stand_in(|| {
+        let device = open(0);
+        let (block, hold) = (block(&device), stand_in::hold());
+        let filled = fill(&stream(&device), &block, 1);
+        let all: Vec<_> = (0..100).map(|_| device.record_all().unwrap()).collect();
+        settle();
+        assert!(all.iter().all(|event| event.status().is_none()));
+        drop(hold);
+        all.iter().for_each(|event| event.wait().unwrap());
+        assert_eq!(filled.status(), Some(Ok(())));
+        assert!(counters().calls("cuCtxSynchronize") <= 2, "waits that have not begun are shared");
+    });
+}

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bufferry_backend::cuda::{self, CudaBackend};
 use bufferry_backend::{Device, DeviceOptions, Frontier, Op, Platform};
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-use cudarc::driver::{CudaContext, DevicePtrMut, sys};
+use cudarc::driver::{CudaContext, DevicePtr, DevicePtrMut, sys};
 use stand_in::settle;
 
 use crate::device::{LEN, PATIENCE, block, fill, start_reading, stream};
@@ -121,5 +121,24 @@ fn objects_of_another_context_are_refused() {
         for refused in strangers {
             assert!(refused.unwrap_err().to_string().contains("another context"));
         }
+    });
+}
+
+#[test]
+fn a_slices_uses_include_the_reader_that_cudarc_forgot() {
+    with_stand_in(|| {
+        let (context, device) = open();
+        let [home, slow, fast] = [(); 3].map(|()| context.new_stream().unwrap());
+        let slice = unsafe { home.alloc::<u8>(LEN) }.unwrap();
+        let hold = device.adopt_cudarc_stream(Arc::clone(&slow)).unwrap().hold().unwrap();
+        for reader in [&slow, &fast] {
+            drop(slice.device_ptr(reader));
+        }
+        let (block, ready) = device.adopt_cudarc_slice(slice).unwrap();
+        ready.wait().unwrap();
+        settle();
+        assert!(!block.uses().refresh());
+        hold.release();
+        block.uses().iter().for_each(|event| event.wait().unwrap());
     });
 }

@@ -16,6 +16,7 @@ mod interop;
 mod memory;
 mod nvtx;
 mod panics;
+mod pinning;
 
 use std::{env, ptr};
 

@@ -51,3 +51,27 @@ fn a_capturing_stream_is_refused_and_left_alone() {
     backend.set_capturing(stream.raw(), false);
     assert!(stream.record().unwrap().wait().is_ok() && !stream.has_failed());
 }
+
+#[test]
+fn an_event_for_all_work_follows_every_stream_and_no_later_work() {
+    let (backend, device) = open();
+    let (block, hold) = (block(&device, 64), backend.hold_next());
+    let filled = fill(&stream(&device), &block, 1);
+    let all = device.record_all().unwrap();
+    settle();
+    assert_eq!(all.status(), None);
+    let _later = stream(&device).hold().unwrap();
+    hold.release();
+    assert_eq!((awaited(all), filled.status()), (Ok(()), Some(Ok(()))));
+}
+
+#[test]
+fn an_event_for_all_work_is_never_reached_on_a_lost_device() {
+    let (backend, device) = open();
+    backend.inject(bufferry_backend::testing::Call::Poll, 1, bufferry_backend::FaultKind::Lost);
+    for _ in 0..2 {
+        let all = device.record_all().unwrap();
+        assert!(all.wait().unwrap_err().is_fatal() && !all.is_reached());
+    }
+    assert!(device.check().is_err());
+}

@@ -20,6 +20,7 @@ const POLL_TIME: Duration = Duration::from_micros(50);
 #[derive(Debug)]
 pub struct Workers {
     threads: usize,
+    on_start: fn(),
     /// The process that first asked for helpers, or zero.
     owner: AtomicU32,
     state: Mutex<State>,
@@ -80,7 +81,15 @@ impl Workers {
     pub const fn new(threads: usize) -> Self {
         let threads = if threads == 0 { 1 } else { threads };
         let state = State { pool: None, helpers: None, is_shut_down: false };
-        Self { threads, owner: AtomicU32::new(0), state: Mutex::new(state) }
+        Self { threads, on_start: || (), owner: AtomicU32::new(0), state: Mutex::new(state) }
+    }
+
+    /// Makes each thread call `prepare` when it starts.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn on_start(mut self, prepare: fn()) -> Self {
+        self.on_start = prepare;
+        self
     }
 
     /// A pool without helpers, which costs nothing to make.
@@ -151,7 +160,9 @@ impl Workers {
         let state = &mut *lock(&self.state);
         if state.pool.is_none() && !state.is_shut_down {
             let helpers = state.helpers.get_or_insert_default();
+            let prepare = self.on_start;
             let builder = ThreadPoolBuilder::new().num_threads(self.threads - 1);
+            let builder = builder.start_handler(move |_| prepare());
             let built = builder.spawn_handler(|helper| helpers.start(helper)).build();
             state.pool = built.ok().map(Arc::new);
         }

@@ -37,6 +37,7 @@ pub mod code {
     pub const INVALID_VALUE: u32 = 1;
     pub const OUT_OF_MEMORY: u32 = 2;
     pub const NOT_INITIALIZED: u32 = 3;
+    pub const DEVICE_UNAVAILABLE: u32 = 46;
     pub const INVALID_DEVICE: u32 = 101;
     pub const INVALID_CONTEXT: u32 = 201;
     pub const PEER_ACCESS_UNSUPPORTED: u32 = 217;

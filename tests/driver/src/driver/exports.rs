@@ -17,6 +17,8 @@ use super::{DEVICES, Outcome, State, free_bus, gate, require, settings, state, t
 use crate::code;
 
 const NAME: &CStr = c"stand-in, not a GPU";
+const TAKES_HOST_ADDRESSES: u32 =
+    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM as u32;
 
 /// Exports each function through the gate, and checks its signature against cudarc's.
 ///
@@ -71,8 +73,10 @@ exports! {
         name.copy_from(text.as_ptr(), text.count_bytes() + 1)
     }
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice) { *bytes = DEVICE_BYTES }
-    // It claims no optional ability, such as memory pools.
-    fn cuDeviceGetAttribute(value: *mut c_int, which: u32 as CUdevice_attribute, device: CUdevice) { *value = 0 }
+    // It claims no other optional ability, such as memory pools.
+    fn cuDeviceGetAttribute(value: *mut c_int, which: u32 as CUdevice_attribute, device: CUdevice) {
+        *value = (which == TAKES_HOST_ADDRESSES).into()
+    }
     fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice) {
         *can = are_peers(thread::device(device)?, thread::device(peer)?).into()
     }
@@ -116,7 +120,9 @@ exports! {
         *pointer = ptr::with_exposed_provenance_mut(driver.allocate_pinned(len, flags)? as usize)
     }
     fn cuMemFreeHost(pointer: *mut c_void) { driver.free(Kind::Pinned, address(pointer))? }
-    fn cuMemHostRegister_v2(pointer: *mut c_void, len: usize, flags: c_uint) { driver.register(address(pointer), len)? }
+    fn cuMemHostRegister_v2(pointer: *mut c_void, len: usize, flags: c_uint) {
+        driver.register(address(pointer), len, flags)?
+    }
     fn cuMemHostGetDevicePointer_v2(mapped: *mut CUdeviceptr, pointer: *mut c_void, flags: c_uint) {
         *mapped = driver.mapped_address(address(pointer))?
     }

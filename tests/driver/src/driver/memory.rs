@@ -31,6 +31,7 @@ pub enum Kind {
 pub struct Region {
     kind: Kind,
     len: usize,
+    is_read_only: bool,
     _storage: Vec<u8>,
 }
 
@@ -69,7 +70,7 @@ impl State {
         storage[..len.min(POISONED_BYTES) + alignment].fill(POISON);
         let start = storage.as_mut_ptr().expose_provenance().next_multiple_of(alignment) as u64;
         let start = if kind == Kind::Device { start | OUT_OF_REACH } else { start };
-        self.add_region(start, Region { kind, len, _storage: storage });
+        self.add_region(start, Region { kind, len, is_read_only: false, _storage: storage });
         Ok(start)
     }
 
@@ -83,10 +84,12 @@ impl State {
         Ok(start)
     }
 
-    pub(super) fn register(&mut self, start: u64, len: usize) -> Outcome {
+    pub(super) fn register(&mut self, start: u64, len: usize, flags: u32) -> Outcome {
         self.admit_size(len)?;
         require(self.last_overlap(start, len).is_none(), code::HOST_MEMORY_ALREADY_REGISTERED)?;
-        self.add_region(start, Region { kind: Kind::Registered, len, _storage: Vec::new() });
+        let is_read_only = flags & sys::CU_MEMHOSTREGISTER_READ_ONLY != 0;
+        let region = Region { kind: Kind::Registered, len, is_read_only, _storage: Vec::new() };
+        self.add_region(start, region);
         Ok(())
     }
 
@@ -120,6 +123,9 @@ impl State {
             self.counters.zero_byte_calls += u64::from(len == 0);
             for side in [to, from].into_iter().filter(|_| len > 0) {
                 let region = self.region(side, len)?;
+                if side == to && region.as_ref().is_some_and(|region| region.is_read_only) {
+                    violation("a copy writes memory that is registered as read-only");
+                }
                 self.counters.pageable_copies += u64::from(region.is_none());
                 regions.extend(region);
             }

@@ -44,6 +44,8 @@ struct Event {
 #[derive(Default)]
 pub(crate) struct Streams {
     streams: HashMap<usize, Stream>,
+    /// The device and the end of each destroyed stream that may still have work.
+    destroyed: Vec<(usize, Latch)>,
     events: HashMap<usize, Event>,
     handles: usize,
     works: u64,
@@ -137,7 +139,11 @@ impl State {
 
     pub(super) fn destroy_stream(&mut self, stream: CUstream) -> Outcome {
         require(stream.addr() >= FIRST_HANDLE, code::INVALID_HANDLE)?;
-        self.streams.get(stream)?;
+        let device = self.streams.get(stream)?.device;
+        self.streams.destroyed.retain(|(_, tail)| tail.get().is_none());
+        if let Ok(tail) = self.tail(stream) {
+            self.streams.destroyed.push((device, tail));
+        }
         self.streams.streams.remove(&stream.addr());
         self.counters.live.streams -= 1;
         Ok(())
@@ -203,7 +209,10 @@ impl State {
         let device = thread::current()?;
         let ours = self.streams.streams.iter().filter(|(_, stream)| stream.device == device);
         let handles: Vec<_> = ours.map(|(handle, _)| *handle).collect();
-        handles.into_iter().map(|handle| self.tail(ptr::without_provenance_mut(handle))).collect()
+        let destroyed = self.streams.destroyed.iter().filter(|(of, _)| *of == device);
+        let destroyed: Vec<_> = destroyed.map(|(_, tail)| Ok(Arc::clone(tail))).collect();
+        let live = handles.into_iter().map(|handle| self.tail(ptr::without_provenance_mut(handle)));
+        live.chain(destroyed).collect()
     }
 
     pub(super) fn record(&mut self, event: CUevent, stream: CUstream) -> Outcome {
