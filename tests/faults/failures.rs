@@ -24,7 +24,8 @@ fn every_dependent_gets_the_first_cause_and_the_leafs_path() {
 
         let events = [&buffer, &copy].map(|buffer| buffer.definition_event().wait());
         for outcome in events.into_iter().chain([download.wait().map(drop)]) {
-            let expected = format!("the copy of leaf {{1,0}} failed: injected fault in {call:?}");
+            let expected =
+                format!("the copy that starts at leaf {{1,0}} failed: injected fault in {call:?}");
             assert_eq!(outcome.unwrap_err().to_string(), expected);
         }
         assert!(rig.read(&rig.holding(&data)) == data);

@@ -141,3 +141,18 @@ fn a_device_that_cannot_run_a_closure_gives_the_donated_inputs_back() {
     let undonated = rig.launch(&stream).unwrap().run(|_, _| {});
     assert!(matches!(undonated, Err(Error::InvalidUse(_))));
 }
+
+#[test]
+fn what_a_kernel_leaves_unwritten_is_zero_or_the_donated_value() {
+    let rig = Rig::new();
+    drop(rig.holding(&[0xEE; 4]));
+    let mut donated = rig.holding(&[7; 4]);
+    let mut launch = rig.launch(&rig.stream()).unwrap();
+    launch.output(&shape("(u8[4], token[], u8[2])")).unwrap();
+    launch.donate(&mut donated).unwrap();
+    let outputs = launch.run(|_, outputs| outputs[0][0] = 1).unwrap();
+    assert_eq!(
+        [rig.read(&outputs[0]), rig.read(&outputs[1])],
+        [vec![1, 0, 0, 0, 0, 0], vec![7; 4]]
+    );
+}

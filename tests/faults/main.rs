@@ -2,9 +2,12 @@
 //!
 //! The ignored tests are slow, or need several gigabytes.
 
+#[cfg(target_os = "linux")]
+mod affinity;
 mod callback_waits;
 mod cancelled_writes;
 mod capture;
+mod driver_queue;
 mod dropped;
 mod exhaustion;
 mod failures;
@@ -14,6 +17,7 @@ mod held_work;
 mod host_kernels;
 mod lanes;
 mod layouts;
+mod lent_memory;
 mod out_of_memory;
 #[cfg(target_os = "linux")]
 mod panics;

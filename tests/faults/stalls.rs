@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bufferry::testing::{Call, TestBackend};
-use bufferry::{DeviceOptions, Error, Source, StreamPolicy, TransferManager};
+use bufferry::{DeviceOptions, Error, FaultKind, Priority, Source, StreamPolicy, TransferManager};
 
 use crate::rig::*;
 
@@ -149,4 +149,27 @@ fn pops_that_time_out_side_by_side_leave_the_outfeed_in_order() {
     assert_eq!(rig.stats().outfeed, 2);
     promises[0].1.fill([], row(&[1])).unwrap();
     assert_eq!([(); 2].map(|()| bytes_of(&rig.outfeed().pop(None).unwrap())), [[1], [2]]);
+}
+
+#[test]
+fn work_behind_a_kept_producer_ends_when_the_device_is_lost() {
+    let rig = Rig::new();
+    let (buffer, _kept) = rig.promise(&shape("u8[4]")).unwrap();
+    let (download, copy) = (rig.from_device_async(&buffer), rig.copy(&buffer).to(&rig).unwrap());
+    std::thread::scope(|scope| {
+        let blocking = scope.spawn(|| rig.from_device(&buffer).map(drop));
+        eventually(|| rig.stats().parked == 3);
+        rig.backend.inject(Call::CreateStream, 1, FaultKind::Lost);
+        rig.device().create_stream(Priority::Default).unwrap_err();
+        let outcomes =
+            [download.wait().map(drop), copy.definition_event().wait(), blocking.join().unwrap()];
+        assert!(
+            outcomes.iter().all(|outcome| outcome
+                .as_ref()
+                .unwrap_err()
+                .fault()
+                .unwrap()
+                .is_fatal())
+        );
+    });
 }

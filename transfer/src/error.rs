@@ -152,7 +152,7 @@ pub enum Error {
         cause: DeviceError,
     },
     /// The device failed a copy. Whatever depends on the leaf gets this error until the leaf is overwritten.
-    #[error("the copy of {} failed: {cause}", named(index))]
+    #[error("the copy {} failed: {cause}", copied(index))]
     Copy {
         /// The leaf, or the first of the leaves that travelled together.
         index: ShapeIndex,
@@ -285,6 +285,11 @@ pub(crate) fn named(index: &ShapeIndex) -> String {
     if index.is_empty() { "the buffer".into() } else { format!("leaf {index}") }
 }
 
+/// A device tells only which submission failed, and that may have carried later leaves too.
+fn copied(first: &ShapeIndex) -> String {
+    if first.is_empty() { "of the buffer".into() } else { format!("that starts at leaf {first}") }
+}
+
 /// What differs between two shapes that are not compatible, and what to do about it.
 fn difference(from: &Shape, to: &Shape) -> (&'static str, &'static str) {
     match from.as_array().zip(to.as_array()) {
@@ -350,9 +355,11 @@ impl From<Fault> for Error {
     }
 }
 
-/// Whatever was enqueued is forgotten. A [`Launch`](crate::Launch) that is then dropped still follows it.
+/// It waits for whatever was [enqueued](SubmitError::enqueued) all the same, since `?` goes on to drop the memory
+/// that this work uses.
 impl From<SubmitError> for Error {
     fn from(error: SubmitError) -> Self {
+        error.enqueued.inspect(|enqueued| _ = enqueued.wait());
         Self::Device(error.cause)
     }
 }

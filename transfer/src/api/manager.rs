@@ -125,6 +125,8 @@ impl TransferManager {
     /// `blocks` has one block for each leaf that has bytes, in order; see [`Device::import_memory`]. Each is given
     /// back after the buffer has been dropped and all work on it, `ready`'s included, has stopped. That is also so
     /// if the call is refused. A block from a memory pool is refused, since it may hold another buffer's bytes.
+    ///
+    /// A write to the buffer also follows the [uses](Block::note_use) that were noted on its block.
     #[doc(alias = "CreateViewOfDeviceBuffer")]
     pub fn import(
         &self,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bufferry_backend::runtime::WorkQueue;
-use bufferry_backend::{Address, Device, DeviceError, Frontier, Stream, SubmitError};
+use bufferry_backend::{Address, Device, DeviceError, Event, Frontier, Stream, SubmitError};
 use bufferry_shape::Shape;
 
 use super::{Blocks, BufferView, slab};
@@ -85,8 +85,7 @@ impl Export {
         self.device.check_process()?;
         match stream.record_foreign_work() {
             Ok(point) => {
-                self.memory.iter().for_each(|block| block.note_use(&point));
-                self.reads.points.insert(&point);
+                self.outlast(&point);
                 Ok(())
             }
             Err(error) => {
@@ -96,6 +95,19 @@ impl Export {
                 Err(error.cause.into())
             }
         }
+    }
+
+    /// [`note_use`](Self::note_use) for all work that is now on the device, for when the reader's stream may be gone.
+    ///
+    /// A background thread waits for that work. On CUDA this spoils a graph capture that is under way.
+    pub fn note_device_use(&mut self) {
+        // This fails only in a forked child, which has no work.
+        self.device.record_all().iter().for_each(|point| self.outlast(point));
+    }
+
+    fn outlast(&mut self, point: &Event) {
+        self.memory.iter().for_each(|block| block.note_use(point));
+        self.reads.points.insert(point);
     }
 }
 

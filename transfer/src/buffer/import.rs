@@ -68,8 +68,20 @@ impl ShapedBuffer {
         }
 
         let filled = ready.map(|event| Completion::of(Label::new(Work::Import), event));
-        let defined = |_| Hazards::new(filled.clone().map_or(Definition::Complete, Definition::By));
-        let hazards = memory.iter().map(defined).collect();
+        let definition = filled.map_or(Definition::Complete, Definition::By);
+        let hazards = memory.iter().map(|leaf| {
+            let mut hazards = Hazards::new(definition.clone());
+            if let Some(block) = &leaf.block {
+                hazards.is_frozen = block.is_read_only();
+                // The lender's own work may still be reading the memory.
+                let uses = block.uses();
+                if uses.iter().any(|event| Some(event) != ready && !event.is_reached()) {
+                    hazards.note_read(&Completion::at(Label::new(Work::EarlierUse), uses));
+                }
+            }
+            hazards
+        });
+        let hazards = hazards.collect();
         Ok(ShapedBuffer::from_parts(device, shape.clone(), memory, hazards))
     }
 }

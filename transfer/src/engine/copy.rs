@@ -100,7 +100,8 @@ impl BufferCopy {
         }
         if !self.ops.is_empty() {
             let streams = self.stream.as_ref().unwrap_or(&self.target.across);
-            let (stream, tree) = (job.acquire_stream(streams).await?, job.tree.clone());
+            let (stream, tree) =
+                (job.acquire_stream(streams, self.ops.len()).await?, job.tree.clone());
             job.touch()?;
             // SAFETY: the stream was acquired for this job, and both sides of each operation are in its buffers.
             unsafe { job.submit(&stream, &self.ops, &tree, |op| self.plan.direct[op].leaf) }?;

@@ -233,12 +233,14 @@ impl Job {
         Registration::park(&self.registrations, self.dependencies.reached(self.mode)).await?
     }
 
-    /// A stream that can follow the dependencies, which must have been recorded. It may wait: for them, and then for
-    /// its turn.
-    pub async fn acquire_stream(&mut self, streams: &Streams) -> Result<Borrowed> {
+    /// A stream that can take so many operations behind the dependencies, which must have been recorded. It may wait:
+    /// for them, and then for its turn.
+    pub async fn acquire_stream(&mut self, streams: &Streams, ops: usize) -> Result<Borrowed> {
         self.dependencies.check_producers()?;
-        self.dependencies.points.refresh();
-        if let Some(stream) = streams.try_borrow(&self.dependencies.points)? {
+        let is_open = self.dependencies.points.refresh();
+        if let Some(stream) = streams.try_borrow(&self.dependencies.points)?
+            && (is_open || stream.has_room_for(ops))
+        {
             return Ok(stream);
         }
         self.wait_for_dependencies().await?;

@@ -113,8 +113,15 @@ impl Leg {
         let Some(stream) = channel.streams.try_borrow(&job.dependencies.points)? else {
             return Ok(false);
         };
-        if !is_open && channel.streams.is_stalled(&stream) {
-            let Some(slots) = reserve(channel, &self.batches)? else { return Ok(false) };
+        if !is_open {
+            let ops = self.batches.iter().map(|batch| batch.runs.len()).sum();
+            let slots = match channel.streams.is_stalled(&stream) {
+                true => reserve(channel, &self.batches)?,
+                false => Some(VecDeque::new()),
+            };
+            let Some(slots) = slots.filter(|_| channel.may_queue(&stream, ops)) else {
+                return Ok(false);
+            };
             self.reserved = slots;
         }
         self.stream = Some(stream);

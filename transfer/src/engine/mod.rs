@@ -90,6 +90,11 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
+    /// Whether copies can go behind unfinished work without the driver making the issuing thread wait for that work.
+    fn may_queue(&self, stream: &Stream, ops: usize) -> bool {
+        stream.has_room_for(ops) && self.ring.is_pinned()
+    }
+
     /// Whether the CPU can do all of a plan, once earlier work has stopped, without passing work on a fixed stream.
     #[inline]
     fn works_in_place(&self, plan: &Plan) -> bool {
@@ -131,7 +136,8 @@ impl Engine {
             relays: Mutex::default(),
             outcomes: WorkQueue::new("bufferry-watch"),
             plans: PlanCache::default(),
-            workers: Workers::new(options.thread_count()),
+            workers: Workers::new(options.thread_count())
+                .on_start(bufferry_backend::runtime::follow_process_affinity),
             spill: SpillBudget::new(options.spill_bytes),
             running: Running::new(&device),
             sizes,

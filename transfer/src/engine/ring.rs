@@ -91,6 +91,11 @@ impl Ring {
         self.chunk_bytes
     }
 
+    /// Whether all of its chunks are pinned. CUDA may make the caller wait for the stream to copy through any other.
+    pub fn is_pinned(&self) -> bool {
+        self.state.lock().chunks.iter().all(|chunk| chunk.block.kind() == MemoryKind::PinnedHost)
+    }
+
     /// The chunks that stalled copies, or one transfer, may hold.
     pub fn half(&self) -> usize {
         self.max_chunks / 2

@@ -9,7 +9,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 
 use bufferry_backend::runtime::{Mutex, Wakers};
 use bufferry_backend::{Block, Device, Frontier, MemoryKind};
@@ -43,6 +43,15 @@ struct List {
     /// How often a job has let go of memory, or left. It changes only under the lock.
     releases: AtomicU64,
     state: Mutex<State>,
+}
+
+/// Wakes the parked jobs when the device is lost, since what they wait for may never end.
+impl Wake for List {
+    fn wake(self: Arc<Self>) {
+        let parked = |entry: &Option<Entry>| entry.as_ref()?.parked.clone();
+        let parked: Vec<_> = self.state.lock().entries.iter().filter_map(parked).collect();
+        parked.into_iter().for_each(Waker::wake);
+    }
 }
 
 #[derive(Debug, Default)]
@@ -183,7 +192,7 @@ impl Registration {
         running.release(|state| state.releasing -= 1);
     }
 
-    /// Waits for somebody else's work, unless one of the job's managers shuts down first.
+    /// Waits for somebody else's work, unless one of the job's managers shuts down or loses its device first.
     pub async fn park<T>(entries: &[Self], wait: impl Future<Output = T>) -> Result<T> {
         struct Parked<'a>(&'a [Registration]);
         impl Drop for Parked<'_> {
@@ -199,6 +208,7 @@ impl Registration {
             for entry in parked.get_or_insert_with(|| Parked(entries)).0 {
                 entry.set_parked(Some(cx.waker().clone()));
                 entry.engine.running.check_open()?;
+                entry.device().check()?;
             }
             Poll::Pending
         })
@@ -231,6 +241,9 @@ impl Running {
         let list = device.shared::<List>();
         let (closed, jobs, parked, issued) = Default::default();
         let manager = list.managers.fetch_add(1, Ordering::Relaxed);
+        if manager == 0 {
+            device.wake_when_lost(&Arc::clone(&list).into());
+        }
         Self { manager, closed, jobs, parked, issued, list }
     }
 

@@ -70,6 +70,9 @@ impl Engine {
         let Some(mut slot) = channel.ring.try_take(batch.staged, is_stalled)? else {
             return Ok(None);
         };
+        if !is_open && !channel.may_queue(&stream, batch.runs.len()) {
+            return Ok(None);
+        }
         // Again, now that a shutdown would wait for the slot.
         self.running.check_open()?;
 

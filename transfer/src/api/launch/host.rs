@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use bufferry_backend::runtime::block_on;
 use bufferry_backend::{Address, Frontier, MemoryKind};
 
-use super::{Launch, Operand};
+use super::{Launch, Operand, Role};
 use crate::buffer::{ShapedBuffer, storage_for};
 use crate::error::HandedBack;
 use crate::order::WaitMode;
@@ -43,7 +43,7 @@ impl Launch {
     ///
     /// It is given the bytes of every leaf of the inputs, and of the outputs, in the order that they were added.
     /// They are aligned for any element type, except in [ranges](crate::BufferView::bytes) and imported memory.
-    /// A new output starts with arbitrary bytes.
+    /// A new output starts as zeros.
     ///
     /// # Errors
     /// [`Error::InvalidUse`] on a GPU. The launch has then been [cancelled](Self::cancel). If it had donated inputs,
@@ -58,7 +58,10 @@ impl Launch {
             Ok(bytes) => bytes,
             Err(cause) => return Err(cause.handing_back(self.cancel())),
         };
-        let dependencies = self.dependencies.clone();
+        let is_new = self.operands.iter().filter(|(_, role)| *role != Role::Input).flat_map(
+            |(operand, role)| std::iter::repeat_n(*role == Role::Output, operand.addresses().len()),
+        );
+        let (is_new, dependencies) = (Vec::from_iter(is_new), self.dependencies.clone());
         let recorded = self.stream.run_on_host(&Frontier::default(), move || {
             // The producers' work is behind us on the stream, so only their verdicts can be outstanding.
             if block_on(dependencies.producers_outcome(WaitMode::InHostFn)).is_err() {
@@ -71,6 +74,12 @@ impl Launch {
             // neither read its own output nor donate what it reads.
             let mut outputs: Vec<_> =
                 outputs.iter().map(|leaf| unsafe { &mut *leaf.as_ptr() }).collect();
+            // What the kernel leaves unwritten must not show an earlier buffer's bytes.
+            outputs
+                .iter_mut()
+                .zip(is_new)
+                .filter(|(_, is_new)| *is_new)
+                .for_each(|(leaf, _)| leaf.fill(0));
             kernel(&inputs, &mut outputs);
         });
         self.end(recorded, Ok(()))

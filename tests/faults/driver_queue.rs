@@ -1,0 +1,42 @@
+//! Behind unfinished work, nothing is queued for which CUDA would make the caller wait.
+
+use bufferry::testing::{Call, Hold};
+use bufferry::{FaultKind, Literal, ShapedBuffer};
+
+use crate::rig::*;
+
+/// A buffer whose upload is on its stream, and stays there.
+fn held(rig: &Rig, literal: Literal<'_>) -> (ShapedBuffer, Hold) {
+    let hold = rig.backend.hold_all();
+    (rig.to_device(literal).unwrap(), hold)
+}
+
+#[test]
+fn a_download_through_pageable_staging_waits_on_the_host() {
+    for len in [4, 3 * MIB] {
+        let (rig, data) = (Rig::new(), pattern(len, 1));
+        let (buffer, hold) = held(&rig, row(&data));
+        (1..20).for_each(|nth| rig.backend.inject(Call::AllocatePinned, nth, FaultKind::Failed));
+        let download = rig.from_device_async(&buffer);
+        settle();
+        assert_eq!(rig.backend.counters().bytes_downloaded, 0);
+        hold.release();
+        assert!(bytes_of(&download.wait().unwrap()) == data);
+        assert!(rig.backend.counters().pageable_copies > 0);
+    }
+}
+
+#[test]
+fn many_transfers_do_not_fill_a_streams_queue() {
+    let rig = Rig::new();
+    let (buffer, hold) = held(&rig, row(&[9]));
+    let downloads: Vec<_> = (0..3000).map(|_| rig.from_device_async(&buffer)).collect();
+    let copies: Vec<_> = (0..3000).map(|_| rig.copy(&buffer).to(&rig).unwrap()).collect();
+    settle();
+    let (queued, streams) =
+        (rig.calls(Call::Enqueue) + rig.calls(Call::Record), rig.calls(Call::CreateStream));
+    assert!(queued < streams * 1024, "{queued} entries on {streams} streams");
+    hold.release();
+    assert!(downloads.into_iter().all(|download| bytes_of(&download.wait().unwrap()) == [9]));
+    assert!(copies.iter().all(|copy| rig.read(copy) == [9]));
+}
