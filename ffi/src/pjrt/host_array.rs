@@ -2,9 +2,7 @@
 
 use std::ptr::NonNull;
 
-use bufferry::{
-    ArrayShape, Leaf, LeafMut, Literal, LiteralMut, PrimitiveType, Shape, Source, Strides,
-};
+use bufferry::{ArrayShape, Leaf, LeafMut, Literal, LiteralMut, PrimitiveType, Shape, Strides};
 
 use super::shape::{Arrangement, edit_layout};
 use super::sys::Buffer_MemoryLayout;
@@ -64,7 +62,7 @@ impl HostArray {
         }
     }
 
-    /// Whether an upload does better to [`borrow`](Self::borrow) it than to have it [lent](Self::lend).
+    /// Whether an upload does better to stage it at once than to keep it until later.
     pub fn is_small(&self) -> bool {
         self.shape.as_array().is_none_or(|array| array.host_byte_size() <= STAGED_AT_ONCE)
     }
@@ -92,13 +90,6 @@ impl HostArray {
             leaf = leaf.with_strides(strides);
         }
         Ok(Literal::from_leaves(&self.shape, [leaf])?)
-    }
-
-    /// # Safety
-    /// The array is at `first`, and stays there unchanged until the upload of the result has completed.
-    pub unsafe fn lend(self, first: *const u8) -> Result<Source<'static>> {
-        // SAFETY: the caller's promise. A transfer completes only after its last use of the memory.
-        Ok(unsafe { Source::raw(self.borrow(first)?, drop) })
     }
 
     /// # Safety
