@@ -40,19 +40,22 @@ fn shapes_agree_with_xla() {
     });
 }
 
-/// Whether a layout has a negative `S`, a bare `E`, an unclosed `T(` or a non-dense `D`.
+/// Whether a number has a leading zero, or a layout has a negative `S`, a bare `E`, an unclosed `T(` or a non-dense `D`.
 fn xla_should_have_refused(text: &str) -> bool {
     let uncommented = text.split("/*").map(|part| part.split_once("*/").map_or(part, |cut| cut.1));
     let text: String = uncommented.collect();
     let uncommented = text.lines().filter_map(|line| line.split("//").next());
     let text: String = uncommented.flat_map(str::split_whitespace).collect();
-    text.split('{').skip(1).filter_map(|rest| rest.split('}').next()).any(|layout| {
-        let levels = layout.split_once("D(").and_then(|(_, rest)| rest.split(')').next());
-        layout.contains("S(-")
-            || layout.matches('E').count() > layout.matches("E(").count()
-            || layout.matches('(').count() > layout.matches(')').count()
-            || levels.is_some_and(|levels| levels.contains(['C', 'S', 'H']))
-    })
+    let mut words = text.split(|c: char| !c.is_ascii_alphanumeric());
+    let has_leading_zero = words.any(|word| word.len() > 1 && word.starts_with('0'));
+    has_leading_zero
+        || text.split('{').skip(1).filter_map(|rest| rest.split('}').next()).any(|layout| {
+            let levels = layout.split_once("D(").and_then(|(_, rest)| rest.split(')').next());
+            layout.contains("S(-")
+                || layout.matches('E').count() > layout.matches("E(").count()
+                || layout.matches('(').count() > layout.matches(')').count()
+                || levels.is_some_and(|levels| levels.contains(['C', 'S', 'H']))
+        })
 }
 
 fn check_forms(shape: &Shape, row: &Row) {

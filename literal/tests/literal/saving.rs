@@ -66,9 +66,8 @@ extern "C" fn fchmod(file: c_int, mode: libc::mode_t) -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rename(from: *const c_char, to: *const c_char) -> c_int {
     // SAFETY: the caller gives two paths.
-    intercept(Call::Rename, || {
-        unsafe { libc::renameat(libc::AT_FDCWD, from, libc::AT_FDCWD, to) }.into()
-    })
+    let real = || unsafe { libc::renameat(libc::AT_FDCWD, from, libc::AT_FDCWD, to) };
+    intercept(Call::Rename, || real().into())
 }
 
 fn is_root() -> bool {
