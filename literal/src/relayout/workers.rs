@@ -75,7 +75,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Workers {
-    /// A pool in which up to `threads` threads, the caller among them, work on one job.
+    /// A pool in which up to `threads` threads, the caller among them, work on one copy.
     ///
     /// Zero counts as one.
     pub const fn new(threads: usize) -> Self {
@@ -97,7 +97,7 @@ impl Workers {
         Self::new(1)
     }
 
-    /// The most threads that work on one job, counting the caller.
+    /// The most threads that work on one copy, counting the caller.
     pub const fn threads(&self) -> usize {
         self.threads
     }
@@ -116,9 +116,9 @@ impl Workers {
         let Some(pool) = (helpers > 0).then(|| self.pool()).flatten() else {
             return (0..count).for_each(task);
         };
-        // SAFETY: this only erases a lifetime from a raw pointer; `Job::work` says when it is used.
+        // SAFETY: this only erases a lifetime from a raw pointer; `Loop::work` says when it is used.
         let task = unsafe { std::mem::transmute::<*const Task<'_>, *const Task<'static>>(task) };
-        let job = Arc::new(Job {
+        let shared = Arc::new(Loop {
             task,
             count,
             next: AtomicUsize::new(0),
@@ -128,11 +128,11 @@ impl Workers {
         });
         // Nothing unwinds between here and the end of `wait`, so `task` outlives its calls.
         for _ in 0..helpers {
-            let job = Arc::clone(&job);
-            pool.spawn(move || job.work());
+            let shared = Arc::clone(&shared);
+            pool.spawn(move || shared.work());
         }
-        job.work();
-        if let Some(payload) = job.wait() {
+        shared.work();
+        if let Some(payload) = shared.wait() {
             panic::resume_unwind(payload);
         }
     }
@@ -192,7 +192,7 @@ type Task<'a> = dyn Fn(usize) + Sync + 'a;
 type Panic = Box<dyn Any + Send>;
 
 /// One call of [`Workers::for_each`]. A helper that starts late finds nothing left to claim.
-struct Job {
+struct Loop {
     task: *const Task<'static>,
     count: usize,
     next: AtomicUsize,
@@ -203,11 +203,11 @@ struct Job {
 }
 
 // SAFETY: `task` stands for a shared reference to a `Sync` closure; the other fields are `Send`.
-unsafe impl Send for Job {}
+unsafe impl Send for Loop {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Job {}
+unsafe impl Sync for Loop {}
 
-impl Job {
+impl Loop {
     fn claim(&self) -> Option<usize> {
         let advance = |index| (index < self.count).then(|| index + 1);
         self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, advance).ok()

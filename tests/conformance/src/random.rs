@@ -21,6 +21,15 @@ pub fn bytes(random: &mut Rng, len: usize) -> Vec<u8> {
     bytes
 }
 
+/// Seeded bytes for elements of this type. Those above a sub-byte element's bits are zero.
+pub fn elements(random: &mut Rng, element_type: PrimitiveType, len: usize) -> Vec<u8> {
+    let (mut bytes, bits) = (bytes(random, len), element_type.bit_width());
+    if bits < 8 {
+        bytes.iter_mut().for_each(|byte| *byte &= (1 << bits) - 1);
+    }
+    bytes
+}
+
 /// An array of any type with at most `elements`, in any dimension order.
 pub fn host_shape(random: &mut Rng, elements: usize) -> ArrayShape {
     use PrimitiveType::{C128, F32, F64, S2, S4, U1, U8, U16};

@@ -41,9 +41,10 @@ pub fn sample(text: &str, seed: u64) -> OwnedLiteral {
 }
 
 pub fn scramble(mut literal: OwnedLiteral, seed: u64) -> OwnedLiteral {
-    let mut seeded = Rng::with_seed(seed);
-    for bytes in literal.leaves_mut().map(|leaf| leaf.into_bytes()) {
-        bytes.copy_from_slice(&random::bytes(&mut seeded, bytes.len()));
+    let (mut seeded, shape) = (Rng::with_seed(seed), literal.shape().clone());
+    for (leaf, shape) in literal.leaves_mut().zip(shape.leaves()) {
+        let (bytes, Some(array)) = (leaf.into_bytes(), shape.as_array()) else { continue };
+        bytes.copy_from_slice(&random::elements(&mut seeded, array.element_type(), bytes.len()));
     }
     literal
 }

@@ -201,7 +201,7 @@ fn promise(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
     let (download, copy) = (near.from_device_async(&buffer), near.copy(&buffer).to(near)?);
     let overwritten = near.to_device_into(row(&next), &mut buffer)?;
     producer.write([], 0, row(&data[..2000]))?;
-    producer.finish([])?;
+    producer.finish_with_zeros([])?;
     let produced = [&data[..2000], &[0; 1000]].concat();
     outcomes.expect(download, &produced);
     outcomes.expect_in(near, &copy, &produced);

@@ -91,7 +91,7 @@ impl Leg {
     /// Cuts all of the plan into batches. With `pinned`, it uses pinned host memory directly.
     pub fn cut(&mut self, pinned: Option<&mut Vec<Block>>) {
         let (segments, chunk_bytes) = (&self.plan.segments, self.engine.chunk_for(&self.plan));
-        self.engine.batcher(chunk_bytes, pinned).cut(
+        self.engine.batcher(self.direction, chunk_bytes, pinned).cut(
             segments,
             0..segments.len(),
             &mut self.batches,

@@ -159,11 +159,12 @@ impl Engine {
     #[inline]
     fn batcher<'a>(
         &'a self,
+        direction: Direction,
         chunk_bytes: usize,
         pinned: Option<&'a mut Vec<Block>>,
     ) -> Batcher<'a> {
         let (piece_bytes, small_leaf) = (self.sizes.piece, self.packing.small_leaf);
-        Batcher { device: &self.device, chunk_bytes, piece_bytes, small_leaf, pinned }
+        Batcher { device: &self.device, direction, chunk_bytes, piece_bytes, small_leaf, pinned }
     }
 
     #[inline]

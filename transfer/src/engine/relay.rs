@@ -40,7 +40,11 @@ pub(super) async unsafe fn relay(
         )
     };
     let (segments, chunk_bytes) = (&down.plan.segments, down.channel().ring.chunk_bytes());
-    down.engine.batcher(chunk_bytes, None).cut(segments, 0..segments.len(), &mut down.batches);
+    down.engine.batcher(down.direction, chunk_bytes, None).cut(
+        segments,
+        0..segments.len(),
+        &mut down.batches,
+    );
     down.acquire(job).await?;
     up.acquire(job).await?;
 

@@ -55,7 +55,7 @@ impl Engine {
         let may_be_pinned = hold.as_mut().is_some_and(|hold| hold.pinned().is_some());
         let mut batch = match plan.segments.as_slice() {
             [segment] if !may_be_pinned => Batch::of(segment, self.packing.small_leaf),
-            segments => match self.one_staged_batch(segments, may_be_pinned) {
+            segments => match self.one_staged_batch(direction, segments, may_be_pinned) {
                 Some(batch) => batch,
                 None => return Ok(None),
             },
@@ -122,10 +122,18 @@ impl Engine {
 
     /// Memory that a DMA engine is given needs a job, to release it afterwards.
     #[inline(never)]
-    fn one_staged_batch(&self, segments: &[Segment], may_be_pinned: bool) -> Option<Batch> {
+    fn one_staged_batch(
+        &self,
+        direction: Direction,
+        segments: &[Segment],
+        may_be_pinned: bool,
+    ) -> Option<Batch> {
         let (mut batches, mut pinned) = (Batches::new(), Vec::new());
-        let mut batcher =
-            self.batcher(self.sizes.shortest_chunk, may_be_pinned.then_some(&mut pinned));
+        let mut batcher = self.batcher(
+            direction,
+            self.sizes.shortest_chunk,
+            may_be_pinned.then_some(&mut pinned),
+        );
         batcher.cut(segments, 0..segments.len(), &mut batches);
         batches.pop().filter(|batch| batches.is_empty() && batch.direct == 0)
     }

@@ -15,7 +15,7 @@ use super::leg::Leg;
 use super::trace::{Subject, Trace};
 use super::{Engine, HostHold};
 use crate::buffer::{BufferView, BufferViewMut};
-use crate::order::{DefinitionEvent, Dependencies, Transfer, check_may_block};
+use crate::order::{Completion, DefinitionEvent, Dependencies, Transfer, check_may_block};
 use crate::plan::{Direction, Plan};
 use crate::{Error, Operation, Result, Route};
 
@@ -202,7 +202,13 @@ impl Engine {
             let sample = channel.cost.sample(&plan.segments, plan.bytes, plan.converts);
             let cpu = self.cpu(*direction, tree, plan.bytes);
             // SAFETY: a request's memory is valid, the CPU reaches it, and no earlier work on it is left.
-            unsafe { cpu.in_place(&plan.segments, plan.bytes) }?;
+            if let Err(error) = unsafe { cpu.in_place(&plan.segments, plan.bytes) } {
+                // An element that does not fit is met halfway, so the old value is gone.
+                if let Some(to) = request.buffers.destination() {
+                    to.define(to.as_view().leaves(), &Completion::failed(error.clone()));
+                }
+                return Err(error);
+            }
             drop(sample);
             trace.count(
                 self,

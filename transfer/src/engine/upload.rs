@@ -31,7 +31,7 @@ impl Leg {
         // SAFETY: the caller's promise.
         let mut leg = unsafe { Self::new(engine, Direction::ToDevice, tree, plan) };
         let Self { plan, batches, groups, .. } = &mut leg;
-        let mut batcher = engine.batcher(engine.chunk_for(plan), pinned);
+        let mut batcher = engine.batcher(Direction::ToDevice, engine.chunk_for(plan), pinned);
         let group_bytes = CHUNKS_PER_GROUP * engine.up.ring.chunk_bytes();
         let mut close = |end_leaf, segments: Range<usize>| {
             batcher.cut(&plan.segments, segments.clone(), batches);

@@ -150,6 +150,7 @@ pub(crate) type Batches = SmallVec<[Batch; 1]>;
 #[derive(Debug)]
 pub(crate) struct Batcher<'a> {
     pub device: &'a Device,
+    pub direction: Direction,
     /// The most that a batch stages.
     pub chunk_bytes: usize,
     /// The most that it sends directly.
@@ -243,6 +244,7 @@ impl Batcher<'_> {
             || self
                 .device
                 .pinned_block(segment.host, segment.len)
+                .filter(|block| self.direction == Direction::ToDevice || !block.is_read_only())
                 .map(|block| held.push(block))
                 .is_some()
     }
@@ -324,6 +326,7 @@ mod tests {
                 (segments(&mut random, &pinned), Vec::new(), Batches::new());
             let (chunk_bytes, piece_bytes) = (1 << random.usize(10..14), random.usize(1000..9000));
             let mut batcher = Batcher {
+                direction: Direction::ToDevice,
                 device: &device,
                 chunk_bytes,
                 piece_bytes,

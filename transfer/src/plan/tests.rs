@@ -77,3 +77,22 @@ fn only_the_elements_within_the_dynamic_sizes_must_fit() {
         }
     }
 }
+
+#[test]
+fn a_refused_overwrite_leaves_the_old_value_or_its_error() {
+    for manager in managers(TransferOptions::default()) {
+        for count in [9, 5 << 20] {
+            let old = OwnedLiteral::zeroed(&shape(&format!("(u8[3], s4[{count}])"))).unwrap();
+            let mut new = OwnedLiteral::zeroed(old.shape()).unwrap();
+            new.slice_mut::<u8>(&[0]).unwrap().fill(1);
+            new.slice_mut::<u8>(&[1]).unwrap()[count - 2] = 100;
+            let mut buffer = manager.to_device(&old).unwrap();
+            let sent = manager.to_device_into(&new, &mut buffer).and_then(|upload| upload.wait());
+            assert_refused(sent, &[1], count - 2);
+            match manager.from_device(&buffer) {
+                Ok(found) => assert!(found == old, "a part of the new value can be read"),
+                failed => assert_refused(failed.map(drop), &[1], count - 2),
+            }
+        }
+    }
+}

@@ -25,7 +25,9 @@ pub fn run(options: &Options) -> Result<()> {
 fn race(case: &str, count: usize, options: &Options) -> Result<()> {
     let (host, device) = (format!("s4[{count}]"), format!("s4[{count}]{{0:E(4)}}"));
     let plan = Plan::new(&host.parse()?, None, &device.parse()?)?;
-    let (source, len, workers) = (Bytes::random(count, 0), plan.device_len(), Workers::serial());
+    let (mut source, len, workers) =
+        (Bytes::random(count, 0), plan.device_len(), Workers::serial());
+    source.iter_mut().for_each(|byte| *byte &= 15);
     let pack = |to: &mut Sides| Ok(plan.encode(&source, 0..len, &mut to.packed, &workers)?);
     let unpack =
         |to: &mut Sides| Ok(plan.decode(0..len, &to.packed, &mut to.unpacked, &workers)?);
@@ -33,8 +35,7 @@ fn race(case: &str, count: usize, options: &Options) -> Result<()> {
     let mut sides = Sides { packed: Bytes::random(len, 1), unpacked: Bytes::random(count, 2) };
     pack(&mut sides)?;
     unpack(&mut sides)?;
-    let low_bits = source.iter().map(|byte| byte & 15);
-    ensure!(low_bits.eq(sides.unpacked.iter().copied()), "{case}: the elements came back changed");
+    ensure!(source[..] == sides.unpacked[..], "{case}: the elements came back changed");
 
     let mut race = Race::<Sides>::new(case, count);
     race.add("memcpy", |to| {

@@ -328,7 +328,7 @@ fn a_producers_cancelled_upload_shows_no_stale_bytes(rig: &Rig) {
     let write: Produce = |producer| {
         let first = producer.write([], 0, filled("u8[200000]", 1)).unwrap();
         producer.write([], 200_000, Literal::array(&[2u8], [1]).unwrap()).unwrap();
-        producer.finish([]).unwrap();
+        producer.finish_with_zeros([]).unwrap();
         first
     };
     let (rig, probe) = rig.probed();

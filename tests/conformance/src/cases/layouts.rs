@@ -41,14 +41,14 @@ fn check_seeds(rig: &Rig, seeds: std::ops::Range<u64>, elements: usize) {
         let (width, bits) =
             (host.element_type().byte_width(), device.device_element_bits() as usize);
         let len = places.iter().map(|(byte, _)| byte + width).max().unwrap_or(strides.origin());
-        let (memory, mut target) = (random::bytes(seeded, len), random::bytes(seeded, len));
+        let memory = random::elements(seeded, host.element_type(), len);
+        let mut target = random::bytes(seeded, len);
 
         let (mut payload, mut expected) = (vec![0; device.payload_byte_size()], target.clone());
         for (byte, slot) in places {
             let element = &mut expected[byte..][..width];
             element.copy_from_slice(&memory[byte..][..width]);
             if bits < 8 {
-                element[0] &= (1 << bits) - 1;
                 payload[slot * bits / 8] |= element[0] << (slot * bits % 8);
             } else {
                 payload[slot * width..][..width].copy_from_slice(element);
