@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use bufferry::{Address, Block, DeviceError, Fault, MemoryKind, Released};
+use bufferry::{Block, DeviceError, Fault, Released};
 
 use super::call::Call;
 use super::callbacks::step_aside;
@@ -22,8 +22,8 @@ pub(super) struct Mappings(Mutex<HashMap<usize, Mapping>>);
 
 #[derive(Debug)]
 struct Mapping {
-    /// One for each device. The first did the pinning, and the others keep it until their work has stopped.
-    blocks: Vec<Arc<Block>>,
+    /// One for each device.
+    blocks: Vec<Block>,
     unpinned: Receiver<Released>,
     /// How many devices have yet to let go.
     users: usize,
@@ -35,34 +35,21 @@ impl Mapping {
     /// The range is writable host memory, and stays so until it has been unmapped.
     unsafe fn new(devices: &[Arc<LocalDevice>], start: *mut u8, len: usize) -> Result<Self> {
         let (sender, unpinned) = mpsc::channel();
-        let mut blocks = Vec::<Arc<Block>>::new();
+        let mut mapping = Self { blocks: Vec::new(), unpinned, users: 0, lost: None };
         for device in devices.iter().map(|device| device.manager.device()) {
-            let (pin, sender) = (blocks.first().cloned(), sender.clone());
-            let (kind, is_first) = (MemoryKind::PinnedHost, pin.is_none());
-            let release = move |released: Released| {
-                if released != Released::Unused {
-                    std::mem::forget(pin);
-                }
-                _ = sender.send(released);
-            };
-            // SAFETY: the caller keeps the range, which is pinned for every device at once. No block becomes a buffer.
-            let block = unsafe {
-                match is_first {
-                    true => device.pin(start, len, release),
-                    false => device.import_memory(kind, Address::of_host(start), len, release),
-                }
-            };
-            match block {
-                Ok(block) => blocks.push(Arc::new(block)),
+            let sender = sender.clone();
+            // SAFETY: the caller keeps the range, and no block becomes a buffer.
+            match unsafe { device.pin(start, len, move |released| _ = sender.send(released)) } {
+                Ok(block) => mapping.blocks.push(block),
                 Err(refusal) => {
-                    // The refused device answers too.
-                    let users = blocks.len() + usize::from(!is_first);
-                    _ = Self { blocks, unpinned, users, lost: None }.unmap(start.addr(), None);
-                    return Err(refusal.into());
+                    // The refused device answers too. If it is the first, nothing is pinned and nobody need wait.
+                    mapping.users += usize::from(mapping.users > 0);
+                    return mapping.unmap(start.addr(), None).and(Err(refusal.into()));
                 }
             }
+            mapping.users += 1;
         }
-        Ok(Self { users: blocks.len(), blocks, unpinned, lost: None })
+        Ok(mapping)
     }
 
     /// Succeeds once no device has any use for the memory, which its owner may then free.
