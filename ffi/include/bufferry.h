@@ -6,13 +6,14 @@
 // Pointers   An argument is borrowed for the call and must not be null, unless the function says otherwise. An array
 //            of no elements may be null, and so may the argument of any `_free`. Text is terminated UTF-8.
 // Handles    Each is freed once, in any order: it keeps what it needs of the others alive. Freeing never waits.
-// Structs    Start with zeros, and set `struct_size` to the struct's sizeof. One that is too short is refused, and so
-//            is one that sets a field that the library does not know. A function that fills a struct sets
-//            `struct_size` to how much of it that was.
+// Structs    Start with zeros, and set `struct_size` to the struct's sizeof. One from any earlier header is
+//            accepted, and the fields that it lacks count as zero. One that sets a field that the library does not
+//            know is refused. A function that fills a struct sets `struct_size` to how much of it that was.
 // Threads    Any thread may call any function, also at the same time as others. A handle that a call has exclusive
 //            use of must be in no other call meanwhile.
 // Callbacks  They run one at a time on a thread of the device's, outside every lock, and may call this library.
-//            They must return: no longjmp and no exception.
+//            They must return: no longjmp and no exception. A thread that one tries to end, as Python does
+//            while it shuts down, stops there for good.
 // Addresses  A device's are 64-bit integers. On a host device they are pointers.
 
 #ifndef BUFFERRY_H
@@ -30,7 +31,7 @@ struct DLManagedTensorVersioned;
 #define BUFFERRY_VERSION_MAJOR 0
 
 // The header's minor version. A later one only adds functions, constants and trailing fields.
-#define BUFFERRY_VERSION_MINOR 1
+#define BUFFERRY_VERSION_MINOR 2
 
 // A timeout that never ends, as does any other below zero.
 #define BUFFERRY_FOREVER -1
@@ -85,6 +86,9 @@ typedef struct {
 } BufferrySymbol;
 
 // The bounds of a device's pools. A field that is zero keeps its default.
+//
+// "The host's memory" is the machine's, or the limit of the process's cgroup if that is less. The defaults for it
+// bound all devices of the process together, while a limit that you set is one device's own.
 typedef struct {
   // `sizeof` this struct.
   size_t struct_size;
@@ -94,7 +98,8 @@ typedef struct {
   size_t pinned_limit;
   // The most ordinary host memory. By default, all of the host's.
   size_t host_limit;
-  // The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB.
+  // The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB. Pools of
+  // the host's memory then share that much of it, and never more than a quarter.
   size_t cache_limit;
 } BufferryDeviceOptions;
 
@@ -225,6 +230,8 @@ typedef struct {
   BufferryDynamicForm dynamic_form;
   // Not zero, to measure `BufferryTraffic.nanoseconds`. That wakes a thread for each transfer.
   int32_t timing;
+  // The most that one transfer of pinned memory has queued on a pooled stream. By default 16 MiB, and at least 4 KiB.
+  size_t in_flight_bytes;
 } BufferryManagerOptions;
 
 // A subtree of a buffer, or some bytes of one leaf. A null part is the whole buffer.
@@ -478,6 +485,13 @@ typedef struct {
 // The result must be in ordinary host memory, as a host device's is.
 #define BUFFERRY_DLPACK_ON_CPU 8
 
+// The result will be written, so memory that is read-only is copied. For a legacy import, which cannot tell, the caller
+// vouches that the producer allows it.
+#define BUFFERRY_DLPACK_WRITABLE 16
+
+// The result will only be read. For a legacy export, which cannot say so, the caller vouches for the consumer.
+#define BUFFERRY_DLPACK_READ_ONLY 32
+
 // A literal goes to a buffer.
 #define BUFFERRY_OPERATION_TO_DEVICE 0
 
@@ -533,6 +547,14 @@ const char *bufferry_error_message(const BufferryError *error);
 // Threads: exclusive use of `error`.
 void bufferry_error_free(BufferryError *error);
 
+// For a language runtime that is shutting down, as from Python's `atexit`. Once this has succeeded, no release
+// callback, `BufferryOnReady` or deleter of an imported tensor runs in this process again, and what they would have
+// freed is leaked. It waits for those that are running, so hold no lock that they take. Transfers go on.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_stop_callbacks(int64_t timeout_ns);
+
 // The library's version, to compare with the header's. Either argument may be null.
 //
 // Ownership: borrows.
@@ -552,8 +574,10 @@ const BufferrySymbol *bufferry_symbols(size_t *count);
 // Threads: any.
 const void *bufferry_symbol(const char *name);
 
-// Opens a device of `platform`, which is `host` or `cuda`. If that is null, `BUFFERRY_BACKEND` decides, and
-// without it CUDA is used where it works. `options` may be null.
+// Opens device `ordinal` of `platform`, which is `host` or `cuda`. `options` may be null.
+//
+// A null `platform` is the one that `BUFFERRY_BACKEND` names, or else CUDA. It is the host only where there is no
+// driver or no GPU: a driver that is broken gives its error. Ordinal 0 is then the first device that can be opened.
 //
 // Ownership: the caller frees `*device`.
 // Threads: any.
@@ -670,7 +694,7 @@ BufferryError *bufferry_stream_new(const BufferryDevice *device, BufferryPriorit
 // Wraps a runtime's `CUstream`. The legacy default stream, 0 or 1, is accepted, and the per-thread one is not.
 // On the host, `raw` can only come from `bufferry_stream_raw`.
 //
-// Ownership: `raw` stays live while `*stream` does, and any manager, launch or DLPack tensor that was given it.
+// Ownership: `raw` stays live while `*stream` does, and any manager or launch that was given it.
 // The caller frees `*stream`.
 // Threads: any.
 BufferryError *bufferry_stream_adopt(const BufferryDevice *device, uint64_t raw, BufferryStream **stream);
@@ -685,10 +709,22 @@ BufferryError *bufferry_stream_raw(const BufferryStream *stream, uint64_t *raw);
 // On CUDA it must not call the driver or this library, and does not run once the device is lost.
 //
 // Ownership: `user_data` lasts until `function` has run. After an error, that has happened or never will.
+// To get it back from a lost device too, use `bufferry_stream_run_on_host_with_release`.
 // Threads: any.
 BufferryError *bufferry_stream_run_on_host(const BufferryStream *stream,
                                            BufferryHostFunction function,
                                            void *user_data);
+
+// As `bufferry_stream_run_on_host`, on a stream of `device`. `release` says when `function` has run or never will,
+// as after the device is lost. Its `may_be_in_use` is always false.
+//
+// Ownership: `user_data`, which both functions are given, lasts until `release`.
+// Threads: any.
+BufferryError *bufferry_stream_run_on_host_with_release(const BufferryDevice *device,
+                                                        const BufferryStream *stream,
+                                                        BufferryHostFunction function,
+                                                        BufferryRelease release,
+                                                        void *user_data);
 
 // Blocks until the work that is now on the stream has stopped.
 //
@@ -1059,7 +1095,7 @@ BufferryError *bufferry_launch_take_output(BufferryLaunch *launch, size_t operan
 BufferryError *bufferry_launch_commit(BufferryLaunch *launch);
 
 // Ends a launch whose kernel could not be run. Whatever reads its outputs gets `BUFFERRY_PRODUCER_FAILED`, with
-// this message.
+// this message, in which what cannot be printed is escaped.
 //
 // Ownership: borrows.
 // Threads: exclusive use of `launch`.
@@ -1079,14 +1115,14 @@ void bufferry_launch_free(BufferryLaunch *launch);
 
 // A buffer over the caller's memory, which holds a value of exactly this shape: now, or if `ready` is not null,
 // once the work now on that stream is done. `addresses` has one entry for each of the `count` leaves, in the kind of
-// memory that its layout names. That of a leaf with no bytes is ignored. `release` may be null.
+// memory that its layout names. That of a leaf with no bytes is ignored.
 //
 // The buffer has the memory to itself. Until `release`, nothing else may read or write it, unless the caller orders
 // that with all of the buffer's work. So no two leaves or imports may overlap. Only a frozen buffer may share its
 // memory, and only with readers.
 //
-// Ownership: the memory is the library's until `release`, which follows the last handle on it and all work.
-// The caller frees `*buffer`.
+// Ownership: the memory is the library's until `release`, which follows the last handle on it and all work. With a
+// null `release`, `bufferry_reclaim` waits for that point. The caller frees `*buffer`.
 // Threads: any.
 BufferryError *bufferry_import(const BufferryManager *manager,
                                const BufferryShape *shape,
@@ -1098,12 +1134,12 @@ BufferryError *bufferry_import(const BufferryManager *manager,
                                BufferryBuffer **buffer);
 
 // Pins writable host memory where it is, so that transfers with a release callback need no staging for it.
-// `release` may be null.
 //
 // The memory stays the caller's to use, except while a transfer has it. If it is also given to `bufferry_import`,
-// that buffer has it to itself.
+// that buffer has it to itself. Each of several devices may pin the very same range.
 //
 // Ownership: the memory stays allocated until `release`, which follows the freeing of `*pin` and the last copy.
+// With a null `release`, `bufferry_reclaim` waits for that point.
 // Threads: any.
 BufferryError *bufferry_pin(const BufferryDevice *device,
                             void *data,
@@ -1112,11 +1148,31 @@ BufferryError *bufferry_pin(const BufferryDevice *device,
                             void *user_data,
                             BufferryPin **pin);
 
+// As `bufferry_pin`, for memory that is only uploaded from, such as a read-only mapping of a file. A download into it
+// is staged.
+//
+// Ownership: the memory stays allocated until `release`, or `bufferry_reclaim`. The caller frees `*pin`.
+// Threads: any.
+BufferryError *bufferry_pin_read_only(const BufferryDevice *device,
+                                      const void *data,
+                                      size_t size,
+                                      BufferryRelease release,
+                                      void *user_data,
+                                      BufferryPin **pin);
+
 // Unpins the memory in the background, once no copy uses it.
 //
 // Ownership: takes `pin`.
 // Threads: exclusive use of `pin`.
 void bufferry_pin_free(BufferryPin *pin);
+
+// Blocks until none of the `size` bytes at `address` are held through `bufferry_import` or a pin, on `device` or any
+// other. Free their handles first. On success the memory is the caller's again, and after `BUFFERRY_DEVICE_LOST` it
+// must be leaked. A callback cannot wait for this, and gets `BUFFERRY_WOULD_DEADLOCK`.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_reclaim(const BufferryDevice *device, uint64_t address, size_t size, int64_t timeout_ns);
 
 // Lends where each of a part's `count` leaves starts, to be read. It does not wait: the data is there when the
 // part's `bufferry_buffer_event` says so.
@@ -1144,10 +1200,11 @@ void bufferry_export_free(BufferryExport *hold);
 // A buffer over a DLPack 1.x tensor, or a copy of it. A shared read-only tensor gives a frozen buffer. A copy has
 // read the tensor when this returns.
 //
-// `stream` is the one that the producer was told of: the data is there once the work now on it is done. If it is
-// null, the data is there already.
+// `stream` is the one that the producer was told of: the data is there once the work now on it is done. For CUDA's
+// kinds of memory, null means the legacy default stream. For `kDLCPU` it means that the data is there already.
 //
-// Ownership: takes `tensor`, also on failure, and calls its deleter once, as it would a release callback.
+// Ownership: takes `tensor`, also on failure, and calls its deleter once, after the last handle and all work: on a
+// thread of the library's, or during this or a later import. So hold no lock that any deleter takes, but Python's.
 // The caller frees `*buffer`.
 // Threads: any.
 BufferryError *bufferry_dlpack_import(const BufferryManager *manager,
@@ -1156,8 +1213,8 @@ BufferryError *bufferry_dlpack_import(const BufferryManager *manager,
                                       const BufferryStream *stream,
                                       BufferryBuffer **buffer);
 
-// As `bufferry_dlpack_import`, for the struct that has no version. It cannot say that it is read-only; if it is,
-// call `bufferry_buffer_freeze`.
+// As `bufferry_dlpack_import`, for the struct that has no version. It cannot say whether it may be written, so a
+// buffer that shares it is frozen, unless `flags` has `BUFFERRY_DLPACK_WRITABLE`.
 //
 // Ownership: takes `tensor`, also on failure. The caller frees `*buffer`.
 // Threads: any.
@@ -1170,9 +1227,13 @@ BufferryError *bufferry_dlpack_import_legacy(const BufferryManager *manager,
 // A DLPack 1.1 tensor of a part that is one static array. A shared one is marked read-only, and is a hold as
 // `bufferry_export` gives. A copy is marked as one, and is the consumer's to write.
 //
-// `stream` is the consumer's. It is made to wait for the data, and the memory outlasts the work that is on it
-// when the deleter runs. If it is null, the call blocks until the data is there. Data behind a launch that has not
-// ended gives a stream `BUFFERRY_NOT_RECORDED`, unless `manager` has a deadline: then the call waits for the launch.
+// `stream` is the consumer's, and is made to wait for the data. If it is null, the call blocks until the data is
+// there. Data that has failed is refused. Data behind a launch that has not ended gives a stream
+// `BUFFERRY_NOT_RECORDED`, unless `manager` has a deadline: then the call waits for the launch.
+//
+// The memory outlasts the work that is on `stream` when the deleter runs. For CUDA's kinds of memory, null means the
+// legacy default stream. Any other adopted stream may be destroyed once this returns, so the memory then outlasts
+// all of the work in the device's context.
 //
 // Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
 // Threads: any.
@@ -1183,8 +1244,9 @@ BufferryError *bufferry_dlpack_export(const BufferryManager *manager,
                                       const BufferryStream *stream,
                                       struct DLManagedTensorVersioned **tensor);
 
-// As `bufferry_dlpack_export`, for the struct that has no version. It cannot say that shared memory is read-only,
-// which it still is. A frozen leaf is therefore never shared.
+// As `bufferry_dlpack_export`, for the struct that has no version. It cannot say that shared memory is read-only, so
+// it is a copy, unless `flags` has `BUFFERRY_DLPACK_READ_ONLY`. `BUFFERRY_DLPACK_MUST_SHARE` makes the same promise
+// for the consumer, but for a leaf that is not frozen.
 //
 // Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
 // Threads: any.
@@ -1194,6 +1256,13 @@ BufferryError *bufferry_dlpack_export_legacy(const BufferryManager *manager,
                                              BufferryDLPackFlags flags,
                                              const BufferryStream *stream,
                                              struct DLManagedTensor **tensor);
+
+// The destructor to give Python's `PyCapsule_New` with an exported tensor. It deletes one that no consumer took,
+// which would otherwise hold back its buffer's writers for ever. In a process without Python it does nothing.
+//
+// Ownership: takes the tensor of `capsule`, if that is still named `dltensor` or `dltensor_versioned`.
+// Threads: the one on which Python destroys the capsule.
+void bufferry_dlpack_delete_capsule(void *capsule);
 
 // Waits for room in the manager's infeed, and starts an upload as `bufferry_to_device` does. Here and in the other
 // calls on a feed, a timeout leaves the queue as it was.
@@ -1242,7 +1311,8 @@ BufferryError *bufferry_outfeed_close(const BufferryManager *manager);
 // Lets XLA programs reach the manager's feeds as `name`, through the FFI handlers `BufferryInfeed` and
 // `BufferryOutfeed`. It replaces any other manager of that name, and a null `manager` only removes that one.
 //
-// Ownership: borrows; the name keeps what it needs of the manager alive.
+// Ownership: borrows. Freeing the manager's last handle closes its infeed and removes the name. If values are left
+// there for programs to take, the name goes at the first attach, or freeing of a manager, after they have.
 // Threads: any.
 BufferryError *bufferry_feeds_attach(const char *name, const BufferryManager *manager);
 

@@ -1,9 +1,11 @@
 //! bufferry for callers outside Rust. It uses the public API of the `bufferry` crate alone.
 
 pub mod c;
+mod callbacks;
 mod codes;
 pub mod dlpack;
 mod panic;
+mod per_process;
 pub mod pjrt;
 mod wait;
 pub mod xla_abi;

@@ -77,6 +77,18 @@ pub(super) unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a st
     text.map_err(|error| Failure::invalid(format_args!("`{name}` is not UTF-8: {error}")))
 }
 
+/// A caller's sentence, made safe to print. Its quotes and backslashes are harmless, and stay.
+pub(super) fn escaped(text: &str) -> String {
+    let mut safe = String::new();
+    for character in text.chars() {
+        match character {
+            '\'' | '"' | '\\' => safe.push(character),
+            _ => safe.extend(character.escape_debug()),
+        }
+    }
+    safe
+}
+
 /// Writes as `snprintf` does, but never cuts a character in two.
 ///
 /// # Safety

@@ -48,6 +48,9 @@ impl From<Device> for BufferryDevice {
 }
 
 /// The bounds of a device's pools. A field that is zero keeps its default.
+///
+/// "The host's memory" is the machine's, or the limit of the process's cgroup if that is less. The defaults for it
+/// bound all devices of the process together, while a limit that you set is one device's own.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct BufferryDeviceOptions {
@@ -59,7 +62,8 @@ pub struct BufferryDeviceOptions {
     pub pinned_limit: usize,
     /// The most ordinary host memory. By default, all of the host's.
     pub host_limit: usize,
-    /// The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB.
+    /// The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB. Pools of
+    /// the host's memory then share that much of it, and never more than a quarter.
     pub cache_limit: usize,
 }
 
@@ -103,8 +107,10 @@ pub struct BufferryDeviceInfo {
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryDeviceInfo {}
 
-/// Opens a device of `platform`, which is `host` or `cuda`. If that is null, `BUFFERRY_BACKEND` decides, and
-/// without it CUDA is used where it works. `options` may be null.
+/// Opens device `ordinal` of `platform`, which is `host` or `cuda`. `options` may be null.
+///
+/// A null `platform` is the one that `BUFFERRY_BACKEND` names, or else CUDA. It is the host only where there is no
+/// driver or no GPU: a driver that is broken gives its error. Ordinal 0 is then the first device that can be opened.
 ///
 /// Ownership: the caller frees `*device`.
 /// Threads: any.
@@ -118,17 +124,12 @@ pub unsafe extern "C" fn bufferry_device_open(
     create(device, "device", || {
         // SAFETY: the header's rules.
         let options = unsafe { Versioned::read_or_default(options, "options") }?;
-        let platform = match platform.is_null() {
-            true => Platform::from_env()?,
+        let backend = match (platform.is_null(), ordinal) {
+            (true, 0) => Platform::detect()?.usable_backends(1)?.remove(0),
+            (true, _) => Platform::detect()?.backend(ordinal)?,
             // SAFETY: the header's rules.
-            false => Some(unsafe { text(platform, "platform") }?.parse()?),
+            _ => unsafe { text(platform, "platform") }?.parse::<Platform>()?.backend(ordinal)?,
         };
-        let usual = || match Platform::Cuda.device_count() {
-            // Another ordinal's failure must not quietly put one device of several on the host.
-            Ok(_) if ordinal > 0 => Platform::Cuda.backend(ordinal),
-            _ => Platform::Cuda.backend(ordinal).or_else(|_| Platform::Host.backend(ordinal)),
-        };
-        let backend = platform.map_or_else(usual, |platform| platform.backend(ordinal))?;
         Ok(Device::new(backend, options.to_options()).into())
     })
 }

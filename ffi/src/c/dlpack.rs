@@ -1,5 +1,6 @@
 //! DLPack exchange, versioned and legacy.
 
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
 use super::arguments::{required, unknown};
@@ -11,7 +12,7 @@ use super::{
     BufferryStream,
 };
 use crate::dlpack::{
-    self, Copying, DLManagedTensor, DLManagedTensorVersioned, Managed, Refusal, Terms,
+    self, Access, Copying, DLManagedTensor, DLManagedTensorVersioned, Managed, Refusal, Terms,
 };
 
 /// How a tensor is exchanged. With no flag, memory is shared where the layout allows, and otherwise copied within
@@ -25,6 +26,11 @@ pub const BUFFERRY_DLPACK_MUST_COPY: BufferryDLPackFlags = 2;
 pub const BUFFERRY_DLPACK_ON_DEVICE: BufferryDLPackFlags = 4;
 /// The result must be in ordinary host memory, as a host device's is.
 pub const BUFFERRY_DLPACK_ON_CPU: BufferryDLPackFlags = 8;
+/// The result will be written, so memory that is read-only is copied. For a legacy import, which cannot tell, the caller
+/// vouches that the producer allows it.
+pub const BUFFERRY_DLPACK_WRITABLE: BufferryDLPackFlags = 16;
+/// The result will only be read. For a legacy export, which cannot say so, the caller vouches for the consumer.
+pub const BUFFERRY_DLPACK_READ_ONLY: BufferryDLPackFlags = 32;
 
 fn terms<'a>(
     manager: &BufferryManager,
@@ -39,7 +45,14 @@ fn terms<'a>(
         BUFFERRY_DLPACK_MUST_COPY => Copying::Always,
         _ => return Err(invalid()),
     };
-    let memory = match flags & !copying_flags {
+    let access_flags = BUFFERRY_DLPACK_WRITABLE | BUFFERRY_DLPACK_READ_ONLY;
+    let access = match flags & access_flags {
+        0 => None,
+        BUFFERRY_DLPACK_WRITABLE => Some(Access::Write),
+        BUFFERRY_DLPACK_READ_ONLY => Some(Access::Read),
+        _ => return Err(invalid()),
+    };
+    let memory = match flags & !(copying_flags | access_flags) {
         0 => None,
         BUFFERRY_DLPACK_ON_DEVICE => Some(bufferry::MemoryKind::Device),
         BUFFERRY_DLPACK_ON_CPU => Some(bufferry::MemoryKind::UnpinnedHost),
@@ -47,8 +60,10 @@ fn terms<'a>(
     };
     Ok(Terms {
         copying,
+        access,
         memory,
         stream: stream.map(|stream| &stream.0),
+        owns_stream: stream.is_some_and(BufferryStream::is_owned),
         deadline: manager.0.deadline(),
     })
 }
@@ -105,10 +120,11 @@ unsafe fn export<T: Managed>(
 /// A buffer over a DLPack 1.x tensor, or a copy of it. A shared read-only tensor gives a frozen buffer. A copy has
 /// read the tensor when this returns.
 ///
-/// `stream` is the one that the producer was told of: the data is there once the work now on it is done. If it is
-/// null, the data is there already.
+/// `stream` is the one that the producer was told of: the data is there once the work now on it is done. For CUDA's
+/// kinds of memory, null means the legacy default stream. For `kDLCPU` it means that the data is there already.
 ///
-/// Ownership: takes `tensor`, also on failure, and calls its deleter once, as it would a release callback.
+/// Ownership: takes `tensor`, also on failure, and calls its deleter once, after the last handle and all work: on a
+/// thread of the library's, or during this or a later import. So hold no lock that any deleter takes, but Python's.
 /// The caller frees `*buffer`.
 /// Threads: any.
 #[unsafe(no_mangle)]
@@ -123,8 +139,8 @@ pub unsafe extern "C" fn bufferry_dlpack_import(
     unsafe { import(manager, tensor, flags, stream, buffer) }
 }
 
-/// As `bufferry_dlpack_import`, for the struct that has no version. It cannot say that it is read-only; if it is,
-/// call `bufferry_buffer_freeze`.
+/// As `bufferry_dlpack_import`, for the struct that has no version. It cannot say whether it may be written, so a
+/// buffer that shares it is frozen, unless `flags` has `BUFFERRY_DLPACK_WRITABLE`.
 ///
 /// Ownership: takes `tensor`, also on failure. The caller frees `*buffer`.
 /// Threads: any.
@@ -143,9 +159,13 @@ pub unsafe extern "C" fn bufferry_dlpack_import_legacy(
 /// A DLPack 1.1 tensor of a part that is one static array. A shared one is marked read-only, and is a hold as
 /// `bufferry_export` gives. A copy is marked as one, and is the consumer's to write.
 ///
-/// `stream` is the consumer's. It is made to wait for the data, and the memory outlasts the work that is on it
-/// when the deleter runs. If it is null, the call blocks until the data is there. Data behind a launch that has not
-/// ended gives a stream `BUFFERRY_NOT_RECORDED`, unless `manager` has a deadline: then the call waits for the launch.
+/// `stream` is the consumer's, and is made to wait for the data. If it is null, the call blocks until the data is
+/// there. Data that has failed is refused. Data behind a launch that has not ended gives a stream
+/// `BUFFERRY_NOT_RECORDED`, unless `manager` has a deadline: then the call waits for the launch.
+///
+/// The memory outlasts the work that is on `stream` when the deleter runs. For CUDA's kinds of memory, null means the
+/// legacy default stream. Any other adopted stream may be destroyed once this returns, so the memory then outlasts
+/// all of the work in the device's context.
 ///
 /// Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
 /// Threads: any.
@@ -162,8 +182,9 @@ pub unsafe extern "C" fn bufferry_dlpack_export(
     unsafe { export(manager, buffer, part, flags, stream, tensor) }
 }
 
-/// As `bufferry_dlpack_export`, for the struct that has no version. It cannot say that shared memory is read-only,
-/// which it still is. A frozen leaf is therefore never shared.
+/// As `bufferry_dlpack_export`, for the struct that has no version. It cannot say that shared memory is read-only, so
+/// it is a copy, unless `flags` has `BUFFERRY_DLPACK_READ_ONLY`. `BUFFERRY_DLPACK_MUST_SHARE` makes the same promise
+/// for the consumer, but for a leaf that is not frozen.
 ///
 /// Ownership: the consumer calls the deleter of `*tensor` once, on any thread. `buffer` may go first.
 /// Threads: any.
@@ -178,4 +199,15 @@ pub unsafe extern "C" fn bufferry_dlpack_export_legacy(
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
     unsafe { export(manager, buffer, part, flags, stream, tensor) }
+}
+
+/// The destructor to give Python's `PyCapsule_New` with an exported tensor. It deletes one that no consumer took,
+/// which would otherwise hold back its buffer's writers for ever. In a process without Python it does nothing.
+///
+/// Ownership: takes the tensor of `capsule`, if that is still named `dltensor` or `dltensor_versioned`.
+/// Threads: the one on which Python destroys the capsule.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_dlpack_delete_capsule(capsule: *mut c_void) {
+    // SAFETY: the header's rules.
+    unsafe { dlpack::delete_capsule(capsule) }
 }

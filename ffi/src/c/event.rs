@@ -8,7 +8,7 @@ use super::arguments::{deadline, required};
 use super::call::{call, free};
 use super::release::UserData;
 use super::{BufferryError, BufferryStream};
-use crate::wait;
+use crate::{callbacks, wait};
 
 /// A timeout that never ends, as does any other below zero.
 pub const BUFFERRY_FOREVER: i64 = -1;
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn bufferry_event_on_ready(
         let (callback, user_data) = (required(callback, "callback")?, UserData(user_data));
         required(event, "event")?.0.on_ready(move |outcome| {
             // SAFETY: the caller asked for this call.
-            unsafe { callback(user_data.get(), call(|| Ok(outcome?))) }
+            unsafe { callbacks::notify(callback, (user_data.get(), call(|| Ok(outcome?)))) }
         });
         Ok(())
     })

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_void};
 use super::arguments::{deadline, required, text};
 use super::buffer::view;
 use super::call::{call, create};
+use super::feed_names;
 use super::release::Release;
 use super::transfer::source;
 use super::{
@@ -107,7 +108,8 @@ pub extern "C" fn bufferry_outfeed_close(
 /// Lets XLA programs reach the manager's feeds as `name`, through the FFI handlers `BufferryInfeed` and
 /// `BufferryOutfeed`. It replaces any other manager of that name, and a null `manager` only removes that one.
 ///
-/// Ownership: borrows; the name keeps what it needs of the manager alive.
+/// Ownership: borrows. Freeing the manager's last handle closes its infeed and removes the name. If values are left
+/// there for programs to take, the name goes at the first attach, or freeing of a manager, after they have.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_feeds_attach(
@@ -117,7 +119,7 @@ pub unsafe extern "C" fn bufferry_feeds_attach(
     call(|| {
         // SAFETY: the header's rules.
         let name = unsafe { text(name, "name") }?;
-        crate::xla_ffi::attach_feeds(name, manager.map(|manager| manager.0.clone()));
+        feed_names::attach(name, manager);
         Ok(())
     })
 }

@@ -3,13 +3,15 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use bufferry::{Address, Block, Export, LiteralError, ShapedBuffer};
+use bufferry::{Address, Block, Error, Export, LiteralError, ShapedBuffer};
 
-use super::arguments::{array, null, required};
+use super::arguments::{array, deadline, null, required};
 use super::buffer::view;
 use super::call::{call, create, free};
 use super::launch::write_addresses;
-use super::release::Release;
+use super::loans;
+use super::release::{Release, range};
+use super::stats::check_not_forked;
 use super::{
     BufferryBuffer, BufferryDevice, BufferryError, BufferryManager, BufferryPart, BufferryRelease,
     BufferryShape, BufferryStream,
@@ -25,14 +27,14 @@ pub struct BufferryExport(pub Export);
 
 /// A buffer over the caller's memory, which holds a value of exactly this shape: now, or if `ready` is not null,
 /// once the work now on that stream is done. `addresses` has one entry for each of the `count` leaves, in the kind of
-/// memory that its layout names. That of a leaf with no bytes is ignored. `release` may be null.
+/// memory that its layout names. That of a leaf with no bytes is ignored.
 ///
 /// The buffer has the memory to itself. Until `release`, nothing else may read or write it, unless the caller orders
 /// that with all of the buffer's work. So no two leaves or imports may overlap. Only a frozen buffer may share its
 /// memory, and only with readers.
 ///
-/// Ownership: the memory is the library's until `release`, which follows the last handle on it and all work.
-/// The caller frees `*buffer`.
+/// Ownership: the memory is the library's until `release`, which follows the last handle on it and all work. With a
+/// null `release`, `bufferry_reclaim` waits for that point. The caller frees `*buffer`.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_import(
@@ -46,7 +48,7 @@ pub unsafe extern "C" fn bufferry_import(
     buffer: Option<&mut *mut BufferryBuffer>,
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
-    let release = Arc::new(unsafe { Release::new(release, user_data) });
+    let release = unsafe { Release::new(release, user_data) };
     create(buffer, "buffer", move || {
         let (manager, shape) = (&required(manager, "manager")?.0, &required(shape, "shape")?.0);
         if count != shape.leaf_count() {
@@ -56,9 +58,13 @@ pub unsafe extern "C" fn bufferry_import(
         let addresses = unsafe { array(addresses, count, "addresses") }?;
         let ready =
             ready.map(|stream| stream.0.record().map_err(|error| error.cause)).transpose()?;
-        let mut blocks = Vec::new();
-        for (position, (leaf, &address)) in shape.leaves().iter().zip(addresses).enumerate() {
-            let Some((len, kind)) = ShapedBuffer::memory_for(leaf) else { continue };
+        let leaves = shape.leaves().iter().zip(addresses).enumerate();
+        let leaves = leaves.filter_map(|(position, (leaf, &address))| {
+            Some((position, address, ShapedBuffer::memory_for(leaf)?))
+        });
+        let release = release.of(leaves.clone().map(|(_, address, (len, _))| (address, len)));
+        let (release, mut blocks) = (Arc::new(release), Vec::new());
+        for (position, address, (len, kind)) in leaves {
             if address == 0 {
                 return Err(null(format_args!("addresses[{position}]")));
             }
@@ -72,12 +78,12 @@ pub unsafe extern "C" fn bufferry_import(
 }
 
 /// Pins writable host memory where it is, so that transfers with a release callback need no staging for it.
-/// `release` may be null.
 ///
 /// The memory stays the caller's to use, except while a transfer has it. If it is also given to `bufferry_import`,
-/// that buffer has it to itself.
+/// that buffer has it to itself. Each of several devices may pin the very same range.
 ///
 /// Ownership: the memory stays allocated until `release`, which follows the freeing of `*pin` and the last copy.
+/// With a null `release`, `bufferry_reclaim` waits for that point.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_pin(
@@ -92,8 +98,33 @@ pub unsafe extern "C" fn bufferry_pin(
     let release = unsafe { Release::new(release, user_data) };
     create(pin, "pin", move || {
         let device = &required(device, "device")?.device;
+        let release = release.of([(data.addr() as u64, size)]);
         // SAFETY: the caller lends the memory until the release, and the block never becomes a buffer.
         Ok(BufferryPin(unsafe { device.pin(data.cast(), size, release.into_callback()) }?))
+    })
+}
+
+/// As `bufferry_pin`, for memory that is only uploaded from, such as a read-only mapping of a file. A download into it
+/// is staged.
+///
+/// Ownership: the memory stays allocated until `release`, or `bufferry_reclaim`. The caller frees `*pin`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_pin_read_only(
+    device: Option<&BufferryDevice>,
+    data: *const c_void,
+    size: usize,
+    release: BufferryRelease,
+    user_data: *mut c_void,
+    pin: Option<&mut *mut BufferryPin>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let release = unsafe { Release::new(release, user_data) };
+    create(pin, "pin", move || {
+        let device = &required(device, "device")?.device;
+        let release = release.of([(data.addr() as u64, size)]).into_callback();
+        // SAFETY: the caller lends the memory until the release, and the block never becomes a buffer.
+        Ok(BufferryPin(unsafe { device.pin_read_only(data.cast(), size, release) }?))
     })
 }
 
@@ -104,6 +135,31 @@ pub unsafe extern "C" fn bufferry_pin(
 #[unsafe(no_mangle)]
 pub extern "C" fn bufferry_pin_free(pin: Option<Box<BufferryPin>>) {
     free(pin);
+}
+
+/// Blocks until none of the `size` bytes at `address` are held through `bufferry_import` or a pin, on `device` or any
+/// other. Free their handles first. On success the memory is the caller's again, and after `BUFFERRY_DEVICE_LOST` it
+/// must be leaked. A callback cannot wait for this, and gets `BUFFERRY_WOULD_DEADLOCK`.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_reclaim(
+    device: Option<&BufferryDevice>,
+    address: u64,
+    size: usize,
+    timeout_ns: i64,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let (device, range) = (&required(device, "device")?.device, range((address, size)));
+        check_not_forked(device)?;
+        // The memory comes back on the callback thread.
+        let may_wait = !device.is_in_callback();
+        match loans::wait_for(&range, deadline(if may_wait { timeout_ns } else { 0 })) {
+            Err(Error::TimedOut) if !may_wait => Err(Error::WouldDeadlock.into()),
+            outcome => Ok(outcome?),
+        }
+    })
 }
 
 /// Lends where each of a part's `count` leaves starts, to be read. It does not wait: the data is there when the

@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use bufferry::{Address, Launch, Operand, Shape, ShapedBuffer};
 
-use super::arguments::{array_mut, required, text};
+use super::arguments::{array_mut, escaped, required, text};
 use super::buffer::{view, view_mut};
 use super::call::{call, create, free};
 use super::error::{Failure, Result};
@@ -249,7 +249,7 @@ pub unsafe extern "C" fn bufferry_launch_commit(
 }
 
 /// Ends a launch whose kernel could not be run. Whatever reads its outputs gets `BUFFERRY_PRODUCER_FAILED`, with
-/// this message.
+/// this message, in which what cannot be printed is escaped.
 ///
 /// Ownership: borrows.
 /// Threads: exclusive use of `launch`.
@@ -260,7 +260,7 @@ pub unsafe extern "C" fn bufferry_launch_fail(
 ) -> Option<Box<BufferryError>> {
     call(|| {
         // SAFETY: the header's rules.
-        let message = unsafe { text(message, "message") }?;
+        let message = escaped(unsafe { text(message, "message") }?);
         end(
             launch,
             |_| false,

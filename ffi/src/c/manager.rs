@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use bufferry::{DynamicForm, StreamPolicy, TransferManager, TransferOptions};
 
 use super::arguments::{apply, deadline, required, unknown};
-use super::call::{call, create, free};
+use super::call::{call, create, create_boxed, free_with};
 use super::error::{Failure, Result};
+use super::feed_names::{free_handle, new_handle};
 use super::versioned::Versioned;
 use super::{BufferryDevice, BufferryError, BufferryShape, BufferryStream};
 
@@ -54,6 +55,8 @@ pub struct BufferryManagerOptions {
     pub dynamic_form: BufferryDynamicForm,
     /// Not zero, to measure `BufferryTraffic.nanoseconds`. That wakes a thread for each transfer.
     pub timing: i32,
+    /// The most that one transfer of pinned memory has queued on a pooled stream. By default 16 MiB, and at least 4 KiB.
+    pub in_flight_bytes: usize,
 }
 
 // SAFETY: it is all integers and pointers, and the two halves make a word.
@@ -91,6 +94,7 @@ impl BufferryManagerOptions {
                 (self.threads, TransferOptions::threads),
                 (self.pooled_streams, TransferOptions::pooled_streams),
                 (self.feed_capacity, TransferOptions::feed_capacity),
+                (self.in_flight_bytes, TransferOptions::in_flight_bytes),
             ],
         ))
     }
@@ -106,11 +110,11 @@ pub unsafe extern "C" fn bufferry_manager_new(
     options: *const BufferryManagerOptions,
     manager: Option<&mut *mut BufferryManager>,
 ) -> Option<Box<BufferryError>> {
-    create(manager, "manager", || {
+    create_boxed(manager, "manager", || {
         // SAFETY: the header's rules.
         let options = unsafe { Versioned::read_or_default(options, "options")?.to_options() }?;
         let device = required(device, "device")?.device.clone();
-        Ok(BufferryManager(TransferManager::with_options(device, options)?))
+        Ok(new_handle(TransferManager::with_options(device, options)?, None))
     })
 }
 
@@ -130,11 +134,10 @@ pub extern "C" fn bufferry_manager_with_deadline(
     timeout_ns: i64,
     limited: Option<&mut *mut BufferryManager>,
 ) -> Option<Box<BufferryError>> {
-    create(limited, "limited", || {
-        let manager = &required(manager, "manager")?.0;
-        Ok(BufferryManager(
-            deadline(timeout_ns).map_or_else(|| manager.clone(), |at| manager.with_deadline(at)),
-        ))
+    create_boxed(limited, "limited", || {
+        let manager = required(manager, "manager")?;
+        let limited = deadline(timeout_ns).map(|at| manager.0.with_deadline(at));
+        Ok(new_handle(limited.unwrap_or_else(|| manager.0.clone()), Some(manager)))
     })
 }
 
@@ -194,5 +197,5 @@ pub extern "C" fn bufferry_manager_shutdown(
 /// Threads: exclusive use of `manager`.
 #[unsafe(no_mangle)]
 pub extern "C" fn bufferry_manager_free(manager: Option<Box<BufferryManager>>) {
-    free(manager);
+    free_with(manager, free_handle);
 }

@@ -15,6 +15,8 @@ mod call;
 
 mod error;
 
+mod loans;
+
 mod release;
 
 mod symbols;
@@ -47,6 +49,8 @@ mod dlpack;
 
 mod feed;
 
+mod feed_names;
+
 mod stats;
 
 pub use self::buffer::*;
@@ -61,7 +65,7 @@ pub use self::launch::*;
 pub use self::literal::*;
 pub use self::manager::*;
 pub use self::prepared::*;
-pub use self::release::BufferryRelease;
+pub use self::release::{BufferryRelease, bufferry_stop_callbacks};
 pub use self::shape::*;
 pub use self::stats::*;
 pub use self::stream::*;

@@ -1,10 +1,16 @@
 //! The caller's callbacks.
 
 use std::ffi::c_void;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
-use bufferry::Released;
+use bufferry::{Error, Fault, Released};
+
+use super::BufferryError;
+use super::arguments::deadline;
+use super::call::call;
+use super::loans::Loan;
+use crate::callbacks;
 
 /// Gives lent memory back. It is called exactly once, also when the call that it was passed to fails: on the
 /// device's callback thread, or else during that call. A forked child does not call those of its parent.
@@ -12,6 +18,17 @@ use bufferry::Released;
 /// `may_be_in_use` says that a lost device may still touch the memory, which must then be leaked.
 pub type BufferryRelease =
     Option<unsafe extern "C" fn(user_data: *mut c_void, may_be_in_use: bool)>;
+
+/// For a language runtime that is shutting down, as from Python's `atexit`. Once this has succeeded, no release
+/// callback, `BufferryOnReady` or deleter of an imported tensor runs in this process again, and what they would have
+/// freed is leaked. It waits for those that are running, so hold no lock that they take. Transfers go on.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_stop_callbacks(timeout_ns: i64) -> Option<Box<BufferryError>> {
+    call(|| Ok(callbacks::stop(deadline(timeout_ns)).then_some(()).ok_or(Error::TimedOut)?))
+}
 
 /// What a callback is given, which the header lets any thread use.
 pub(super) struct UserData(pub *mut c_void);
@@ -32,14 +49,22 @@ impl UserData {
 pub(super) struct Release {
     function: BufferryRelease,
     user_data: UserData,
-    may_be_in_use: AtomicBool,
+    loan: Option<Loan>,
+    /// Why the memory may still be in use.
+    lost: OnceLock<Fault>,
 }
 
 impl Release {
     /// # Safety
     /// `function` may be called once with `user_data`, on any thread.
     pub unsafe fn new(function: BufferryRelease, user_data: *mut c_void) -> Self {
-        Self { function, user_data: UserData(user_data), may_be_in_use: false.into() }
+        Self { function, user_data: UserData(user_data), loan: None, lost: OnceLock::new() }
+    }
+
+    /// Makes `bufferry_reclaim` wait for this release, given the start and the length of each piece of its memory.
+    pub fn of(mut self, memory: impl IntoIterator<Item = (u64, usize)>) -> Self {
+        self.loan = Some(Loan::begin(memory.into_iter().map(range).collect()));
+        self
     }
 
     pub fn is_null(&self) -> bool {
@@ -57,15 +82,26 @@ impl Release {
     }
 
     fn note(&self, released: &Released) {
-        self.may_be_in_use.fetch_or(*released != Released::Unused, Ordering::Relaxed);
+        if let Released::MayBeInUse(fault) = released {
+            _ = self.lost.set(fault.clone());
+        }
     }
 }
 
 impl Drop for Release {
     fn drop(&mut self) {
+        let lost = self.lost.take();
+        let may_be_in_use = lost.is_some();
+        if let Some(loan) = self.loan.take() {
+            loan.end(lost);
+        }
         if let Some(function) = self.function {
             // SAFETY: the promise of `new`.
-            unsafe { function(self.user_data.get(), *self.may_be_in_use.get_mut()) };
+            unsafe { callbacks::notify(function, (self.user_data.get(), may_be_in_use)) };
         }
     }
+}
+
+pub(super) fn range((start, len): (u64, usize)) -> Range<u64> {
+    start..start.saturating_add(len as u64)
 }

@@ -119,8 +119,8 @@ unsafe impl Versioned for BufferryStats {}
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryMemoryStats {}
 
-/// Statistics take locks, which a forked child must not. Those of a lost device are still worth having.
-fn check_not_forked(device: &Device) -> Result<()> {
+/// For calls that take locks, which a forked child must not, and are still worth making on a lost device.
+pub(super) fn check_not_forked(device: &Device) -> Result<()> {
     match device.check() {
         Err(forked @ DeviceError::Forked) => Err(forked.into()),
         _ => Ok(()),

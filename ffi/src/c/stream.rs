@@ -1,20 +1,34 @@
 //! Streams, the library's and the runtime's.
 
+use std::collections::HashSet;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use bufferry::{Frontier, Priority, RawStream, Stream};
+use bufferry::{
+    Address, Event, Frontier, MemoryKind, Priority, RawStream, Stream, StreamId, SubmitError,
+};
 
 use super::arguments::{deadline, required, unknown};
-use super::call::{call, create, free};
+use super::call::{call, create, free_with};
 use super::error::{BUFFERRY_UNSUPPORTED, Failure};
-use super::release::UserData;
-use super::{BUFFERRY_FOREVER, BufferryDevice, BufferryError};
-use crate::wait;
+use super::release::{Release, UserData};
+use super::{BUFFERRY_FOREVER, BufferryDevice, BufferryError, BufferryRelease};
+use crate::per_process::PerProcess;
+use crate::{callbacks, wait};
+
+/// The streams of `bufferry_stream_new` that have not been freed.
+static CREATED: PerProcess<HashSet<StreamId>> = PerProcess::new();
 
 /// An ordered queue of work on a device.
 #[derive(Debug)]
 pub struct BufferryStream(pub Stream);
+
+impl BufferryStream {
+    /// Whether a clone is sure to keep the stream alive, which that of an adopted one does not.
+    pub(super) fn is_owned(&self) -> bool {
+        CREATED.lock().contains(&self.0.id())
+    }
+}
 
 /// How a stream's work ranks against other streams'.
 pub type BufferryPriority = i32;
@@ -45,14 +59,16 @@ pub extern "C" fn bufferry_stream_new(
             BUFFERRY_PRIORITY_HIGHEST => Priority::Highest,
             _ => return Err(unknown("priority", priority, "BufferryPriority")),
         };
-        Ok(BufferryStream(required(device, "device")?.device.create_stream(priority)?))
+        let created = required(device, "device")?.device.create_stream(priority)?;
+        CREATED.lock().insert(created.id());
+        Ok(BufferryStream(created))
     })
 }
 
 /// Wraps a runtime's `CUstream`. The legacy default stream, 0 or 1, is accepted, and the per-thread one is not.
 /// On the host, `raw` can only come from `bufferry_stream_raw`.
 ///
-/// Ownership: `raw` stays live while `*stream` does, and any manager, launch or DLPack tensor that was given it.
+/// Ownership: `raw` stays live while `*stream` does, and any manager or launch that was given it.
 /// The caller frees `*stream`.
 /// Threads: any.
 #[unsafe(no_mangle)]
@@ -92,6 +108,7 @@ pub extern "C" fn bufferry_stream_raw(
 /// On CUDA it must not call the driver or this library, and does not run once the device is lost.
 ///
 /// Ownership: `user_data` lasts until `function` has run. After an error, that has happened or never will.
+/// To get it back from a lost device too, use `bufferry_stream_run_on_host_with_release`.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_stream_run_on_host(
@@ -100,22 +117,77 @@ pub unsafe extern "C" fn bufferry_stream_run_on_host(
     user_data: *mut c_void,
 ) -> Option<Box<BufferryError>> {
     call(|| {
-        let (function, user_data) = (required(function, "function")?, UserData(user_data));
-        let wanted = Arc::new(Mutex::new(true));
-        let still_wanted = Arc::clone(&wanted);
+        let function = required(function, "function")?;
+        let stream = &required(stream, "stream")?.0;
+        // SAFETY: the header's rules.
+        let queued = unsafe { Queued::on(stream, function, user_data) };
+        Ok(queued.map(drop).map_err(|error| error.cause)?)
+    })
+}
+
+/// As `bufferry_stream_run_on_host`, on a stream of `device`. `release` says when `function` has run or never will,
+/// as after the device is lost. Its `may_be_in_use` is always false.
+///
+/// Ownership: `user_data`, which both functions are given, lasts until `release`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_stream_run_on_host_with_release(
+    device: Option<&BufferryDevice>,
+    stream: Option<&BufferryStream>,
+    function: BufferryHostFunction,
+    release: BufferryRelease,
+    user_data: *mut c_void,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let release = unsafe { Release::new(release, user_data) };
+    call(move || {
+        let function = required(function, "function")?;
+        let (device, stream) = (&required(device, "device")?.device, required(stream, "stream")?);
+        // SAFETY: the header's rules.
+        let queued = unsafe { Queued::on(&stream.0, function, user_data) };
+        let (queued, done) = queued.map_err(|error| error.cause)?;
+        let release = move |_| {
+            // A driver may carry on with a device that we have given up.
+            queued.withdraw();
+            drop(release);
+        };
+        // An empty block comes back as any other does: on the callback thread, after its use or the device's loss.
+        // SAFETY: an empty range is memory of any kind.
+        unsafe { device.import_memory(MemoryKind::UnpinnedHost, Address(0), 0, release) }?
+            .note_use(&done);
+        Ok(())
+    })
+}
+
+/// A host function on a stream. It holds the lock while it runs, and runs only if the value is true.
+struct Queued(Arc<Mutex<bool>>);
+
+impl Queued {
+    /// # Safety
+    /// `function` may be called once with `user_data`, until it is withdrawn or this fails.
+    unsafe fn on(
+        stream: &Stream,
+        function: unsafe extern "C" fn(*mut c_void),
+        user_data: *mut c_void,
+    ) -> Result<(Self, Event), SubmitError> {
+        let (wanted, user_data) = (Arc::new(Mutex::new(true)), UserData(user_data));
+        let queued = Self(Arc::clone(&wanted));
         let code = move || {
-            if let Some(_running) = still_wanted.lock().ok().filter(|wanted| **wanted) {
-                // SAFETY: the caller asked for this call.
-                unsafe { function(user_data.get()) };
+            if let Some(_running) = wanted.lock().ok().filter(|wanted| **wanted) {
+                // SAFETY: the caller's promise.
+                unsafe { callbacks::run(function, (user_data.get(),)) };
             }
         };
-        let queued = required(stream, "stream")?.0.run_on_host(&Frontier::default(), code);
-        queued.map(drop).map_err(|error| {
-            // It may have been enqueued all the same, and the caller is about to free its data.
-            *wanted.lock().unwrap_or_else(PoisonError::into_inner) = false;
-            error.cause.into()
-        })
-    })
+        // After an error it may have been enqueued all the same, and the caller is about to free its data.
+        let done =
+            stream.run_on_host(&Frontier::default(), code).inspect_err(|_| queued.withdraw())?;
+        Ok((queued, done))
+    }
+
+    /// On return the function has run, or never will.
+    fn withdraw(&self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = false;
+    }
 }
 
 /// Blocks until the work that is now on the stream has stopped.
@@ -150,5 +222,5 @@ pub extern "C" fn bufferry_stream_wait_timeout(
 /// Threads: exclusive use of `stream`.
 #[unsafe(no_mangle)]
 pub extern "C" fn bufferry_stream_free(stream: Option<Box<BufferryStream>>) {
-    free(stream);
+    free_with(stream, |stream| _ = CREATED.lock().remove(&stream.0.id()));
 }

@@ -6,7 +6,7 @@ use std::ptr;
 /// The header's major version. A library with another is not compatible.
 pub const BUFFERRY_VERSION_MAJOR: u32 = 0;
 /// The header's minor version. A later one only adds functions, constants and trailing fields.
-pub const BUFFERRY_VERSION_MINOR: u32 = 1;
+pub const BUFFERRY_VERSION_MINOR: u32 = 2;
 
 /// A function of this library.
 #[repr(C)]
@@ -52,7 +52,8 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_infeed_pop bufferry_infeed_close bufferry_outfeed_push bufferry_outfeed_pop bufferry_outfeed_close
     bufferry_feeds_attach bufferry_manager_traffic bufferry_manager_stats bufferry_device_memory_stats
     bufferry_manager_print bufferry_event_cancel bufferry_manager_with_deadline bufferry_prepared_with_deadline
-    bufferry_stream_wait_timeout
+    bufferry_stream_wait_timeout bufferry_stop_callbacks bufferry_stream_run_on_host_with_release bufferry_reclaim
+    bufferry_dlpack_delete_capsule bufferry_pin_read_only
 };
 
 /// The library's version, to compare with the header's. Either argument may be null.

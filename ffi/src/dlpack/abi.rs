@@ -10,6 +10,7 @@ pub const VERSION: DLPackVersion = DLPackVersion { major: 1, minor: 1 };
 pub const DEVICE_CPU: i32 = 1;
 pub const DEVICE_CUDA: i32 = 2;
 pub const DEVICE_CUDA_HOST: i32 = 3;
+pub const DEVICE_CUDA_MANAGED: i32 = 13;
 
 pub const FLAG_READ_ONLY: u64 = 1;
 pub const FLAG_IS_COPIED: u64 = 2;

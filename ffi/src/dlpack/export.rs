@@ -1,20 +1,20 @@
 //! A buffer becomes a tensor.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
 use bufferry::{
-    ArrayShape, BufferView, DefinitionEvent, Device, Error, Export, MemoryKind, Stream, Transfer,
+    ArrayShape, BufferView, DefinitionEvent, Device, Error, Export, MemoryKind, Strides, Transfer,
     TransferManager,
 };
 
+use super::consumer::Consumer;
 use super::types::data_type;
 use super::{
-    DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DLDevice, DLTensor, FLAG_IS_COPIED,
+    Access, Copying, DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DLDevice, DLTensor, FLAG_IS_COPIED,
     FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, Managed, Refusal, Result, Terms, is_cuda,
     memory_space, wrong_memory,
 };
-use crate::wait;
+use crate::{panic, wait};
 
 /// What the consumer is given a pointer to, and all that it keeps alive.
 #[repr(C)]
@@ -22,7 +22,7 @@ struct Lent<T> {
     managed: T,
     _sizes_and_strides: Vec<i64>,
     hold: Export,
-    stream: Option<Stream>,
+    consumer: Consumer,
 }
 
 pub(crate) fn export<T: Managed>(
@@ -48,10 +48,14 @@ pub(crate) fn export<T: Managed>(
             "a legacy tensor cannot say that {element} elements are padded"
         )));
     }
+    let is_trusted_to_read = T::HAS_FLAGS
+        || terms.access == Some(Access::Read)
+        || (terms.copying == Copying::Never && !view.is_frozen()?);
     let obstacles = [
         (!layout.tiles().is_empty(), "DLPack has no tiled layouts"),
         (must_pack, "a legacy tensor cannot say that its elements are padded"),
-        (!T::HAS_FLAGS && view.is_frozen()?, "a legacy tensor cannot say that it is read-only"),
+        (terms.access == Some(Access::Write), "a shared tensor is read-only"),
+        (!is_trusted_to_read, "a legacy tensor cannot say that it is read-only"),
     ];
     let obstacle =
         obstacles.into_iter().find_map(|(applies, why)| applies.then(|| why.to_string()));
@@ -95,7 +99,7 @@ pub(crate) fn export<T: Managed>(
         managed,
         _sizes_and_strides: sizes_and_strides,
         hold,
-        stream: terms.stream.cloned(),
+        consumer: Consumer::of(device, location, terms),
     };
     Ok(NonNull::from(Box::leak(Box::new(lent))).cast())
 }
@@ -116,12 +120,11 @@ unsafe extern "C" fn delete<T>(managed: *mut T) {
     let Some(lent) = NonNull::new(managed.cast::<Lent<T>>()) else { return };
     // SAFETY: the struct is the first field of a leaked box.
     let mut lent = unsafe { Box::from_raw(lent.as_ptr()) };
-    _ = catch_unwind(AssertUnwindSafe(move || {
-        // Frameworks delete a tensor while their kernels still read it, and a deleter cannot report an error.
-        if let Some(stream) = lent.stream.take() {
-            _ = lent.hold.note_use(&stream);
-        }
-    }));
+    _ = panic::catch(move || {
+        let Lent { hold, consumer, .. } = &mut *lent;
+        consumer.note_use(hold);
+        drop(lent);
+    });
 }
 
 fn static_array<'a>(view: &'a BufferView<'_>) -> Result<&'a ArrayShape> {
@@ -151,13 +154,7 @@ fn locate(device: &Device, memory: MemoryKind) -> Result<DLDevice> {
 
 /// The sizes, and then the strides in elements.
 fn sizes_and_strides(array: &ArrayShape) -> Vec<i64> {
-    let mut both: Vec<_> = array.dimensions().iter().map(|&size| size as i64).collect();
-    both.resize(2 * array.rank(), 0);
-    let mut step = 1i64;
-    for &axis in array.layout().minor_to_major() {
-        both[array.rank() + axis] = step;
-        // Only an empty array's product can overflow, and its strides mean nothing.
-        step = step.checked_mul(both[axis].max(1)).unwrap_or(1);
-    }
-    both
+    let strides = Strides::dense_steps(array.dimensions(), array.layout(), 1);
+    let sizes = array.dimensions().iter().map(|&size| size as i64);
+    sizes.chain(strides.iter().map(|&stride| stride as i64)).collect()
 }

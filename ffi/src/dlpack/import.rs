@@ -8,12 +8,13 @@ use bufferry::{
     Released, Shape, ShapedBuffer, Strides, TransferManager,
 };
 
-use super::types::{device_name, element_type};
+use super::types::{FP4_PAIR, device_name, element_type};
 use super::{
-    DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DLDevice, FLAG_IS_SUBBYTE_TYPE_PADDED,
-    FLAG_READ_ONLY, Managed, Refusal, Result, Terms, is_cuda, memory_space, wrong_memory,
+    Access, DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED, DLDataType, DLDevice,
+    FLAG_IS_SUBBYTE_TYPE_PADDED, FLAG_READ_ONLY, Managed, Refusal, Result, Terms, deleters,
+    is_cuda, legacy_stream, memory_space, uses_legacy_stream, wrong_memory,
 };
-use crate::wait;
+use crate::{callbacks, wait};
 
 /// Another library's tensor. Dropping this calls its deleter.
 pub(crate) struct Foreign<T: Managed>(NonNull<T>);
@@ -33,7 +34,9 @@ impl<T: Managed> Foreign<T> {
 impl<T: Managed> Drop for Foreign<T> {
     fn drop(&mut self) {
         // SAFETY: the tensor is live until its deleter, which only we call.
-        unsafe { T::deleter(self.0.as_ptr()).map(|delete| delete(self.0.as_ptr())) };
+        unsafe {
+            T::deleter(self.0.as_ptr()).map(|delete| callbacks::notify(delete, (self.0.as_ptr(),)))
+        };
     }
 }
 
@@ -45,6 +48,7 @@ struct Description {
     strides: Option<Vec<i64>>,
     /// The element whose indices are all 0.
     start: Address,
+    location: DLDevice,
     memory: MemoryKind,
     is_packed: bool,
     is_read_only: bool,
@@ -55,19 +59,29 @@ pub(crate) fn import<T: Managed>(
     tensor: Foreign<T>,
     terms: Terms<'_>,
 ) -> Result<ShapedBuffer> {
+    deleters::run_due();
     let mut described = Description::of(&tensor, manager.device())?;
+    let is_implied =
+        terms.stream.is_none() && uses_legacy_stream(manager.device(), described.location);
+    let implied = is_implied.then(|| legacy_stream(manager.device())).transpose()?;
+    let terms = Terms { stream: terms.stream.or(implied.as_ref()), ..terms };
     let target;
     (described.memory, target) = terms.memories(manager.device(), described.memory);
     let Some(order) = described.dense_order() else {
         return import_strided(manager, tensor, &described, target, terms);
     };
 
-    let copies = terms
-        .copies(wrong_memory(described.memory, target).or_else(|| described.misalignment()))?;
+    let is_refused_write = described.is_read_only && terms.access == Some(Access::Write);
+    let obstacle = wrong_memory(described.memory, target)
+        .or_else(|| described.misalignment())
+        .or_else(|| is_refused_write.then(|| "it is read-only".into()));
+    let copies = terms.copies(obstacle)?;
     let shape = described.shape(order.clone(), described.memory)?;
     let mut shared = share(manager, tensor, &shape, described.start, terms)?;
     if !copies {
-        if described.is_read_only {
+        // Without flags, a producer whose arrays never change has no way to say so.
+        let may_write = T::HAS_FLAGS && !described.is_read_only;
+        if !terms.access.map_or(may_write, |access| access == Access::Write) {
             shared.freeze();
         }
         return Ok(shared);
@@ -140,8 +154,10 @@ fn share<T: Managed>(
     let ready =
         terms.stream.map(|stream| stream.record().map_err(|error| error.cause)).transpose()?;
     let block = ShapedBuffer::memory_for(shape).map(|(len, kind)| {
+        let device = manager.device().clone();
         let release = move |released| match released {
-            Released::Unused => drop(tensor),
+            // The deleter may free memory of the device's context, which must last until then.
+            Released::Unused => deleters::add((tensor, device)),
             // A deleter cannot be told to leak.
             Released::MayBeInUse(_) => std::mem::forget(tensor),
         };
@@ -161,8 +177,13 @@ impl Description {
                 version.major, version.minor
             ))
         })?;
-        let (memory, element) = (locate(tensor.device, device)?, element_type(tensor.dtype)?);
+        let (location, is_paired) = (tensor.device, tensor.dtype == FP4_PAIR);
+        let dtype = if is_paired { DLDataType { lanes: 1, ..FP4_PAIR } } else { tensor.dtype };
+        let (memory, element) = (locate(location, device)?, element_type(dtype)?);
         let is_packed = element.bit_width() < 8 && flags & FLAG_IS_SUBBYTE_TYPE_PADDED == 0;
+        if is_paired && !is_packed {
+            return Err(Refusal::Unsupported(format!("pairs of {element} cannot be padded")));
+        }
         if is_packed && !element.is_packable() {
             return Err(Refusal::Unsupported(format!(
                 "{element} elements can be padded to a byte, but not packed"
@@ -181,8 +202,12 @@ impl Description {
         let sizes = list(tensor.shape).ok_or_else(|| malformed("shape is null".into()))?;
         let dimensions =
             sizes.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<Vec<_>>>();
-        let dimensions =
+        let mut dimensions =
             dimensions.ok_or_else(|| malformed(format!("shape {sizes:?} has a negative size")))?;
+        let mut strides = list(tensor.strides);
+        if is_paired {
+            split_pairs(&mut dimensions, &mut strides);
+        }
         let array = ArrayShape::new(element, dimensions)?;
 
         if tensor.data.is_null() && array.element_count() > 0 {
@@ -191,8 +216,16 @@ impl Description {
         let start = Address::of_host(tensor.data.cast()).0.checked_add(tensor.byte_offset);
         let start = start
             .ok_or_else(|| malformed(format!("byte_offset {} overflows", tensor.byte_offset)))?;
-        let (strides, is_read_only) = (list(tensor.strides), flags & FLAG_READ_ONLY != 0);
-        Ok(Self { array, strides, start: Address(start), memory, is_packed, is_read_only })
+        let is_read_only = flags & FLAG_READ_ONLY != 0;
+        Ok(Self {
+            array,
+            strides,
+            start: Address(start),
+            location,
+            memory,
+            is_packed,
+            is_read_only,
+        })
     }
 
     /// The dimension order in which the strides leave no gap, if there is one. Row-major wins a tie.
@@ -202,11 +235,8 @@ impl Description {
             return Some(rows);
         };
         let is_dense = |order: &Layout| {
-            let mut axes = order.minor_to_major().iter().filter(|&&axis| sizes[axis] > 1);
-            axes.try_fold(1, |step, &axis| {
-                (strides[axis] == step).then(|| step * sizes[axis] as i64)
-            })
-            .is_some()
+            let dense = Strides::dense_steps(sizes, order, 1);
+            (0..sizes.len()).all(|axis| sizes[axis] == 1 || strides[axis] == dense[axis] as i64)
         };
         let mut sorted = rows.minor_to_major().to_vec();
         sorted.sort_by_key(|&axis| strides[axis]);
@@ -229,6 +259,21 @@ impl Description {
     }
 }
 
+/// Counts in single values what was counted in pairs. A pair lies along the last dimension whose stride is 1.
+fn split_pairs(sizes: &mut Vec<usize>, strides: &mut Option<Vec<i64>>) {
+    let Some(mut axis) = sizes.len().checked_sub(1) else {
+        (*sizes, *strides) = (vec![2], None);
+        return;
+    };
+    if let Some(strides) = strides {
+        axis = strides.iter().rposition(|&stride| stride == 1).unwrap_or(axis);
+        let own = if sizes[axis] == 1 { 1 } else { strides[axis] };
+        strides.iter_mut().for_each(|stride| *stride = stride.saturating_mul(2));
+        strides[axis] = own;
+    }
+    sizes[axis] = sizes[axis].saturating_mul(2);
+}
+
 /// What `device` calls the memory of a tensor.
 fn locate(DLDevice { device_type, device_id }: DLDevice, device: &Device) -> Result<MemoryKind> {
     let info = device.info();
@@ -237,6 +282,10 @@ fn locate(DLDevice { device_type, device_id }: DLDevice, device: &Device) -> Res
         DEVICE_CUDA_HOST if is_cuda(device) => Ok(MemoryKind::PinnedHost),
         DEVICE_CPU | DEVICE_CUDA_HOST => Ok(MemoryKind::UnpinnedHost),
         DEVICE_CUDA if is_cuda(device) && usize::try_from(device_id) == Ok(info.ordinal) => {
+            Ok(MemoryKind::Device)
+        }
+        // DLPack gives all managed memory the number 0, though some producers name the GPU whose streams use it.
+        DEVICE_CUDA_MANAGED if is_cuda(device) && [0, info.ordinal as i32].contains(&device_id) => {
             Ok(MemoryKind::Device)
         }
         _ => Err(Refusal::Unsupported(format!(

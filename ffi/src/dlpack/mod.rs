@@ -1,17 +1,25 @@
 //! Exchanges arrays with other libraries through DLPack 1.x and its legacy struct, sharing memory where it can.
 
 mod abi;
+mod capsule;
+mod consumer;
+mod deleters;
 mod export;
 mod import;
 mod types;
 
 use std::time::Instant;
 
-use bufferry::{Device, MemoryKind, PINNED_HOST_SPACE, Stream, UNPINNED_HOST_SPACE};
+use bufferry::{
+    Device, DeviceError, MemoryKind, PINNED_HOST_SPACE, RawStream, Stream, UNPINNED_HOST_SPACE,
+};
 
 pub use self::abi::*;
+pub(crate) use self::capsule::delete_capsule;
 pub(crate) use self::export::export;
 pub(crate) use self::import::{Foreign, import};
+
+const LEGACY_STREAM: RawStream = RawStream(1);
 
 /// Whether an exchange copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,14 +29,24 @@ pub(crate) enum Copying {
     Always,
 }
 
+/// What will be done with the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+}
+
 /// What the caller asks of an exchange.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms<'a> {
     pub copying: Copying,
+    pub access: Option<Access>,
     /// Where the result must be. By default, where the source is.
     pub memory: Option<MemoryKind>,
     /// The consumer's stream.
     pub stream: Option<&'a Stream>,
+    /// Whether a clone of `stream` keeps it alive.
+    pub owns_stream: bool,
     /// When to stop waiting for the data.
     pub deadline: Option<Instant>,
 }
@@ -89,4 +107,14 @@ fn memory_space(kind: MemoryKind) -> u32 {
 
 fn is_cuda(device: &Device) -> bool {
     device.info().platform == "cuda"
+}
+
+/// Whether naming no stream for a tensor at `location` names the legacy default stream, as the array API has it.
+fn uses_legacy_stream(device: &Device, location: DLDevice) -> bool {
+    is_cuda(device) && location.device_type != DEVICE_CPU
+}
+
+fn legacy_stream(device: &Device) -> std::result::Result<Stream, DeviceError> {
+    // SAFETY: it is used only on CUDA, where every context has this stream and no capture can begin on it.
+    unsafe { device.adopt_stream(LEGACY_STREAM) }
 }

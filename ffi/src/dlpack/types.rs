@@ -28,6 +28,9 @@ const CODES: [(&str, &[PrimitiveType]); 18] = [
     ("kDLFloat4_e2m1fn", &[F4E2M1FN]),
 ];
 
+/// Two `f4e2m1fn` values in a byte, which is PyTorch's `float4_e2m1fn_x2`.
+pub(super) const FP4_PAIR: DLDataType = DLDataType { code: 17, bits: 4, lanes: 2 };
+
 pub(super) fn element_type(DLDataType { code, bits, lanes }: DLDataType) -> Result<PrimitiveType> {
     let (name, types) = CODES.get(usize::from(code)).copied().unwrap_or(("an unknown code", &[]));
     let found = types.iter().find(|element| element.bit_width() == u32::from(bits) && lanes == 1);

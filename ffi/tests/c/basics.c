@@ -35,6 +35,7 @@ static void null_handles_are_free_to_free(void) {
     bufferry_launch_free(NULL);
     bufferry_pin_free(NULL);
     bufferry_export_free(NULL);
+    bufferry_dlpack_delete_capsule(NULL);
 }
 
 static void devices(void) {
@@ -48,6 +49,7 @@ static void devices(void) {
 
     INVALID(bufferry_device_open("tpu", 0, NULL, &other), "`host` or `cuda`");
     CHECK(other == NULL);
+    INVALID(bufferry_device_open("\x1b[2J", 0, NULL, &other), "\\u{1b}[2J");
     INVALID(bufferry_device_open("h\xf6st", 0, NULL, &other), "`platform` is not UTF-8");
     FAILS(bufferry_device_open("cuda", 1000, NULL, &other), BUFFERRY_UNAVAILABLE, "cuda");
     NULL_ARGUMENT(bufferry_device_open("host", 0, NULL, NULL), "device");
@@ -99,6 +101,18 @@ static void structs_of_other_sizes(void) {
     } info = {.known.struct_size = sizeof info, .newer = 7};
     OK(bufferry_device_info(device, &info.known));
     CHECK(info.known.struct_size == sizeof info.known && info.newer == 7);
+}
+
+static void a_struct_from_before_it_grew(void) {
+    // The options of 0.1 ended here. What follows them in memory would be refused, if it were read.
+    BufferryManagerOptions options = {.struct_size = offsetof(BufferryManagerOptions, in_flight_bytes),
+                                      .in_flight_bytes = 1};
+    BufferryManager *other;
+    CHECK(options.struct_size == 96);
+    OK(bufferry_manager_new(device, &options, &other));
+    bufferry_manager_free(other);
+    options.struct_size = sizeof options;
+    INVALID(bufferry_manager_new(device, &options, &other), "in_flight_bytes");
 }
 
 static void building_shapes(void) {
@@ -229,5 +243,5 @@ static void limits_and_statistics(void) {
 }
 
 const Test basics[] = {version_and_symbols, null_handles_are_free_to_free, devices, a_runtimes_context,
-                       structs_of_other_sizes, building_shapes, reading_shapes, manager_options,
-                       limits_and_statistics, NULL};
+                       structs_of_other_sizes, a_struct_from_before_it_grew, building_shapes, reading_shapes,
+                       manager_options, limits_and_statistics, NULL};

@@ -38,6 +38,35 @@ static void streams(void) {
     NULL_ARGUMENT(bufferry_stream_wait(NULL), "stream");
 }
 
+// The first counter is for the function, and the second for the release.
+static void release_second(void *counters, bool may_be_in_use) {
+    count_release((atomic_int *)counters + 1, may_be_in_use);
+}
+
+static void a_host_function_is_released_once_it_has_run(void) {
+    atomic_int gate = 0, queued[2] = {0}, refused[2] = {0};
+    pause_stream(&gate);
+    OK(bufferry_stream_run_on_host_with_release(device, stream, set, release_second, queued));
+    NULL_ARGUMENT(bufferry_stream_run_on_host_with_release(device, NULL, set, release_second, refused), "stream");
+    CHECK(queued[1] == 0 && refused[0] == 0 && refused[1] == 1);
+    gate = 1;
+    CHECK(becomes_one(&queued[1]) && queued[0] == 1);
+    OK(bufferry_stream_wait(stream));
+}
+
+static void a_failure_is_safe_to_print(void) {
+    BufferryLaunch *launch = begin();
+    BufferryBuffer *result;
+    BufferryOwnedLiteral *owned;
+    OK(bufferry_launch_output(launch, shape_of("u8[]"), NULL));
+    OK(bufferry_launch_take_output(launch, 0, &result));
+    OK(bufferry_launch_fail(launch, "no 'k\xc3\xa9rnel'\n\x1b[2J"));
+    FAILS(bufferry_from_device(manager, result, NULL, &owned), BUFFERRY_PRODUCER_FAILED,
+          "no 'k\xc3\xa9rnel'\\n\\u{1b}[2J");
+    bufferry_launch_free(launch);
+    bufferry_buffer_free(result);
+}
+
 static void a_kernel_walks_the_index_table(void) {
     BufferryBuffer *pair = upload_pair(), *result;
     BufferryLaunch *launch = begin();
@@ -235,7 +264,8 @@ static void a_refused_donation_leaves_the_input(void) {
     bufferry_buffer_free(pair);
 }
 
-const Test launches[] = {a_refused_donation_leaves_the_input,
+const Test launches[] = {a_refused_donation_leaves_the_input, a_host_function_is_released_once_it_has_run,
+                         a_failure_is_safe_to_print,
                          streams, a_kernel_walks_the_index_table, donation,
                          a_download_follows_its_event_through_every_state,
                          a_launch_that_fails_or_is_freed_fails_its_readers, a_callback_cannot_deadlock, NULL};

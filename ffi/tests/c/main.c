@@ -76,7 +76,7 @@ bool is_ready(const BufferryEvent *event) {
     return ready;
 }
 
-static void nap(int *naps) {
+void nap(int *naps) {
     CHECK(++*naps < PATIENCE);
     nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
 }
@@ -158,12 +158,22 @@ static void run(Test test) {
     while (shape_count > 0) bufferry_shape_free(shapes[--shape_count]);
 }
 
+// It has to be the last test.
+static void no_callback_runs_once_they_are_stopped(void) {
+    atomic_int released = 0;
+    OK(bufferry_stop_callbacks(BUFFERRY_FOREVER));
+    NULL_ARGUMENT(bufferry_infeed_push(manager, NULL, count_release, &released, 0), "literal");
+    CHECK(released == 0);
+}
+
 int main(void) {
     const Test *suites[] = {basics, transfers, launches, sharing, stopping};
     int count = 0;
     for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++) {
         for (const Test *test = suites[suite]; *test; test++, count++) run(*test);
     }
+    run(no_callback_runs_once_they_are_stopped);
+    count++;
     // With every handle freed, the library's threads must leave. A CUDA driver keeps its own.
     for (int naps = 0; is_host && thread_count() > 1;) nap(&naps);
     printf("%d tests of the C API passed on %s\n", count, is_host ? "the host" : "CUDA");

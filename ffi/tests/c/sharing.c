@@ -3,6 +3,8 @@
 #include "support.h"
 
 #include <dlpack/dlpack.h>
+#include <stdio.h>
+#include <sys/mman.h>
 
 static int32_t six[] = {1, 2, 3, 4, 5, 6};
 
@@ -100,6 +102,49 @@ static void memory_is_pinned_in_place(void) {
     free(bytes);
 }
 
+static void a_read_only_mapping_is_pinned_for_uploads(void) {
+    enum { SIZE = 1 << 20 };
+    FILE *file = tmpfile();
+    for (size_t i = 0; i < SIZE; i++) fputc((int)(i % 251), file);
+    CHECK(fflush(file) == 0);
+    void *bytes = mmap(NULL, SIZE, PROT_READ, MAP_SHARED, fileno(file), 0);
+    CHECK(bytes != MAP_FAILED);
+
+    BufferryPin *pin;
+    BufferryBuffer *buffer;
+    atomic_int unpinned = 0, sent = 0;
+    OK(bufferry_pin_read_only(device, bytes, SIZE, count_release, &unpinned, &pin));
+    OK(bufferry_to_device(manager, LITERAL("u8[1048576]", SIZED(BufferryLeaf, .data = bytes, .size = SIZE)),
+                          count_release, &sent, &buffer));
+    CHECK(holds(buffer, NULL, "u8[1048576]", bytes, SIZE) && becomes_one(&sent) && unpinned == 0);
+    CHECK(bytes_by(BUFFERRY_OPERATION_TO_DEVICE, is_host ? BUFFERRY_ROUTE_IN_PLACE : BUFFERRY_ROUTE_DIRECT) == SIZE);
+    bufferry_pin_free(pin);
+    CHECK(becomes_one(&unpinned));
+    bufferry_buffer_free(buffer);
+    munmap(bytes, SIZE);
+    fclose(file);
+}
+
+static void memory_comes_back_without_a_callback(void) {
+    enum { SIZE = 1 << 16 };
+    void *bytes = memset(aligned_alloc(4096, SIZE), 9, SIZE);
+    uint64_t address = (uint64_t)bytes;
+    BufferryPin *pin;
+    BufferryBuffer *buffer;
+    OK(bufferry_pin(device, bytes, SIZE, NULL, NULL, &pin));
+    FAILS(bufferry_reclaim(device, address, SIZE, MILLISECOND), BUFFERRY_TIMED_OUT, "");
+    bufferry_pin_free(pin);
+    OK(bufferry_reclaim(device, address, SIZE, BUFFERRY_FOREVER));
+
+    OK(bufferry_import(manager, shape_of("u8[2]{0:S(6)}"), &address, 1, NULL, NULL, NULL, &buffer));
+    HOLDS(buffer, NULL, "u8[2]", uint8_t, 9, 9);
+    FAILS(bufferry_reclaim(device, address, SIZE, 0), BUFFERRY_TIMED_OUT, "");
+    bufferry_buffer_free(buffer);
+    OK(bufferry_reclaim(device, address, SIZE, BUFFERRY_FOREVER));
+    NULL_ARGUMENT(bufferry_reclaim(NULL, address, SIZE, 0), "device");
+    free(bytes);
+}
+
 static void delete_versioned(DLManagedTensorVersioned *tensor) { count_release(tensor->manager_ctx, false); }
 
 static void delete_legacy(DLManagedTensor *tensor) { count_release(tensor->manager_ctx, false); }
@@ -135,9 +180,28 @@ static void tensors_come_in(void) {
     FAILS(bufferry_dlpack_import_legacy(manager, &reversed, BUFFERRY_DLPACK_MUST_SHARE, NULL, &buffer),
           BUFFERRY_UNSUPPORTED, "strides [0, -2]");
     tensor.manager_ctx = &deleted[3];
-    INVALID(bufferry_dlpack_import(manager, &tensor, 16, NULL, &buffer), "`flags` is 16");
+    INVALID(bufferry_dlpack_import(manager, &tensor, 64, NULL, &buffer), "`flags` is 64");
     CHECK(deleted[2] == 1 && deleted[3] == 1);
     NULL_ARGUMENT(bufferry_dlpack_import(manager, NULL, 0, NULL, &buffer), "tensor");
+}
+
+static void a_legacy_tensor_is_written_only_on_request(void) {
+    int32_t number[] = {1};
+    atomic_int deleted[2] = {0};
+    BufferryBuffer *buffer;
+    const BufferryLiteral *two = LITERAL("s32[]", LEAF(((int32_t[]){2})));
+    DLManagedTensor tensor = {{.data = number, .device = {kDLCPU, 0}, .dtype = {kDLInt, 32, 1}}, &deleted[0],
+                              delete_legacy};
+    OK(bufferry_dlpack_import_legacy(manager, &tensor, 0, NULL, &buffer));
+    FAILS(bufferry_to_device_into(manager, two, NULL, NULL, buffer, NULL, NULL), BUFFERRY_INVALID_STATE, "read-only");
+    bufferry_buffer_free(buffer);
+    CHECK(becomes_one(&deleted[0]));
+
+    tensor.manager_ctx = &deleted[1];
+    OK(bufferry_dlpack_import_legacy(manager, &tensor, BUFFERRY_DLPACK_WRITABLE, NULL, &buffer));
+    OK(bufferry_to_device_into(manager, two, NULL, NULL, buffer, NULL, NULL));
+    bufferry_buffer_free(buffer);
+    CHECK(becomes_one(&deleted[1]) && *number == 2);
 }
 
 static void tensors_go_out(void) {
@@ -203,5 +267,6 @@ static void every_type_has_dlpacks_code(void) {
 }
 
 const Test sharing[] = {imported_memory_is_read_after_its_stream_and_released_after_its_readers,
-                        an_export_holds_writers_back, memory_is_pinned_in_place, tensors_come_in, tensors_go_out,
-                        every_type_has_dlpacks_code, NULL};
+                        an_export_holds_writers_back, memory_is_pinned_in_place, memory_comes_back_without_a_callback,
+                        a_read_only_mapping_is_pinned_for_uploads, tensors_come_in,
+                        a_legacy_tensor_is_written_only_on_request, tensors_go_out, every_type_has_dlpacks_code, NULL};

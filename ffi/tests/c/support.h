@@ -48,6 +48,8 @@ bool holds(const BufferryBuffer *buffer, const BufferryPart *part, const char *t
 uint64_t bytes_by(BufferryOperation operation, BufferryRoute route);
 bool is_ready(const BufferryEvent *event);
 
+// Sleeps for a moment, and fails the test once it has done so too often.
+void nap(int *naps);
 // A release callback for an `atomic_int`.
 void count_release(void *counter, bool may_be_in_use);
 // Waits until the counter is not zero, and says whether it is 1.

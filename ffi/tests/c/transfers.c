@@ -276,7 +276,31 @@ static size_t device_bytes_in_use(void) {
     return pool.in_use;
 }
 
-static void a_name_keeps_its_feeds_alive(void) {
+static void a_name_goes_with_its_managers_last_handle(void) {
+    BufferryManager *named, *second;
+    BufferryBuffer *buffer = upload(SIX);
+    BufferryMemoryStats pool = SIZED(BufferryMemoryStats, 0);
+    OK(bufferry_manager_new(device, NULL, &named));
+    OK(bufferry_manager_with_deadline(named, BUFFERRY_FOREVER, &second));
+    OK(bufferry_feeds_attach("training", named));
+    bufferry_manager_free(named);
+    OK(bufferry_outfeed_push(second, buffer, NULL, 0));
+    OK(bufferry_infeed_push(second, SIX, NULL, NULL, 0));
+    bufferry_buffer_free(buffer);
+    OK(bufferry_infeed_pop(second, 0, &buffer));
+    bufferry_buffer_free(buffer);
+
+    // The outfeed's value, which nobody can take any more, is the only user of the host pool.
+    for (int naps = 0; pool.in_use == 0; nap(&naps)) {
+        OK(bufferry_device_memory_stats(device, BUFFERRY_MEMORY_UNPINNED_HOST, &pool));
+    }
+    bufferry_manager_free(second);
+    for (int naps = 0; pool.in_use > 0; nap(&naps)) {
+        OK(bufferry_device_memory_stats(device, BUFFERRY_MEMORY_UNPINNED_HOST, &pool));
+    }
+}
+
+static void a_name_keeps_what_programs_may_still_take(void) {
     BufferryManager *named;
     OK(bufferry_manager_new(device, NULL, &named));
     OK(bufferry_feeds_attach("training", named));
@@ -291,4 +315,5 @@ static void a_name_keeps_its_feeds_alive(void) {
 
 const Test transfers[] = {a_tree_goes_there_and_back, strides, dynamic_sizes, a_refusal_releases,
                           pinned_memory_goes_without_staging, taking_trees_apart, copies_between_buffers,
-                          prepared_transfers, feeds, a_name_keeps_its_feeds_alive, NULL};
+                          prepared_transfers, feeds, a_name_goes_with_its_managers_last_handle,
+                          a_name_keeps_what_programs_may_still_take, NULL};

@@ -59,14 +59,32 @@ fn every_type_in_every_memory_comes_back_at_the_same_address() {
             };
             assert_eq!(exported.tensor().device, DLDevice { device_type, device_id: 0 });
 
-            let legacy =
-                (element.bit_width() != 6).then(|| through_legacy(manager, &buffer, 0).unwrap());
+            let legacy = (element.bit_width() != 6)
+                .then(|| through_legacy(manager, &buffer, BUFFERRY_DLPACK_MUST_SHARE).unwrap());
             for back in legacy.into_iter().chain([exported.import(manager, 0).unwrap()]) {
                 assert_eq!(address(&back.0), address(&buffer.0), "{element} in space {space}");
                 assert_same_value(manager, &back, &buffer);
             }
         }
     });
+}
+
+#[test]
+fn a_legacy_tensor_never_lets_shared_memory_be_written_unasked() {
+    let manager = host();
+    let mut buffer = counting(&manager, &shape("u8[]"));
+    let is_shared = |buffer: &BufferryBuffer, flags| {
+        address(&through_legacy(&manager, buffer, flags).unwrap().0) == address(&buffer.0)
+    };
+    assert!(!is_shared(&buffer, 0) && !is_shared(&buffer, BUFFERRY_DLPACK_WRITABLE));
+    let mut imported = through_legacy(&manager, &buffer, BUFFERRY_DLPACK_MUST_SHARE).unwrap();
+    let written = manager.0.to_device_into(Literal::scalar(&1u8), &mut imported.0);
+    assert!(matches!(written, Err(bufferry::Error::ReadOnly { .. })));
+
+    buffer.0.freeze();
+    assert!(is_shared(&buffer, BUFFERRY_DLPACK_READ_ONLY));
+    let writable = Exported::new(&manager, &buffer, BUFFERRY_DLPACK_WRITABLE, None).unwrap();
+    assert_eq!(writable.flags(), FLAG_IS_COPIED);
 }
 
 #[test]

@@ -169,6 +169,43 @@ fn small_elements_are_packed_low_bits_first_unless_flagged() {
 }
 
 #[test]
+fn pairs_of_fp4_values_lie_along_the_contiguous_dimension() {
+    let (manager, mut bytes) = (host(), [0x21u8, 0x43, 0x65, 0x87, 0xa9, 0xcb]);
+    let (memory, data) = (Memory::new(&manager, 0), bytes.as_mut_ptr().cast());
+    let pairs = |sizes, strides| {
+        let dtype = DLDataType { code: 17, bits: 4, lanes: 2 };
+        Offer::new(DLTensor { data, dtype, ..memory.tensor(0, sizes, strides) }, 0)
+    };
+    let rows: Vec<u8> = (1..=12).collect();
+    let columns = [1, 7, 2, 8, 3, 9, 4, 10, 5, 11, 6, 12];
+    for (offer, layout, values) in [
+        (pairs(&[], None), "[2]{0:", &rows[..2]),
+        (pairs(&[2, 3], None), "[2,6]{1,0:", &rows),
+        (pairs(&[2, 3], Some(&[3, 1])), "[2,6]{1,0:", &rows),
+        (pairs(&[6, 1], Some(&[1, 1])), "[6,2]{1,0:", &rows),
+        (pairs(&[3, 2], Some(&[1, 3])), "[6,2]{0,1:", &columns),
+        (pairs(&[6, 1], Some(&[1, 6])), "[12,1]{1,0:", &rows),
+    ] {
+        let buffer = offer.import(&manager).0.unwrap();
+        assert_eq!(buffer.shape().to_string(), format!("f4e2m1fn{layout}E(4)}}"));
+        assert_eq!(address(&buffer), data as u64);
+        let got = manager.0.from_device(&buffer).unwrap();
+        assert_eq!(got.to_vec::<u8>(&[]).unwrap(), values, "{layout}");
+    }
+
+    let padded = Offer { tensor_flags: FLAG_IS_SUBBYTE_TYPE_PADDED, ..pairs(&[2], None) };
+    for (offer, code, words) in [
+        (padded, BUFFERRY_UNSUPPORTED, "padded"),
+        (pairs(&[2], Some(&[2])), BUFFERRY_UNSUPPORTED, "strides [2]"),
+        (pairs(&[2, 2], Some(&[3, 1])), BUFFERRY_UNSUPPORTED, "not those of a dense array"),
+        (pairs(&[i64::MAX], None), BUFFERRY_INVALID_ARGUMENT, "overflow"),
+        (pairs(&[2, 2], Some(&[i64::MAX, 1])), BUFFERRY_UNSUPPORTED, "dense"),
+    ] {
+        assert_refused(offer.import(&manager).0, code, words);
+    }
+}
+
+#[test]
 fn an_empty_tensor_needs_no_memory() {
     on_host_and_cuda(|manager| {
         let memory = Memory::new(manager, 0);
@@ -213,7 +250,7 @@ fn what_cannot_be_read_is_refused_by_name_and_deleted() {
                 "packed u4",
             ),
             (placed(DEVICE_CUDA, 1), "device 1 of kDLCUDA"),
-            (placed(13, 0), "kDLCUDAManaged"),
+            (placed(DEVICE_CUDA_MANAGED, 1), "device 1 of kDLCUDAManaged"),
             (placed(10, 0), "kDLROCM"),
             (placed(-1, 0), "an unknown device type"),
         ];
@@ -274,6 +311,7 @@ fn a_read_only_tensor_is_never_written_but_its_copy_may_be() {
         offer.import(&manager).0.unwrap()
     };
     let (mut shared, mut copy) = (import(0), import(BUFFERRY_DLPACK_MUST_COPY));
+    assert_ne!(address(&import(BUFFERRY_DLPACK_WRITABLE)), address(&shared));
     let refusals = [
         manager.0.to_device_into(Literal::scalar(&9u16), &mut shared).map(drop),
         manager.0.copy(&copy).over(&manager.0, &mut shared).map(drop),

@@ -4,11 +4,15 @@
 
 mod cancel;
 mod deadlines;
+mod devices;
 mod dlpack_export;
 mod dlpack_import;
+mod dlpack_streams;
 mod faults;
 mod full_pool;
 mod header;
+mod interleaved;
+mod lending;
 mod prepared;
 mod tensor;
 
