@@ -1,19 +1,34 @@
 """Enough of bufferry's C API, through ctypes, for DLPack exchange and feeds. BUFFERRY_LIBRARY names the library."""
+import atexit
 import ctypes
 import os
 import re
-from ctypes import (POINTER, Structure, byref, c_char_p, c_int64, c_size_t, c_ssize_t, c_uint64, c_void_p, py_object,
-                    sizeof)
+from ctypes import (
+    POINTER,
+    Structure,
+    byref,
+    c_char_p,
+    c_int64,
+    c_size_t,
+    c_ssize_t,
+    c_uint64,
+    c_void_p,
+    py_object,
+    sizeof,
+)
 
 import jax
 import ml_dtypes
 import numpy as np
 
 library = ctypes.CDLL(os.environ["BUFFERRY_LIBRARY"])
-library.bufferry_error_message.restype = c_char_p
 
-MUST_SHARE, MUST_COPY, ON_DEVICE, ON_CPU = 1, 2, 4, 8
-CPU = (1, 0)
+MUST_SHARE, MUST_COPY, ON_DEVICE, ON_CPU, WRITABLE, READ_ONLY = 1, 2, 4, 8, 16, 32
+UNSUPPORTED = 2
+# DLPack's devices, and the array API's special streams.
+CUDA, CUDA_MANAGED = 2, 13
+CPU, CUDA_HOST = (1, 0), (3, 0)
+NO_SYNCHRONIZATION, PER_THREAD_STREAM = -1, 2
 FAMILIES = [("s", "i", (1, 2, 4, 8)), ("u", "u", (1, 2, 4, 8)), ("f", "f", (2, 4, 8)), ("c", "c", (8, 16))]
 TYPES = {"pred": np.dtype(bool), "bf16": np.dtype(ml_dtypes.bfloat16)} | {
     f"{xla}{8 * size}": np.dtype(f"{kind}{size}") for xla, kind, sizes in FAMILIES for size in sizes}
@@ -31,6 +46,15 @@ class Error(Exception):
     """What the library refused, or what failed."""
 
 
+class Unsupported(Error, BufferError):
+    """What cannot be expressed. The array API asks for a BufferError."""
+
+
+class DeviceInfo(Structure):
+    _fields_ = [("struct_size", c_size_t), ("platform", c_char_p), ("name", c_char_p), ("ordinal", c_size_t),
+                ("memory_bytes", c_size_t), ("alignment", c_size_t), ("host_addressable", c_size_t)]
+
+
 class Leaf(Structure):
     _fields_ = [("struct_size", c_size_t), ("data", c_void_p), ("size", c_size_t),
                 ("byte_strides", POINTER(c_ssize_t)), ("origin", c_size_t), ("dynamic_sizes", c_void_p)]
@@ -44,9 +68,11 @@ def call(name, *arguments):
     function = getattr(library, f"bufferry_{name}")
     function.restype = c_void_p
     if error := function(*arguments):
+        library.bufferry_error_message.restype = c_char_p
         message = library.bufferry_error_message(c_void_p(error)).decode()
+        code = library.bufferry_error_code(c_void_p(error))
         library.bufferry_error_free(c_void_p(error))
-        raise Error(message)
+        raise (Unsupported if code == UNSUPPORTED else Error)(message)
 
 
 class Handle:
@@ -64,17 +90,42 @@ def nanoseconds(seconds):
     return c_int64(int(seconds * 1e9))
 
 
+def text_of(shape):
+    text = ctypes.create_string_buffer(1 << 16)
+    call("shape_print", shape, text, c_size_t(len(text)), None)
+    return text.value.decode()
+
+
+@atexit.register
+def stop_callbacks():
+    """A callback made by ctypes would crash if it ran after the interpreter had gone."""
+    call("stop_callbacks", nanoseconds(10))
+
+
 class Manager(Handle):
     def __init__(self, backend=None):
-        device = Handle("device", "device_open", backend and backend.encode(), c_size_t(0), None)
-        super().__init__("manager", "manager_new", device, None)
+        self.device = Handle("device", "device_open", backend and backend.encode(), c_size_t(0), None)
+        super().__init__("manager", "manager_new", self.device, None)
+        info = DeviceInfo(sizeof(DeviceInfo))
+        call("device_info", self.device, byref(info))
+        self.dl_device = (CUDA, info.ordinal) if info.platform == b"cuda" else CPU
+
+    def new_stream(self):
+        """A stream, and its number. Each exchange has its own, so that none waits for another's producer."""
+        stream, number = Handle("stream", "stream_new", self.device, 0), c_uint64()
+        call("stream_raw", stream, byref(number))
+        return stream, number.value
 
     def from_dlpack(self, array, flags=0, legacy=False):
-        capsule = array.__dlpack__() if legacy else array.__dlpack__(max_version=(1, 1))
+        stream, options = None, {} if legacy else {"max_version": (1, 1)}
+        if self.dl_device != CPU and array.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED):
+            stream, options["stream"] = self.new_stream()
+        capsule = array.__dlpack__(**options)
         name = capsule_name(capsule)
         tensor = c_void_p(capsule_pointer(capsule, name))
         rename_capsule(capsule, USED[name])
-        return Buffer(self, "dlpack_import" if name == VERSIONED else "dlpack_import_legacy", self, tensor, flags, None)
+        function = "dlpack_import" if name == VERSIONED else "dlpack_import_legacy"
+        return Buffer(self, function, self, tensor, flags, stream)
 
     def attach(self, name):
         call("feeds_attach", name.encode(), self)
@@ -92,20 +143,22 @@ class Manager(Handle):
     def pop(self, timeout=60):
         """The arrays of the outfeed's oldest value, which must be row-major."""
         owned = Handle("owned_literal", "outfeed_pop", self, nanoseconds(timeout))
-        literal, text = Literal(sizeof(Literal)), ctypes.create_string_buffer(1 << 16)
+        literal = Literal(sizeof(Literal))
         call("owned_literal_view", owned, byref(literal))
-        call("shape_print", c_void_p(literal.shape), text, c_size_t(len(text)), None)
-        shapes = re.findall(r"(\w+)\[([\d,]*)\]", text.value.decode())
+        shapes = re.findall(r"(\w+)\[([\d,]*)\]", text_of(c_void_p(literal.shape)))
+        # A later library's leaves may be longer than ours.
+        first = ctypes.cast(literal.leaves, c_void_p).value
+        leaves = [Leaf.from_address(first + at * literal.leaves[0].struct_size) for at in range(literal.leaf_count)]
         return [np.frombuffer(ctypes.string_at(leaf.data, leaf.size), TYPES[name])
                 .reshape([int(size) for size in sizes.split(",") if size])
-                for (name, sizes), leaf in zip(shapes, literal.leaves[:literal.leaf_count], strict=True)]
+                for (name, sizes), leaf in zip(shapes, leaves, strict=True)]
 
     def close_infeed(self):
         call("infeed_close", self)
 
 
 class Buffer(Handle):
-    """One array. It offers itself to DLPack consumers as host memory, and copies itself there only if it must."""
+    """One array."""
 
     def __init__(self, manager, function, *arguments):
         self.manager = manager
@@ -116,16 +169,50 @@ class Buffer(Handle):
         Handle("export", "export", self, None, byref(address), c_size_t(1))
         return address.value
 
-    def __dlpack_device__(self):
-        return CPU
+    def wait(self):
+        call("event_wait", Handle("event", "buffer_event", self, None), c_int64(-1))
 
-    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        """The capsule has no destructor, so one that nobody consumes leaks its tensor."""
+    def __dlpack_device__(self):
+        shape = text_of(Handle("shape", "buffer_shape", self, None))
+        if self.manager.dl_device == CPU or "S(6)" in shape:
+            return CPU
+        return CUDA_HOST if "S(5)" in shape else self.manager.dl_device
+
+    def __dlpack__(self, **options):
+        return self.export(0, **options)
+
+    def export(self, flags, *, stream=None, max_version=None, dl_device=None, copy=None):
+        manager, here = self.manager, self.__dlpack_device__()
+        places, place = {manager.dl_device: ON_DEVICE, CPU: ON_CPU, here: 0}, tuple(dl_device or here)
+        if place not in places:
+            raise Unsupported(f"an array on DLPack device {here} cannot go to {place}")
+        if stream is not None and (place == CPU or stream == 0 or stream < NO_SYNCHRONIZATION):
+            raise ValueError(f"{stream} is not a stream of DLPack device {place}")
+        if stream == NO_SYNCHRONIZATION:
+            # A stream that nobody uses does the waiting.
+            _unused, stream = manager.new_stream()
+        # With no stream the export blocks, and its deleter follows the legacy stream and so every per-thread one.
+        is_named = stream not in (None, PER_THREAD_STREAM)
+        consumer = Handle("stream", "stream_adopt", manager.device, c_uint64(stream)) if is_named else None
+
         is_versioned, tensor = max_version is not None and max_version[0] >= 1, c_void_p()
-        flags = ON_CPU | {None: 0, False: MUST_SHARE, True: MUST_COPY}[copy]
+        flags |= places[place] | {None: 0, False: MUST_SHARE, True: MUST_COPY}[copy]
         function = "dlpack_export" if is_versioned else "dlpack_export_legacy"
-        call(function, self.manager, self, None, flags, None, byref(tensor))
-        return new_capsule(tensor, VERSIONED if is_versioned else LEGACY, None)
+        call(function, manager, self, None, flags, consumer, byref(tensor))
+        return new_capsule(tensor, VERSIONED if is_versioned else LEGACY, library.bufferry_dlpack_delete_capsule)
+
+
+class ReadOnly:
+    """A buffer for a consumer that never writes. One that asks for a legacy tensor, as JAX does, then gets no copy."""
+
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __dlpack_device__(self):
+        return self.buffer.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        return self.buffer.export(READ_ONLY, **options)
 
 
 for handler in ("BufferryInfeed", "BufferryOutfeed"):

@@ -16,7 +16,7 @@ SKIPPED = 77
 
 def has_jax():
     check = [sys.executable, "-c", "import jax, sys; sys.exit(jax.__version_info__ < (0, 10))"]
-    return subprocess.run(check, env={**os.environ, "JAX_PLATFORMS": "cpu"}, stderr=subprocess.DEVNULL).returncode == 0
+    return subprocess.call(check, env={**os.environ, "JAX_PLATFORMS": "cpu"}, stderr=subprocess.DEVNULL) == 0
 
 
 def interpreter(venv, optional):
@@ -28,7 +28,7 @@ def interpreter(venv, optional):
     if not installed.exists() or installed.read_bytes() != wanted.read_bytes():
         pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-r", wanted]
         for command in [sys.executable, "-m", "venv", "--clear", venv], pip + ["--retries=0"] * optional:
-            if subprocess.run(command, stdout=sys.stderr).returncode != 0:
+            if subprocess.call(command, stdout=sys.stderr) != 0:
                 print(f"cannot install {wanted}", file=sys.stderr)
                 sys.exit(SKIPPED if optional else 1)
         installed.write_bytes(wanted.read_bytes())
