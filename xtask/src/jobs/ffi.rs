@@ -17,7 +17,7 @@ pub const JOB: Job = Job {
 By default it runs them all.
   header  ffi/include/bufferry.h is what cbindgen makes of ffi/src/c. --write rewrites it first.
   c       The installed header compiles as C and C++, and ffi/tests/c passes against both libraries,
-          under valgrind, and on ../shared/strict-cuda where that exists.
+          under valgrind, and on ../shared/strict-cuda where that exists. Either library survives dlclose.
   jit     The example verifies its result, and ptxas assembles its PTX.",
     run,
 };
@@ -81,8 +81,8 @@ fn c(project: &Project, work: &Path) -> Result<()> {
     libs.push(format!("-Wl,-rpath,{}/lib", prefix.display()));
     let libs = &libs;
     let static_libs = pkg_config(project, &prefix, &["--static", "--libs"])?;
-    let static_libs =
-        static_libs.iter().map(|f| f.replace("-lbufferry_ffi", "-l:libbufferry_ffi.a"));
+    let static_libs: &Vec<_> =
+        &static_libs.iter().map(|f| f.replace("-lbufferry_ffi", "-l:libbufferry_ffi.a")).collect();
 
     let header = prefix.join("include/bufferry.h");
     step(cmd!(sh, "cc -std=c99 {WARNINGS...} -fsyntax-only -x c {header}"))?;
@@ -112,6 +112,19 @@ fn c(project: &Project, work: &Path) -> Result<()> {
     ))?;
     if let Some(strict) = project.strict_cuda() {
         step(strict().arg(&shared))?;
+    }
+
+    // A user's shared object, with the static library inside.
+    let (unload, plugin) = (work.join("unload"), work.join("plugin.so"));
+    let wanted =
+        ["--undefined=bufferry_symbols", "--gc-sections"].map(|flag| format!("-Wl,{flag}"));
+    step(cmd!(sh, "cc -shared -o {plugin} {wanted...} {static_libs...}"))?;
+    step(cmd!(
+        sh,
+        "cc -std=c11 {WARNINGS...} {cflags...} ffi/tests/c/unload/main.c -o {unload} -ldl"
+    ))?;
+    for library in [installed_library(project), plugin] {
+        step(sh.cmd(&unload).arg(library))?;
     }
     Ok(())
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+const SIZE_FIELD: &str = "size_t struct_size ;";
+
 /// Each constant, type and function of `old` that `new` has dropped or changed. A struct that starts
 /// with its size may gain fields at its end, and the minor version may change.
 pub fn breaks(old: &str, new: &str) -> Vec<String> {
@@ -10,11 +12,21 @@ pub fn breaks(old: &str, new: &str) -> Vec<String> {
         let Some((name, fields)) = as_struct(old) else { return false };
         let mut structs = new.iter().filter_map(|new| as_struct(new));
         structs.any(|(new_name, new_fields)| {
-            let may_grow = fields.starts_with("size_t struct_size ;");
+            let may_grow = fields.starts_with(SIZE_FIELD);
             new_name == name && (new_fields == fields || may_grow && new_fields.starts_with(fields))
         })
     };
     old.difference(&new).filter(|old| !has_grown(old)).cloned().collect()
+}
+
+/// The names of the structs that start with their size.
+pub fn sized_structs(header: &str) -> Vec<String> {
+    let all = declarations(header);
+    let structs = all.iter().filter_map(|declaration| as_struct(declaration));
+    structs
+        .filter(|(_, fields)| fields.starts_with(SIZE_FIELD))
+        .map(|(name, _)| name.into())
+        .collect()
 }
 
 /// The name and fields of a `typedef struct`.

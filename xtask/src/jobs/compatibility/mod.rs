@@ -1,4 +1,5 @@
 mod header;
+mod sizes;
 
 use anyhow::{Context, Result, ensure};
 use xshell::cmd;
@@ -11,8 +12,8 @@ use crate::tools;
 pub const JOB: Job = Job {
     name: "compatibility",
     arguments: "[c] [rust]",
-    about: "Checks that programs written against the commit in .ci/baseline still build
-It compares the C header and the Rust API; by default, both.",
+    about: "Checks that programs written against the commit in .ci/baseline still work
+It compares the C header, with the struct sizes that the library accepts, and the Rust API; by default, both.",
     run,
 };
 
@@ -37,14 +38,21 @@ fn c(project: &Project, baseline: &str) -> Result<()> {
     let old = cmd!(project.sh, "git show {baseline}:{HEADER}").read()?;
     let breaks = header::breaks(&old, &project.sh.read_file(HEADER)?);
     ensure!(breaks.is_empty(), "gone from {HEADER}, or changed:\n{}", breaks.join("\n"));
-    println!("{HEADER} keeps all that the baseline declares");
+
+    let (sh, table) = (&project.sh, sizes::TABLE);
+    let old_table = match succeeds(cmd!(sh, "git cat-file -e {baseline}:{table}")) {
+        true => cmd!(sh, "git show {baseline}:{table}").read()?,
+        false => String::new(),
+    };
+    let assertions = sizes::assertions(&old, &old_table, &sh.read_file(table)?)?;
+    step(cmd!(sh, "cc -std=c11 -fsyntax-only -x c -").stdin(format!("{old}\n{assertions}")))?;
+    println!("{HEADER} keeps all that the baseline declares, and its structs are still accepted");
     Ok(())
 }
 
 fn rust(project: &Project, baseline: &str) -> Result<()> {
     let _path = tools::subcommand(project, "cargo-semver-checks@0.51.0")?;
-    let packages = PUBLISHED.iter().filter(|&&name| name != "bufferry-ffi");
-    let packages = packages.map(|name| format!("--package={name}"));
+    let packages = PUBLISHED.map(|name| format!("--package={name}"));
     // "minor" refuses every break, whatever the version numbers would allow.
     step(cmd!(
         project.sh,
