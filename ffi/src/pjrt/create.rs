@@ -11,6 +11,7 @@ use super::call::Call;
 use super::memory::Home;
 use super::sys::args;
 use super::{Buffer, shape};
+use crate::callbacks::run;
 use crate::xla_abi::{Code, Ref, Result, Status};
 
 /// PJRT lets such a buffer be read, so it is zeroed: pooled memory holds an earlier buffer's bytes.
@@ -70,7 +71,7 @@ pub(super) fn view(args: &mut Call<args::Client_CreateViewOfDeviceBuffer>) -> Re
     let release = move |released| {
         if let (Released::Unused, Some(&on_delete)) = (released, on_delete.get()) {
             // SAFETY: the caller gave us the three to use once, from any thread.
-            callbacks.call_when(async {}, move |()| unsafe { on_delete(start, user_arg) });
+            callbacks.call_when(async {}, move |()| unsafe { run(on_delete, (start, user_arg)) });
         }
     };
     let address = Address::of_host(start.as_ptr().cast());

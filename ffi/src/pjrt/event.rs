@@ -15,6 +15,7 @@ use super::loan::Loan;
 use super::local_device::LocalDevice;
 use super::sources::{Sources, Upload};
 use super::sys::args;
+use crate::callbacks::run;
 use crate::xla_abi::{Code, Ref, Result, Status};
 
 /// A `PJRT_Event`.
@@ -208,7 +209,7 @@ pub(super) fn on_ready(args: &mut Call<args::Event_OnReady>) -> Result<()> {
     let callback = args.callback.ok_or_else(|| Status::invalid("the callback is null"))?;
     let user_arg = args.user_arg;
     // SAFETY: the caller gave us the two to use once, from any thread.
-    let call = move |outcome| unsafe { callback(Error::from_outcome(outcome), user_arg) };
+    let call = move |outcome| unsafe { run(callback, (Error::from_outcome(outcome), user_arg)) };
     // The callback may destroy the event, so no borrow of it may last until then.
     match args.event().get()?.0.clone() {
         State::Known(outcome) => call(outcome),
