@@ -140,3 +140,14 @@ fn a_mismatch_says_what_differs_where_and_what_to_do() {
         }
     }
 }
+
+#[test]
+fn a_forgotten_leaf_does_not_pass_for_zeros() {
+    let rig = Rig::new();
+    let (buffer, mut producer) = rig.promise(&shape("(u8[1], u8[0], token[], u8[1])")).unwrap();
+    producer.write([0], 0, row(&[1])).unwrap();
+    assert!(producer.finish([]).unwrap_err().to_string().contains("leaf {3} is missing"));
+    producer.write([3], 0, row(&[2])).unwrap();
+    producer.finish([]).unwrap();
+    assert_eq!(rig.read(&buffer), [1, 2]);
+}

@@ -110,7 +110,7 @@ pub(super) fn transfer_literal(args: &mut Call<TransferLiteral>) -> Result<()> {
         (&uploads.home.device, &mut *uploads.entry(args.buffer_index)?);
     let shape = shape::row_major(args.shape_element_type, args.shape_dims())?;
     let host = match shape.as_array() {
-        Some(_) => HostArray::laid_out(&shape, &args.shape_layout)?,
+        Some(_) => HostArray::laid_out(&shape, args.shape_layout())?,
         None => HostArray::dense(&shape),
     };
     // SAFETY: the caller keeps the array until our event fires.

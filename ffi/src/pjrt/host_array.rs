@@ -6,7 +6,7 @@ use bufferry::{ArrayShape, Leaf, LeafMut, Literal, LiteralMut, PrimitiveType, Sh
 
 use super::shape::{Arrangement, edit_layout};
 use super::sys::Buffer_MemoryLayout;
-use crate::xla_abi::{Code, Ref, Result, Status};
+use crate::xla_abi::{Code, Given, Ref, Result, Status};
 
 /// An upload this small is staged before the call returns, which costs no more than handing it to a thread.
 const STAGED_AT_ONCE: usize = 256 << 10;
@@ -46,8 +46,8 @@ impl HostArray {
     }
 
     /// No layout means the shape's dimension order.
-    pub fn laid_out(shape: &Shape, layout: &Ref<Buffer_MemoryLayout>) -> Result<Self> {
-        match layout.optional().map(Arrangement::read).transpose()? {
+    pub fn laid_out(shape: &Shape, layout: Given<Ref<Buffer_MemoryLayout>>) -> Result<Self> {
+        match layout.optional().map(Arrangement::of).transpose()? {
             None => Ok(Self::dense(shape)),
             Some(Arrangement::Strided(byte_strides)) => Self::strided(shape, byte_strides),
             Some(Arrangement::Tiled(layout)) if layout.is_order_only() => {

@@ -72,11 +72,6 @@ pub(super) enum Arrangement<'a> {
 }
 
 impl<'a> Arrangement<'a> {
-    pub fn read(layout: &'a Buffer_MemoryLayout) -> Result<Self> {
-        // SAFETY: its one caller has it from a call's arguments.
-        Self::of(unsafe { Given::new(layout) })
-    }
-
     pub fn of(layout: Given<'a, Buffer_MemoryLayout>) -> Result<Self> {
         let form = &layout.into_ref().form;
         match layout.kind {

@@ -50,7 +50,7 @@ pub(super) fn from_host(args: &mut Call<args::Client_BufferFromHostBuffer>) -> R
 
 pub(super) fn to_host(args: &mut Call<args::Buffer_ToHostBuffer>) -> Result<()> {
     let source = args.src().get()?;
-    let host = HostArray::laid_out(&source.shape, &args.host_layout)?;
+    let host = HostArray::laid_out(&source.shape, args.host_layout())?;
     if args.dst.is_null() {
         // This asks for the size, but a caller who reads an empty array into no memory goes on to use the event.
         (args.out.dst_size, args.out.event) = (host.len, Event::succeeded());

@@ -34,11 +34,6 @@ impl<T> Ref<T> {
         Self(Box::into_raw(Box::new(value)))
     }
 
-    pub(crate) fn optional(&self) -> Option<&T> {
-        // SAFETY: its one caller has it from a call's arguments.
-        unsafe { self.0.as_ref() }
-    }
-
     /// # Safety
     /// It is null or came from [`new`](Self::new), and is never used again.
     pub(crate) unsafe fn destroy(self) {

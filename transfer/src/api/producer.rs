@@ -111,15 +111,20 @@ impl Producer {
         Ok(transfer)
     }
 
-    /// Finishes the leaves at and below `index`. Padding that was left out becomes zeros, and so does a leaf for which
-    /// [`write`](Self::write) was never called.
+    /// Finishes the leaves at and below `index`. Padding that was left out becomes zeros. So does a leaf that `index`
+    /// itself names, if [`write`](Self::write) was never called for it.
     ///
     /// # Errors
-    /// [`Error::InvalidUse`] if a leaf's pieces miss any other byte. Nothing is finished then, so you can still write
-    /// the rest or [`fail`](Self::fail).
+    /// [`Error::InvalidUse`] if any other byte is missing. Nothing is finished then, so you can still write the rest
+    /// or [`fail`](Self::fail).
     pub fn finish(&mut self, index: impl AsRef<[usize]>) -> Result<()> {
-        for leaf in self.unfinished(index.as_ref())? {
-            self.check_whole(leaf)?;
+        let leaves = self.unfinished(index.as_ref())?;
+        let is_named = !self.shape().subshape(index.as_ref())?.is_tuple();
+        for leaf in leaves {
+            if self.leaves[leaf].as_ref().is_some_and(|leaf| !(is_named && leaf.written.is_empty()))
+            {
+                self.check_whole(leaf)?;
+            }
         }
         self.finish_with_zeros(index)
     }
@@ -171,9 +176,6 @@ impl Producer {
     }
 
     fn check_whole(&mut self, leaf: usize) -> Result<()> {
-        if self.leaves[leaf].as_ref().is_none_or(|leaf| leaf.written.is_empty()) {
-            return Ok(());
-        }
         let gaps = self.gaps(leaf);
         let array = self.shape().leaves()[leaf].as_array();
         let Some(gap) = array.and_then(|array| first_with_data(array, gaps)) else { return Ok(()) };
