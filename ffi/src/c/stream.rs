@@ -1,6 +1,5 @@
 //! Streams, the library's and the runtime's.
 
-use std::collections::HashSet;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -16,8 +15,8 @@ use super::{BUFFERRY_FOREVER, BufferryDevice, BufferryError, BufferryRelease};
 use crate::per_process::PerProcess;
 use crate::{callbacks, wait};
 
-/// The streams of `bufferry_stream_new` that have not been freed.
-static CREATED: PerProcess<HashSet<StreamId>> = PerProcess::new();
+/// The streams of `bufferry_stream_new` that have not been freed. Leak checkers would report a hash table.
+static CREATED: PerProcess<Vec<StreamId>> = PerProcess::new();
 
 /// An ordered queue of work on a device.
 #[derive(Debug)]
@@ -60,7 +59,7 @@ pub extern "C" fn bufferry_stream_new(
             _ => return Err(unknown("priority", priority, "BufferryPriority")),
         };
         let created = required(device, "device")?.device.create_stream(priority)?;
-        CREATED.lock().insert(created.id());
+        CREATED.lock().push(created.id());
         Ok(BufferryStream(created))
     })
 }
@@ -222,5 +221,5 @@ pub extern "C" fn bufferry_stream_wait_timeout(
 /// Threads: exclusive use of `stream`.
 #[unsafe(no_mangle)]
 pub extern "C" fn bufferry_stream_free(stream: Option<Box<BufferryStream>>) {
-    free_with(stream, |stream| _ = CREATED.lock().remove(&stream.0.id()));
+    free_with(stream, |stream| CREATED.lock().retain(|&id| id != stream.0.id()));
 }
