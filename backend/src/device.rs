@@ -117,6 +117,12 @@ impl Device {
         driver.backend().known_loss().map_or(Ok(()), |fault| Err(driver.observe(fault).into()))
     }
 
+    /// Wakes `waker` on the callback thread, if a lost device's work ever makes us keep the backend for good.
+    #[doc(hidden)]
+    pub fn wake_when_leaked(&self, waker: Waker) {
+        *self.0.driver.on_leak.lock() = Some(waker);
+    }
+
     /// Wakes `waker` once, if the device is ever lost. It is kept until then.
     #[doc(hidden)]
     pub fn wake_when_lost(&self, waker: &Waker) {

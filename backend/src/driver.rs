@@ -37,6 +37,8 @@ pub(crate) struct Driver {
     idle_events: Mutex<Vec<RawEvent>>,
     cleanup_faults: Mutex<Vec<Fault>>,
     watchers: Mutex<Watchers>,
+    /// Who is told if the backend has to be kept for ever.
+    pub on_leak: Mutex<Option<Waker>>,
 }
 
 /// Who is told if the device is lost.
@@ -65,6 +67,7 @@ impl Driver {
             idle_events: Mutex::default(),
             cleanup_faults: Mutex::default(),
             watchers: Mutex::default(),
+            on_leak: Mutex::default(),
         }
     }
 
@@ -142,6 +145,10 @@ impl Driver {
     /// Keeps the backend for ever, since tearing it down would free memory that a lost device may still touch.
     pub fn leak_for(self: &Arc<Self>, unfinished: impl Sized) {
         std::mem::forget((Arc::clone(self), unfinished));
+        let waker = self.on_leak.lock().take();
+        if let Some(waker) = waker {
+            self.callbacks.push(move || waker.wake());
+        }
     }
 
     /// Keeps the fault of a release, which has no caller to go to and must not be blamed on the next one.

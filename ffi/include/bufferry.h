@@ -588,8 +588,8 @@ BufferryError *bufferry_device_open(const char *platform,
 
 // Opens the device of a runtime's own `CUcontext`. `options` and `release` may be null.
 //
-// Ownership: the context stays live until `release`, which is never called if a lost device may still touch
-// memory. The caller frees `*device`.
+// Ownership: the context stays live until `release`, and for good if that is told `may_be_in_use`.
+// The caller frees `*device`.
 // Threads: any.
 BufferryError *bufferry_device_adopt_cuda_context(uint64_t context,
                                                   const BufferryDeviceOptions *options,
@@ -954,10 +954,11 @@ BufferryError *bufferry_from_device_into(const BufferryManager *manager,
                                          const BufferryPart *part,
                                          const BufferryLiteral *literal);
 
-// Like `bufferry_from_device_into`, but never blocks, and pinned memory goes by direct DMA. The data is there
-// once `*done` has succeeded. `release` may be null; then leak pinned memory after `BUFFERRY_DEVICE_LOST`.
+// Like `bufferry_from_device_into`, but never blocks. The data is there once `*done` has succeeded. Pinned memory
+// goes by direct DMA only if there is a `release`, since nothing else can say that a lost device may still write it.
 //
-// Ownership: the host memory is the transfer's until `*done` has an outcome. The caller frees `*done`.
+// Ownership: the host memory is the transfer's until `*done` has an outcome. After `BUFFERRY_DEVICE_LOST`, wait for
+// `release` too, if there is one. The caller frees `*done`.
 // Threads: any.
 BufferryError *bufferry_from_device_async(const BufferryManager *manager,
                                           const BufferryBuffer *buffer,

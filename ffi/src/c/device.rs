@@ -1,10 +1,14 @@
 //! Opening devices.
 
 use std::ffi::{CString, c_char, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::task::Wake;
 
 use bufferry::cuda::CudaBackend;
-use bufferry::{AddressSpace, Device, DeviceError, DeviceOptions, MemoryKind, Platform};
+use bufferry::{
+    AddressSpace, Device, DeviceError, DeviceOptions, Fault, FaultKind, MemoryKind, Platform,
+    Released,
+};
 
 use super::arguments::{apply, required, text, unknown};
 use super::call::{call, create, free};
@@ -134,10 +138,26 @@ pub unsafe extern "C" fn bufferry_device_open(
     })
 }
 
+/// Gives an adopted context's release, which a backend that is never dropped would otherwise keep.
+struct KeptContext(Weak<Mutex<Option<Release>>>);
+
+impl Wake for KeptContext {
+    fn wake(self: Arc<Self>) {
+        let Some(owner) = self.0.upgrade() else { return };
+        let Some(release) = owner.lock().unwrap_or_else(PoisonError::into_inner).take() else {
+            return;
+        };
+        release.into_callback()(Released::MayBeInUse(Fault::new(
+            FaultKind::Lost,
+            "the context is kept",
+        )));
+    }
+}
+
 /// Opens the device of a runtime's own `CUcontext`. `options` and `release` may be null.
 ///
-/// Ownership: the context stays live until `release`, which is never called if a lost device may still touch
-/// memory. The caller frees `*device`.
+/// Ownership: the context stays live until `release`, and for good if that is told `may_be_in_use`.
+/// The caller frees `*device`.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_device_adopt_cuda_context(
@@ -153,12 +173,16 @@ pub unsafe extern "C" fn bufferry_device_adopt_cuda_context(
         // SAFETY: the header's rules.
         let options = unsafe { Versioned::read_or_default(options, "options") }?;
         required((context != 0).then_some(()), "context")?;
+        let owner = Arc::new(Mutex::new(Some(release)));
+        let kept = Arc::new(KeptContext(Arc::downgrade(&owner)));
         // SAFETY: the caller keeps the context until the release.
         let backend =
-            unsafe { CudaBackend::adopt(AddressSpace(context), release) }.map_err(|why| {
+            unsafe { CudaBackend::adopt(AddressSpace(context), owner) }.map_err(|why| {
                 DeviceError::Unavailable { platform: "cuda", reason: why.to_string() }
             })?;
-        Ok(Device::new(Arc::new(backend), options.to_options()).into())
+        let device = Device::new(Arc::new(backend), options.to_options());
+        device.wake_when_leaked(kept.into());
+        Ok(device.into())
     })
 }
 

@@ -116,10 +116,11 @@ pub unsafe extern "C" fn bufferry_from_device_into(
     })
 }
 
-/// Like `bufferry_from_device_into`, but never blocks, and pinned memory goes by direct DMA. The data is there
-/// once `*done` has succeeded. `release` may be null; then leak pinned memory after `BUFFERRY_DEVICE_LOST`.
+/// Like `bufferry_from_device_into`, but never blocks. The data is there once `*done` has succeeded. Pinned memory
+/// goes by direct DMA only if there is a `release`, since nothing else can say that a lost device may still write it.
 ///
-/// Ownership: the host memory is the transfer's until `*done` has an outcome. The caller frees `*done`.
+/// Ownership: the host memory is the transfer's until `*done` has an outcome. After `BUFFERRY_DEVICE_LOST`, wait for
+/// `release` too, if there is one. The caller frees `*done`.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_from_device_async(
@@ -138,7 +139,10 @@ pub unsafe extern "C" fn bufferry_from_device_async(
         // SAFETY: the header's rules, which leave the memory to the transfer.
         let transfer = unsafe {
             let (from, to) = (view(buffer, part)?, BufferryLiteral::destination(literal)?);
-            manager.from_device_into_raw(from, to, release.into_callback())
+            match release.is_null() {
+                true => manager.from_device_into_staged(from, to),
+                false => manager.from_device_into_raw(from, to, release.into_callback()),
+            }
         };
         Ok(transfer?.into())
     })

@@ -1,7 +1,6 @@
 //! A tensor becomes a buffer.
 
 use std::ptr::NonNull;
-use std::slice;
 
 use bufferry::{
     Address, ArrayShape, Device, Layout, Leaf, Literal, MAX_RANK, MemoryKind, PrimitiveType,
@@ -129,16 +128,17 @@ fn import_strided<T: Managed>(
     let span = span.with_layout(Layout::row_major(1).with_memory_space(memory_space(*memory)))?;
     let span = share(manager, tensor, &span.into(), lowest, terms)?;
     let fetched;
-    let bytes = if *memory == MemoryKind::Device && !manager.device().info().host_addressable {
+    let leaf = if *memory == MemoryKind::Device && !manager.device().info().host_addressable {
         fetched = manager.from_device(&span)?;
-        fetched.slice::<u8>(&[])?
+        Leaf::new(fetched.slice::<u8>(&[])?)
     } else {
         wait::until(&span.definition_event(), terms.deadline)?;
-        // SAFETY: `span` keeps these bytes of host memory alive, and the producer's work on them is over.
-        unsafe { slice::from_raw_parts(lowest.as_ptr(), len) }
+        let lowest = NonNull::new(lowest.as_ptr()).ok_or_else(overflow)?;
+        // SAFETY: `span` keeps this host memory alive, and the producer's work on the elements is over. The literal
+        // is only uploaded, so the gaps may be somebody else's.
+        unsafe { Leaf::from_raw(NonNull::slice_from_raw_parts(lowest, len)) }
     };
-    let literal =
-        Literal::from_leaves(&array.clone().into(), [Leaf::new(bytes).with_strides(strides)])?;
+    let literal = Literal::from_leaves(&array.clone().into(), [leaf.with_strides(strides)])?;
     manager.to_device_into(literal, &mut copy)?;
     Ok(copy)
 }

@@ -5,7 +5,8 @@ use std::{ptr, thread};
 
 use bufferry::testing::Call;
 use bufferry::{
-    FaultKind, Literal, PrimitiveType, Priority, Shape, TransferManager, TransferOptions,
+    FaultKind, Literal, Operation, PrimitiveType, Priority, Route, Shape, TransferManager,
+    TransferOptions,
 };
 use bufferry_ffi::c::*;
 
@@ -108,6 +109,22 @@ fn a_lost_device_tells_the_lender_to_leak() {
     let (buffer, released) = lend(&manager, pinned.slice_mut(&[]).unwrap());
     assert!(released.wait());
     assert_refused(download(&manager, &buffer.unwrap()), BUFFERRY_DEVICE_LOST, "lost");
+}
+
+#[test]
+fn with_no_release_to_warn_through_no_dma_engine_gets_the_destination() {
+    let (_, manager) = discrete(TransferOptions::default());
+    let mut pinned = manager.0.pinned_literal(&shape("u8[1048576]")).unwrap();
+    let buffer = upload(&manager, &mut vec![3; 1 << 20]).unwrap();
+    let done = with_literal(pinned.slice_mut(&[]).unwrap(), |literal| {
+        let (from, whole, nothing) = (Some(&buffer), ptr::null(), ptr::null_mut());
+        made(|out| unsafe {
+            bufferry_from_device_async(Some(&manager), from, whole, literal, None, nothing, out)
+        })
+    });
+    outcome(bufferry_event_wait(Some(&done.unwrap()), BUFFERRY_FOREVER)).unwrap();
+    assert!(pinned.slice::<u8>(&[]).unwrap() == vec![3; 1 << 20]);
+    assert_eq!(manager.0.stats().traffic(Operation::FromDevice, Route::Direct).bytes, 0);
 }
 
 #[test]

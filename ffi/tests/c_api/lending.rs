@@ -110,3 +110,28 @@ fn a_kept_tensor_or_launch_stalls_nothing_on_a_lost_device() {
         assert_refused(outcome(waited), BUFFERRY_DEVICE_LOST, "");
     }
 }
+
+#[test]
+fn a_context_that_a_lost_device_keeps_is_released_with_a_warning() {
+    stand_in::StandIn::new().rerun(|| {
+        let runtime = bufferry::Platform::Cuda.backend(0).unwrap();
+        let (context, (released, data)) = (runtime.address_space().0, Released::new());
+        let device = made(|out| unsafe {
+            bufferry_device_adopt_cuda_context(
+                context,
+                ptr::null(),
+                Some(Released::callback),
+                data,
+                out,
+            )
+        });
+        let manager =
+            made(|out| unsafe { bufferry_manager_new(Some(&device.unwrap()), ptr::null(), out) })
+                .unwrap();
+        stand_in::fail_copy_late(1);
+        let buffer = manager.0.to_device(Literal::scalar(&1u8)).unwrap();
+        buffer.definition_event().wait().unwrap_err();
+        drop((buffer, manager));
+        assert!(released.wait());
+    });
+}

@@ -301,6 +301,21 @@ impl TransferManager {
         to.try_start(self, &from.into(), self.call())
     }
 
+    /// [`from_device_into_raw`](Self::from_device_into_raw) with no callback. No DMA engine is given the memory, even
+    /// if it is pinned, so it is free again after any outcome.
+    ///
+    /// # Safety
+    /// `to`'s memory stays alive, and nothing else uses it, until the transfer has an outcome.
+    pub unsafe fn from_device_into_staged<'b>(
+        &self,
+        from: impl Into<BufferView<'b>>,
+        to: LiteralMut<'_>,
+    ) -> Result<Transfer> {
+        // SAFETY: the caller's promise, since a hold is released before its transfer has an outcome.
+        let to = unsafe { Destination::from(to).lent_until(()) };
+        to.try_start(self, &from.into(), self.call())
+    }
+
     /// What it has moved, and what it and its device hold. In a forked child they hold nothing.
     pub fn stats(&self) -> TransferStats {
         let engine = &*self.engine;

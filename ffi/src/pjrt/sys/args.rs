@@ -14,7 +14,7 @@ pub trait Args: Declared {
     /// The `struct_size` of the oldest version. Fields past that read as zero, and are set only if there is room.
     const OLDEST_SIZE: usize;
     /// The `struct_size` of headers that had the last field, but forgot to count it.
-    const UNDERSTATED_SIZE: Option<usize>;
+    const UNDERSTATED_SIZE: Option<usize> = None;
 
     /// Zeros, but for `struct_size`.
     fn new() -> Self;
