@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import ml_dtypes
 import numpy as np
-
 from bufferry_ctypes import Error, Manager, call, infeed, outfeed
 from support import Case, numbers
 

@@ -9,7 +9,6 @@ import jax
 import ml_dtypes
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
-
 from support import Case, numbers
 
 DEVICES = jax.devices("bufferry")
@@ -35,7 +34,7 @@ jax.distributed.shutdown()
 
 def run_python(code, **environment):
     return subprocess.run([sys.executable, "-c", code], env=os.environ | environment,
-                          capture_output=True, text=True, timeout=120)
+                          capture_output=True, text=True, timeout=120, check=False)
 
 
 class Plugin(Case):
