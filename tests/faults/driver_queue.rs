@@ -1,7 +1,7 @@
 //! Behind unfinished work, nothing is queued for which CUDA would make the caller wait.
 
 use bufferry::testing::{Call, Hold};
-use bufferry::{FaultKind, Literal, ShapedBuffer};
+use bufferry::{DeviceOptions, FaultKind, Literal, ShapedBuffer, TransferOptions};
 
 use crate::rig::*;
 
@@ -28,15 +28,19 @@ fn a_download_through_pageable_staging_waits_on_the_host() {
 
 #[test]
 fn many_transfers_do_not_fill_a_streams_queue() {
-    let rig = Rig::new();
-    let (buffer, hold) = held(&rig, row(&[9]));
-    let downloads: Vec<_> = (0..3000).map(|_| rig.from_device_async(&buffer)).collect();
-    let copies: Vec<_> = (0..3000).map(|_| rig.copy(&buffer).to(&rig).unwrap()).collect();
-    settle();
-    let (queued, streams) =
-        (rig.calls(Call::Enqueue) + rig.calls(Call::Record), rig.calls(Call::CreateStream));
-    assert!(queued < streams * 1024, "{queued} entries on {streams} streams");
-    hold.release();
-    assert!(downloads.into_iter().all(|download| bytes_of(&download.wait().unwrap()) == [9]));
-    assert!(copies.iter().all(|copy| rig.read(copy) == [9]));
+    for copies_first in [false, true] {
+        let rig = Rig::with(DeviceOptions::default(), TransferOptions::default().pooled_streams(2));
+        let (buffer, hold) = held(&rig, row(&[9]));
+        let download = |_| match copies_first {
+            false => rig.from_device_async(&buffer),
+            true => rig.from_device_async(&rig.copy(&buffer).to(&rig).unwrap()),
+        };
+        let downloads: Vec<_> = (0..4000).map(download).collect();
+        settle();
+        let queued = rig.calls(Call::Enqueue) + rig.calls(Call::Record);
+        let streams = rig.calls(Call::CreateStream);
+        assert!(queued < streams * 1024, "{queued} entries on {streams} streams");
+        hold.release();
+        assert!(downloads.into_iter().all(|download| bytes_of(&download.wait().unwrap()) == [9]));
+    }
 }

@@ -1,6 +1,8 @@
 mod header;
 mod sizes;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use xshell::cmd;
 
@@ -8,6 +10,11 @@ use super::ffi::HEADER;
 use super::{Job, choose};
 use crate::project::{PUBLISHED, Project, step, succeeds};
 use crate::tools;
+
+/// The breaks of the Rust API that were made on purpose.
+const INTENDED: &str = ".ci/breaks";
+/// The exit status of cargo-semver-checks when it ran, and a check failed.
+const FOUND_BREAKS: i32 = 100;
 
 pub const JOB: Job = Job {
     name: "compatibility",
@@ -54,9 +61,28 @@ fn rust(project: &Project, baseline: &str) -> Result<()> {
     let _path = tools::subcommand(project, "cargo-semver-checks@0.51.0")?;
     let packages = PUBLISHED.map(|name| format!("--package={name}"));
     // "minor" refuses every break, whatever the version numbers would allow.
-    step(cmd!(
+    let check = cmd!(
         project.sh,
-        "cargo semver-checks --baseline-rev {baseline} --release-type minor --all-features
-         {packages...}"
-    ))
+        "cargo semver-checks --color never --baseline-rev {baseline} --release-type minor
+         --all-features {packages...}"
+    );
+    let output = check.ignore_status().output()?;
+    let report = String::from_utf8_lossy(&output.stdout);
+    print!("{report}{}", String::from_utf8_lossy(&output.stderr));
+    ensure!(matches!(output.status.code(), Some(0 | FOUND_BREAKS)), "cargo semver-checks failed");
+
+    let intended = project.sh.read_file(INTENDED)?;
+    let intended: BTreeSet<_> = intended.lines().filter(|line| !line.starts_with('#')).collect();
+    let found = breaks_in(&report);
+    let differing = Vec::from_iter(found.symmetric_difference(&intended));
+    ensure!(differing.is_empty(), "found but not in {INTENDED}, or the reverse: {differing:#?}");
+    println!("the Rust API has no breaks but the {} in {INTENDED}", found.len());
+    Ok(())
+}
+
+/// What cargo-semver-checks lists under each failed check, without the places.
+fn breaks_in(report: &str) -> BTreeSet<&str> {
+    let lists = report.split("Failed in:\n").skip(1);
+    let lines = lists.flat_map(|list| list.lines().take_while(|line| !line.is_empty()));
+    lines.map(|line| line.rsplit_once(" in ").map_or(line, |(what, _)| what).trim()).collect()
 }
