@@ -76,8 +76,9 @@ impl ExportedEvent {
 impl Drop for ExportedEvent {
     fn drop(&mut self) {
         if !self.driver.process.has_forked() {
+            let raw = self.raw;
             // SAFETY: this was the event's only owner.
-            self.driver.note_cleanup(unsafe { self.driver.backend().destroy_event(self.raw) });
+            self.driver.destroy(move |backend| unsafe { backend.destroy_event(raw) });
         }
     }
 }

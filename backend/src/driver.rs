@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use crate::bus::Bus;
 use crate::memory::PinnedRanges;
-use crate::runtime::{Mutex, Process, Wakers, WorkQueue, log};
+use crate::runtime::{Mutex, Process, Wakers, WorkQueue, host_function, log};
 use crate::timeline::Timeline;
 use crate::{Allocator, Backend, DeviceError, DeviceInfo, Fault, MemoryKind, RawEvent};
 
@@ -162,6 +162,19 @@ impl Driver {
         }
     }
 
+    /// Destroys a stream or an event. A host function leaves that to the clean-up thread.
+    pub fn destroy(
+        self: &Arc<Self>,
+        call: impl FnOnce(&dyn Backend) -> Result<(), Fault> + Send + 'static,
+    ) {
+        if host_function::is_inside() {
+            let driver = Arc::clone(self);
+            self.cleanup.push(move || driver.note_cleanup(call(driver.backend())));
+        } else {
+            self.note_cleanup(call(self.backend()));
+        }
+    }
+
     pub fn take_cleanup_faults(&self) -> Vec<Fault> {
         std::mem::take(&mut *self.cleanup_faults.lock())
     }
@@ -214,7 +227,8 @@ impl Drop for PooledEvent {
             return idle.push(self.raw);
         }
         drop(idle);
+        let raw = self.raw;
         // SAFETY: this was the event's only owner.
-        self.driver.note_cleanup(unsafe { self.driver.backend.destroy_event(self.raw) });
+        self.driver.destroy(move |backend| unsafe { backend.destroy_event(raw) });
     }
 }

@@ -71,7 +71,7 @@ impl Platform {
         }
     }
 
-    /// Opens the bare backend of one device, to wrap it or pass it to [`Device::new`].
+    /// Opens the bare backend of one device, to wrap it or pass it to [`Device::new`](crate::Device::new).
     pub fn backend(self, ordinal: usize) -> Result<Arc<dyn Backend>, DeviceError> {
         match self {
             Self::Host => Ok(Arc::new(HostBackend::new(ordinal))),

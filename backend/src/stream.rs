@@ -216,7 +216,9 @@ impl Stream {
     /// Whether so many more operations can be queued without the driver making the caller wait for the stream.
     #[doc(hidden)]
     pub fn has_room_for(&self, ops: usize) -> bool {
-        self.0.timeline.queued_entries() + ops as u64 <= QUEUE_ENTRIES
+        // A host stream's queue has no bound.
+        self.driver().info.host_addressable
+            || self.0.timeline.queued_entries() + ops as u64 <= QUEUE_ENTRIES
     }
 
     /// Whether the host has seen every event recorded on it reached. It asks the device nothing.
@@ -332,7 +334,8 @@ impl Stream {
     ///
     /// A panic in the closure fails that event, with its message. Later work on the stream still runs.
     ///
-    /// The closure must not wait for later work of its device. On CUDA it does not run once the device is lost.
+    /// On CUDA the closure must not call the driver, and so must neither start work on the device nor wait for any. It
+    /// may drop handles, and ask for an event's status as far as that is known. It does not run once the device is lost.
     /// After an error that has [`SubmitError::enqueued`] set, or that lost the device, it may still run.
     pub fn run_on_host(
         &self,
@@ -533,10 +536,10 @@ impl Drop for Inner {
         if !self.driver().process.has_forked() && !self.issue.get_mut().deferred.is_empty() {
             self.record_for_deferred();
         }
-        let driver = self.driver();
+        let (driver, raw) = (self.driver(), self.raw);
         if !matches!(self.origin, Origin::Adopted) && !driver.process.has_forked() {
             // SAFETY: we created the stream, and this was its last handle.
-            driver.note_cleanup(unsafe { driver.backend().destroy_stream(self.raw) });
+            driver.destroy(move |backend| unsafe { backend.destroy_stream(raw) });
         }
     }
 }

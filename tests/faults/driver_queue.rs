@@ -1,7 +1,7 @@
 //! Behind unfinished work, nothing is queued for which CUDA would make the caller wait.
 
-use bufferry::testing::{Call, Hold};
-use bufferry::{DeviceOptions, FaultKind, Literal, ShapedBuffer, TransferOptions};
+use bufferry::testing::{Call, Hold, TestBackend};
+use bufferry::{DeviceOptions, FaultKind, HostBackend, Literal, ShapedBuffer, TransferOptions};
 
 use crate::rig::*;
 
@@ -42,5 +42,24 @@ fn many_transfers_do_not_fill_a_streams_queue() {
         assert!(queued < streams * 1024, "{queued} entries on {streams} streams");
         hold.release();
         assert!(downloads.into_iter().all(|download| bytes_of(&download.wait().unwrap()) == [9]));
+    }
+}
+
+#[test]
+fn a_large_tree_waits_on_the_host_only_where_queues_are_bounded() {
+    let host = TestBackend::new(std::sync::Arc::new(HostBackend::new(0)));
+    for (backend, is_bounded) in [(TestBackend::discrete_host(0), true), (host, false)] {
+        let options = TransferOptions::default().small_leaf_bytes(0);
+        let rig = Rig::over(backend, DeviceOptions::default(), options);
+        let (stream, tree) = (rig.stream(), shape(&format!("({})", ["u8[3]"; 2000].join(","))));
+        let hold = stream.hold().unwrap();
+        let mut launch = rig.launch(&stream).unwrap();
+        launch.output(&tree).unwrap();
+        let made = launch.run(|_, leaves| leaves.iter_mut().for_each(|leaf| leaf.fill(9))).unwrap();
+        let copy = rig.copy(&made[0]).to(&rig).unwrap();
+        settle();
+        assert_eq!(rig.calls(Call::Enqueue), if is_bounded { 0 } else { 2000 });
+        hold.release();
+        assert!(rig.read(&copy) == [9; 6000]);
     }
 }

@@ -1,6 +1,7 @@
 //! Memory that other code lends, or is lent.
 
 use std::sync::mpsc;
+use std::time::Instant;
 
 use bufferry::testing::Call;
 use bufferry::{Address, Error, FaultKind, Frontier, LiteralMut, MemoryKind, Op};
@@ -40,6 +41,20 @@ fn an_export_outlasts_a_reader_whose_stream_is_gone() {
     assert!(overwrite.status().is_none());
     hold.release();
     assert_eq!(rig.read(&buffer), [2]);
+}
+
+#[test]
+fn a_past_wait_for_the_whole_device_makes_no_donation_wait_on_the_host() {
+    let rig = Rig::new();
+    let (mut buffer, stream) = (rig.holding(&[1]), rig.stream());
+    buffer.as_view().export().unwrap().note_device_use();
+    settle();
+    let _hold = stream.hold().unwrap();
+    let mut reader = rig.launch(&stream).unwrap();
+    reader.read(&buffer).unwrap();
+    reader.run(|_, _| ()).unwrap();
+    let limited = rig.with_deadline(Instant::now() + PATIENCE / 10);
+    limited.launch(&rig.stream()).unwrap().donate(&mut buffer).unwrap();
 }
 
 #[test]

@@ -14,6 +14,7 @@ use super::peers::Peers;
 use super::pinned::PinnedMemory;
 use super::{Unavailable, enqueue, registrations};
 use crate::memory::Access;
+use crate::runtime::host_function;
 use crate::{
     Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, MemoryKind,
     Op, Priority, RawEvent, RawStream,
@@ -224,6 +225,9 @@ unsafe impl Backend for CudaBackend {
     }
 
     unsafe fn query(&self, event: RawEvent) -> Result<bool, Fault> {
+        if host_function::is_inside() {
+            return Ok(false);
+        }
         // SAFETY: the caller says that the event is live.
         let poll = |api: &Api| match unsafe { api.cuEventQuery(cu_event(event)) } {
             Ok(()) => Ok(true),
@@ -330,7 +334,7 @@ unsafe impl Backend for CudaBackend {
 
     unsafe fn unpin(&self, start: Address, _len: usize) -> Result<(), Fault> {
         // SAFETY: the caller's duties are the same.
-        unsafe { registrations::unpin(start) }
+        unsafe { registrations::unpin(&self.context, start) }
     }
 
     fn address_space(&self) -> AddressSpace {

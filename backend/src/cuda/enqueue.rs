@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUstream;
 use super::api::{Api, Refusal};
 use super::batch::LONGEST_RUN;
 use super::context::{Context, cu_context};
-use crate::runtime::{contain_panic, follow_process_affinity};
+use crate::runtime::{contain_panic, follow_process_affinity, host_function};
 use crate::{EnqueueFault, Fault, HostFn, Op};
 
 /// # Safety
@@ -98,15 +98,15 @@ pub(super) unsafe fn host_fn(
     outcome
 }
 
-/// The driver refuses calls from its own thread, and safe code makes them unawares: by asking about an event, or by
-/// dropping a stream. So the closure gets a thread of ours, while the driver's waits.
+/// The driver refuses calls from its own thread, and we would take those errors for a lost device. So that a closure
+/// which breaks the rule cannot cause that, it gets a thread of ours while the driver's waits.
 ///
 /// # Safety
 /// `data` is a `Box<HostFn>` that nothing else uses again.
 unsafe extern "C" fn run_host_fn(data: *mut c_void) {
     // SAFETY: the driver runs each host function at most once, with the pointer that it was given.
     let mut function = Some(unsafe { Box::from_raw(data.cast::<HostFn>()) });
-    let mut run = || function.take().into_iter().for_each(contain_panic);
+    let mut run = || function.take().into_iter().for_each(host_function::run);
     thread::scope(|scope| {
         _ = thread::Builder::new().name("bufferry-closure".into()).spawn_scoped(scope, || {
             follow_process_affinity();

@@ -57,7 +57,7 @@ pub(super) unsafe fn pin(
 
 /// # Safety
 /// It undoes one [`pin`], and the caller's device has no unfinished work that uses the range.
-pub(super) unsafe fn unpin(start: Address) -> Result<(), Fault> {
+pub(super) unsafe fn unpin(context: &Context, start: Address) -> Result<(), Fault> {
     let mut registrations = registrations();
     let Some(known) = registrations.get_mut(&start) else { return Ok(()) };
     if known.pins > 1 {
@@ -65,9 +65,15 @@ pub(super) unsafe fn unpin(start: Address) -> Result<(), Fault> {
         return Ok(());
     }
     // SAFETY: the range is registered, and each device that pinned it is done with it.
-    known.context.release(|api| unsafe { api.cuMemHostUnregister(start.as_ptr().cast()) })?;
+    let outcome =
+        known.context.release(|api| unsafe { api.cuMemHostUnregister(start.as_ptr().cast()) });
+    if outcome.as_ref().is_err_and(|fault| !fault.is_fatal()) {
+        return outcome;
+    }
+    // A lost context takes its registrations with it, and says nothing of the caller's.
+    let is_callers = known.context.handle == context.handle;
     let _last = registrations.remove(&start);
     // Letting go of a context may wait for its device.
     drop(registrations);
-    Ok(())
+    if is_callers { outcome } else { Ok(()) }
 }

@@ -2,6 +2,7 @@
 
 mod cpus;
 mod fork;
+pub(crate) mod host_function;
 mod queue;
 mod sync;
 mod task;

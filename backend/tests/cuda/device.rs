@@ -366,19 +366,20 @@ fn a_forked_child_is_refused_and_drops_everything_without_waiting() {
 
 #[test]
 fn a_host_closure_may_ask_about_events_and_drop_streams() {
-    with_driver(|| {
+    with_stand_in(|| {
         let device = open(0);
-        let (other, block) = (stream(&device), block(&device));
+        let (ours, other, block) = (stream(&device), stream(&device), block(&device));
         let filled = fill(&other, &block, 1);
         let (report, reports) = mpsc::channel();
         let closure = move || {
-            _ = report.send((filled.wait(), filled.status()));
+            _ = report.send(filled.status());
             drop(other);
         };
-        let done = stream(&device).run_on_host(&Frontier::default(), closure).unwrap();
-        assert_eq!(reports.recv_timeout(PATIENCE), Ok((Ok(()), Some(Ok(())))));
+        let done = ours.run_on_host(&Frontier::default(), closure).unwrap();
+        assert_eq!(reports.recv_timeout(PATIENCE), Ok(None));
+        settle();
+        assert_eq!((counters().calls("cuEventQuery"), counters().live.streams), (0, 1));
         assert_eq!((done.wait(), device.check()), (Ok(()), Ok(())));
-        assert!(device.take_cleanup_faults().is_empty());
     });
 }
 

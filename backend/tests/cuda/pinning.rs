@@ -57,6 +57,20 @@ fn one_range_stays_pinned_until_the_last_gpu_unpins_it() {
 }
 
 #[test]
+fn the_loss_of_the_gpu_that_registered_a_range_spares_the_others() {
+    const CONTEXT_IS_DESTROYED: u32 = 709;
+    with_stand_in(|| {
+        let (start, devices) = (memory(), [open(0), open(1)]);
+        let pins = devices.each_ref().map(|device| pin(device, start, LEN).unwrap());
+        fail("cuMemHostUnregister", 1, CONTEXT_IS_DESTROYED);
+        assert_eq!(pins.map(unpin), [Released::Unused, Released::Unused]);
+        assert_eq!(devices[1].check(), Ok(()));
+        _ = pin(&devices[1], start, LEN);
+        assert_eq!(counters().calls("cuMemHostRegister"), 2);
+    });
+}
+
+#[test]
 fn a_read_only_mapping_is_pinned_for_uploads() {
     with_driver(|| unsafe {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;

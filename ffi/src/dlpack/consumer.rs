@@ -2,9 +2,16 @@
 //!
 //! Frameworks delete a tensor while their kernels still read it, and may have destroyed their stream by then.
 
+use std::time::Duration;
+use std::{mem, thread};
+
 use bufferry::{Device, DeviceError, Error, Export, Stream};
 
 use super::{DLDevice, LEGACY_STREAM, Terms, is_cuda, legacy_stream, uses_legacy_stream};
+use crate::per_process::PerProcess;
+
+/// How long to leave a graph capture before asking again whether it is over.
+const CAPTURE_PAUSE: Duration = Duration::from_millis(5);
 
 /// Where the consumer's work is.
 pub(super) enum Consumer {
@@ -31,21 +38,74 @@ impl Consumer {
         }
     }
 
-    /// Makes `hold` outlast the work that is queued now.
-    pub fn note_use(&self, hold: &mut Export) {
-        let is_noted = match self {
-            Self::Host => true,
-            // The hold then follows the stream once its capture is over, which a wait for the device would spoil.
-            Self::Stream(stream) => {
-                matches!(hold.note_use(stream), Ok(()) | Err(Error::Device(DeviceError::Capturing)))
-            }
-            Self::Legacy(device) => {
-                legacy_stream(device).is_ok_and(|stream| hold.note_use(&stream).is_ok())
-            }
-            Self::Unknown => false,
-        };
-        if !is_noted {
-            hold.note_device_use();
+    /// Ends `hold` behind the work that is queued now.
+    pub fn release(self, mut hold: Export) {
+        match self {
+            Self::Host => {}
+            // During a capture the hold follows the stream once that is over. A wait for the device would spoil it.
+            Self::Stream(stream) => match hold.note_use(&stream) {
+                Ok(()) | Err(Error::Device(DeviceError::Capturing)) => {}
+                Err(_) => hold.note_device_use(),
+            },
+            Self::Legacy(device) => LegacyHold { device, stream: None, hold }.end(),
+            Self::Unknown => hold.note_device_use(),
+        }
+    }
+}
+
+/// A hold that is to follow the legacy stream, which cannot be used while a stream that is ordered with it captures.
+struct LegacyHold {
+    device: Device,
+    /// Kept between tries, since one that met a capture has left the hold waiting for this handle's next point.
+    stream: Option<Stream>,
+    hold: Export,
+}
+
+#[derive(Default)]
+struct BehindCapture {
+    holds: Vec<LegacyHold>,
+    has_thread: bool,
+}
+
+static BEHIND_CAPTURE: PerProcess<BehindCapture> = PerProcess::new();
+
+impl LegacyHold {
+    fn end(mut self) {
+        if self.try_to_follow() {
+            return;
+        }
+        let mut waiting = BEHIND_CAPTURE.lock();
+        waiting.holds.push(self);
+        // If no thread can be started, the next such hold tries again.
+        waiting.has_thread = waiting.has_thread
+            || thread::Builder::new()
+                .name("bufferry-delete".into())
+                .spawn(outlast_captures)
+                .is_ok();
+    }
+
+    /// Says whether the hold may be dropped.
+    fn try_to_follow(&mut self) -> bool {
+        let stream = self.stream.take().map_or_else(|| legacy_stream(&self.device), Ok);
+        match stream.map_err(Error::from).and_then(|it| self.hold.note_use(self.stream.insert(it)))
+        {
+            Ok(()) => {}
+            Err(Error::Device(DeviceError::Capturing)) => return false,
+            Err(_) => self.hold.note_device_use(),
+        }
+        true
+    }
+}
+
+fn outlast_captures() {
+    loop {
+        thread::sleep(CAPTURE_PAUSE);
+        let mut holds = mem::take(&mut BEHIND_CAPTURE.lock().holds);
+        holds.retain_mut(|hold| !hold.try_to_follow());
+        let mut waiting = BEHIND_CAPTURE.lock();
+        waiting.holds.append(&mut holds);
+        if waiting.holds.is_empty() {
+            return waiting.has_thread = false;
         }
     }
 }

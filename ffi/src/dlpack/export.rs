@@ -119,11 +119,10 @@ fn wait_for_data(ready: &DefinitionEvent, terms: Terms<'_>) -> bufferry::Result<
 unsafe extern "C" fn delete<T>(managed: *mut T) {
     let Some(lent) = NonNull::new(managed.cast::<Lent<T>>()) else { return };
     // SAFETY: the struct is the first field of a leaked box.
-    let mut lent = unsafe { Box::from_raw(lent.as_ptr()) };
+    let lent = unsafe { Box::from_raw(lent.as_ptr()) };
     _ = panic::catch(move || {
-        let Lent { hold, consumer, .. } = &mut *lent;
-        consumer.note_use(hold);
-        drop(lent);
+        let Lent { hold, consumer, .. } = *lent;
+        consumer.release(hold);
     });
 }
 

@@ -33,7 +33,8 @@ impl Loan {
         // A forked child must not take the count's lock.
         device.manager.device().check()?;
         let end = Arc::<End>::default();
-        let (holds, theirs) = ([end.unreleased.hold(), device.loans.hold()], Arc::clone(&end));
+        // The device's goes first, since a callback that the other one wakes may wait for it.
+        let (holds, theirs) = ([device.loans.hold(), end.unreleased.hold()], Arc::clone(&end));
         let transfer = start(Box::new(move |released| {
             if let Released::MayBeInUse(fault) = released {
                 theirs.may_be_in_use.store(true, Ordering::Relaxed);

@@ -111,6 +111,24 @@ fn a_deleter_that_cannot_record_still_outlasts_the_consumers_work() {
 }
 
 #[test]
+fn a_deleter_waits_out_a_capture_that_blocks_the_legacy_stream() {
+    const STREAM_CAPTURE_IMPLICIT: u32 = 906;
+    on_cuda(|manager| {
+        // The capture is met as the stream is adopted, or as its work is recorded.
+        for first in [1, 2] {
+            let mut buffer = counting(manager, &shape("u8[]"));
+            let exported = Exported::new(manager, &buffer, 0, None).unwrap();
+            let hold = legacy_stream(manager).hold().unwrap();
+            for nth in first..first + 4 {
+                stand_in::fail("cuStreamIsCapturing", nth, STREAM_CAPTURE_IMPLICIT);
+            }
+            assert_outlasts(manager, &mut buffer, exported, || hold.release());
+        }
+        assert_eq!(stand_in::counters().calls("cuCtxSynchronize"), 0);
+    });
+}
+
+#[test]
 fn no_stream_is_given_data_that_has_failed() {
     on_host_and_cuda(|manager| {
         let consumer = manager.0.device().create_stream(Priority::Default).unwrap();

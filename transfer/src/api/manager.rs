@@ -208,7 +208,7 @@ impl TransferManager {
     /// Starts to overwrite a buffer, or part of one, after all earlier work on it. The layouts may differ.
     ///
     /// An error means that the input was refused and nothing has changed, unless a [deadline](Self::with_deadline)
-    /// passed or a sub-byte element did not fit midway, which fails the leaves. A later failure goes to the transfer
+    /// passed or a sub-byte element did not fit midway, which may fail the leaves. A later failure goes to the transfer
     /// and to the leaves' definition events, so the transfer may be dropped unread.
     #[doc(alias = "TransferLiteralToDevice")]
     #[inline]

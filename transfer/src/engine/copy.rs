@@ -204,7 +204,7 @@ impl BufferCopy {
         unsafe { Leg::new(&source, Direction::FromDevice, from.tree, plan) }
             .download(job, Part::OfCopy { pinned: None })
             .await?;
-        let plan = Plan::upload(&target.plans, &shape, literal.as_literal().leaves(), &to)?;
+        let plan = Plan::upload_again(&target.plans, &shape, literal.as_literal().leaves(), &to)?;
         // SAFETY: as above.
         let mut leg = unsafe { Leg::upload(target, to.tree, plan, None) };
         leg.acquire(job).await?;

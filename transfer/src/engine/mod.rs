@@ -92,7 +92,7 @@ pub(crate) struct Channel {
 impl Channel {
     /// Whether copies can go behind unfinished work without the driver making the issuing thread wait for that work.
     fn may_queue(&self, stream: &Stream, ops: usize) -> bool {
-        stream.has_room_for(ops) && self.ring.is_pinned()
+        stream.has_room_for(ops) && (self.host_addressable || self.ring.is_pinned())
     }
 
     /// Whether the CPU can do all of a plan, once earlier work has stopped, without passing work on a fixed stream.

@@ -259,7 +259,7 @@ impl Engine {
                     return match job
                         .run_blocking(deadline, async move |job| leg.send_whole(job).await)
                     {
-                        Err(Error::TimedOut) => Err(Error::TimedOut),
+                        Err(error @ (Error::TimedOut | Error::Literal(_))) => Err(error),
                         _ => Ok(transfer),
                     };
                 }

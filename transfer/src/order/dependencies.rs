@@ -137,8 +137,12 @@ impl Dependencies {
                 Ok(())
             })?;
         }
-        if !self.points.iter().all(|event| stream.can_wait_for(event)) {
-            block_until(deadline, async |mode| self.reached(mode).await)?;
+        let mut elsewhere = Self::default();
+        for event in self.points.iter().filter(|event| !stream.can_wait_for(event)) {
+            elsewhere.points.insert(event);
+        }
+        if !elsewhere.points.is_reached() {
+            block_until(deadline, async |mode| elsewhere.reached(mode).await)?;
         }
         self.check_producers()?;
         Ok(stream.wait_for(&self.points)?)

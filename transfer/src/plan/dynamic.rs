@@ -1,7 +1,7 @@
 //! The half of a download's plan that has to wait until the dynamic sizes have come from the device.
 
 use bufferry_backend::Address;
-use bufferry_literal::relayout::PlanCache;
+use bufferry_literal::relayout::{PlanCache, Values};
 use bufferry_shape::{ArrayShape, Shape};
 
 use super::leaf::{HostLeaf, LeafPlanner, Sizes, bounds};
@@ -68,9 +68,18 @@ impl DynamicLeaves {
     /// Checks the sizes that have come, and adds segments of just the bytes that hold valid elements.
     pub fn plan_elements(&self, cache: &PlanCache, tree: &Shape, plan: &mut Plan) -> Result<()> {
         for DynamicLeaf { leaf, host, host_array, array, memory, sizes } in &self.0 {
-            let (direction, leaf) = (Direction::FromDevice, *leaf);
-            let planner =
-                LeafPlanner { direction, cache, tree, leaf, host_array, array, memory, offset: 0 };
+            let (direction, values, leaf) = (Direction::FromDevice, Values::Unchecked, *leaf);
+            let planner = LeafPlanner {
+                direction,
+                values,
+                cache,
+                tree,
+                leaf,
+                host_array,
+                array,
+                memory,
+                offset: 0,
+            };
             let dimensions = planner.check_sizes(sizes)?;
             let mut segment = planner.dynamic_payload(host, &dimensions)?;
             if memory.form == DynamicForm::Bounded {

@@ -70,6 +70,7 @@ impl HostLeaf {
 
 pub(super) struct LeafPlanner<'a> {
     pub direction: Direction,
+    pub values: Values,
     pub cache: &'a PlanCache,
     pub tree: &'a Shape,
     pub leaf: usize,
@@ -149,7 +150,7 @@ impl LeafPlanner<'_> {
             array.payload_byte_size(),
         );
         // A plain copy would not look at the elements.
-        let checks_values = self.direction == Direction::ToDevice
+        let checks_values = self.values == Values::Checked
             && self.host_array.is_static()
             && array.element_type().bit_width() < 8;
         if !checks_values && strides.is_none() && host_array.layout() == array.layout() {

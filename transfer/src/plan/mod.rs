@@ -160,12 +160,23 @@ impl Plan {
         leaves: &[Leaf<'_>],
         to: &BufferSide<'_>,
     ) -> Result<Self> {
-        let plan =
-            Self::new(Direction::ToDevice, cache, shape, leaves.iter().map(HostLeaf::source), to);
+        let sources = leaves.iter().map(HostLeaf::source);
+        let plan = Self::new(Direction::ToDevice, Values::Checked, cache, shape, sources, to);
         if !shape.is_static() && plan.is_ok() {
             check_dynamic_values(shape, leaves, to)?;
         }
         plan
+    }
+
+    /// An upload of what came from a device, whose bytes are carried as they are.
+    pub fn upload_again(
+        cache: &PlanCache,
+        shape: &Shape,
+        leaves: &[Leaf<'_>],
+        to: &BufferSide<'_>,
+    ) -> Result<Self> {
+        let sources = leaves.iter().map(HostLeaf::source);
+        Self::new(Direction::ToDevice, Values::Unchecked, cache, shape, sources, to)
     }
 
     #[inline]
@@ -175,7 +186,8 @@ impl Plan {
         leaves: impl Iterator<Item = LeafMut<'a>>,
         from: &BufferSide<'_>,
     ) -> Result<Self> {
-        Self::new(Direction::FromDevice, cache, shape, leaves.map(HostLeaf::destination), from)
+        let leaves = leaves.map(HostLeaf::destination);
+        Self::new(Direction::FromDevice, Values::Unchecked, cache, shape, leaves, from)
     }
 
     /// A plan for dense host memory of `shape` that is not there yet. [`bind_host`](Self::bind_host) or
@@ -187,18 +199,21 @@ impl Plan {
         shape: &Shape,
         side: &BufferSide<'_>,
     ) -> Result<Self> {
-        Self::new(direction, cache, shape, shape.leaves().iter().map(HostLeaf::dense), side)
+        let values =
+            if direction == Direction::ToDevice { Values::Checked } else { Values::Unchecked };
+        Self::new(direction, values, cache, shape, shape.leaves().iter().map(HostLeaf::dense), side)
     }
 
     #[inline]
     fn new(
         direction: Direction,
+        values: Values,
         cache: &PlanCache,
         host_shape: &Shape,
         host_leaves: impl Iterator<Item = HostLeaf>,
         side: &BufferSide<'_>,
     ) -> Result<Self> {
-        let checks_values = direction == Direction::ToDevice && host_shape.has_sub_byte_elements();
+        let checks_values = values == Values::Checked && host_shape.has_sub_byte_elements();
         let same_bytes = host_shape.ptr_eq(side.shape) && side.shape.is_plain() && !checks_values;
         let BufferSide { shape, tree, first_leaf, offset, .. } = *side;
         if !same_bytes {
@@ -225,8 +240,17 @@ impl Plan {
             } else if let Some((host_array, array)) =
                 host_shape.leaves()[position].as_array().zip(shape.leaves()[position].as_array())
             {
-                let planner =
-                    LeafPlanner { direction, cache, tree, leaf, host_array, array, memory, offset };
+                let planner = LeafPlanner {
+                    direction,
+                    values,
+                    cache,
+                    tree,
+                    leaf,
+                    host_array,
+                    array,
+                    memory,
+                    offset,
+                };
                 planner.plan(host, &mut plan, &mut padding)?;
             }
         }

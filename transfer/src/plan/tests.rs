@@ -46,12 +46,12 @@ fn an_upload_names_the_element_that_does_not_fit() {
             let check = |outcome| assert_refused(outcome, &[1], count - 2);
 
             let mut buffer = manager.allocate(&device).unwrap();
-            check(manager.to_device_into(&value, &mut buffer).and_then(|upload| upload.wait()));
+            check(manager.to_device_into(&value, &mut buffer).map(drop));
             check(manager.to_device(pinned).and_then(|new| manager.from_device(&new)).map(drop));
             let prepared = manager.prepare(value.shape(), &device).unwrap();
             let sent =
                 prepared.to_device_into(value.leaves().map(|leaf| leaf.bytes()), &mut buffer);
-            check(sent.and_then(|()| buffer.definition_event().wait()));
+            check(sent);
             assert!(manager.from_device(&buffer).is_err(), "what was cut off can be read");
 
             value.slice_mut::<u8>(&[1]).unwrap()[count - 2] = 3;
@@ -94,5 +94,17 @@ fn a_refused_overwrite_leaves_the_old_value_or_its_error() {
                 failed => assert_refused(failed.map(drop), &[1], count - 2),
             }
         }
+    }
+}
+
+#[test]
+fn a_copy_into_another_layout_carries_whatever_the_device_holds() {
+    for manager in managers(TransferOptions::default()) {
+        let (from, mut producer) = manager.promise(&shape("s4[2,2]{1,0}")).unwrap();
+        producer.write([], 0, Literal::array(&[17u8, 18, 19, 20], [4]).unwrap()).unwrap();
+        producer.finish([]).unwrap();
+        let mut to = manager.allocate(&shape("s4[2,2]{0,1}")).unwrap();
+        manager.copy(&from).over(&manager, &mut to).unwrap();
+        assert_eq!(manager.from_device(&to).unwrap().slice::<u8>(&[]).unwrap(), [17, 19, 18, 20]);
     }
 }
