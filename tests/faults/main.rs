@@ -32,5 +32,6 @@ mod sizes;
 mod slabs;
 mod staging;
 mod stalls;
+mod sub_byte;
 mod sweep;
 mod unclaimed;

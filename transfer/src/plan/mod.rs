@@ -6,8 +6,6 @@ mod batch;
 mod copy;
 mod dynamic;
 mod leaf;
-#[cfg(all(test, feature = "testing", not(loom)))]
-mod tests;
 
 use std::sync::Arc;
 

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::testing::TestBackend;
-use crate::{
+use bufferry::testing::TestBackend;
+use bufferry::{
     Device, DeviceOptions, DynamicForm, Error, Leaf, LeafError, Literal, LiteralError,
-    OwnedLiteral, Platform, Result, Shape, TransferManager, TransferOptions,
+    OwnedLiteral, Platform, Result, TransferManager, TransferOptions,
 };
 
-fn shape(text: &str) -> Shape {
-    text.parse().unwrap()
-}
+use crate::rig::shape;
 
 /// One whose device the CPU can reach, and one that stages.
 fn managers(options: TransferOptions) -> [TransferManager; 2] {
