@@ -66,7 +66,8 @@ fn rust(project: &Project, baseline: &str) -> Result<()> {
         "cargo semver-checks --color never --baseline-rev {baseline} --release-type minor
          --all-features {packages...}"
     );
-    let output = check.ignore_status().output()?;
+    // In one build folder, the baseline's description of a crate overwrites ours, and is then compared with itself.
+    let output = check.env_remove("CARGO_TARGET_DIR").ignore_status().output()?;
     let report = String::from_utf8_lossy(&output.stdout);
     print!("{report}{}", String::from_utf8_lossy(&output.stderr));
     ensure!(matches!(output.status.code(), Some(0 | FOUND_BREAKS)), "cargo semver-checks failed");
