@@ -64,7 +64,7 @@ macro_rules! driver_api {
         }
 
         impl Api {
-            pub fn resolve(library: Library) -> Result<Self, Unavailable> {
+            pub fn resolve(library: &Library) -> Result<Self, Unavailable> {
                 // SAFETY: each field has the signature that cudarc generated from `cuda.h`.
                 unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
             }

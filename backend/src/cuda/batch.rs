@@ -75,7 +75,7 @@ pub(super) struct BatchCopy {
 }
 
 impl BatchCopy {
-    pub fn resolve(library: Library, version: u32) -> Option<Self> {
+    pub fn resolve(library: &Library, version: u32) -> Option<Self> {
         // SAFETY: each variant holds the type of its symbol.
         let function = unsafe {
             match version {

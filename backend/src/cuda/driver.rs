@@ -40,7 +40,7 @@ impl CudaDriver {
     }
 
     fn load() -> Result<Self, Unavailable> {
-        let library = Library::load()?;
+        let library = &Library::load()?;
         let mut version: c_int = 0;
         // SAFETY: that is the symbol's type. It writes one integer and needs no `cuInit`.
         let status = unsafe { library.function::<GetVersion>("cuDriverGetVersion")?(&mut version) };
