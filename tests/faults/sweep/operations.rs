@@ -22,6 +22,7 @@ pub(super) const ALL: &[(&str, Operation)] = &[
     ("relay", relay),
     ("relayout between devices", relayout),
     ("launch", launch),
+    ("behind a kernel", behind_a_kernel),
     ("promise", promise),
     ("import and export", import_and_export),
     ("feeds", feeds),
@@ -192,6 +193,22 @@ fn launch(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
         let outputs = launch.run(|inputs, outputs| outputs[0].copy_from_slice(inputs[0]))?;
         outcomes.expect_in(near, &outputs[0], &data);
     }
+    Ok(())
+}
+
+/// The others make a stream wait only if earlier work happens to be unfinished.
+fn behind_a_kernel(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
+    let (data, stream) = (fresh(), near.device().create_stream(Priority::Default)?);
+    let mut buffer = near.to_device(row(&data[..4]))?;
+    buffer.definition_event().wait()?;
+    let kernel = stream.hold().map_err(|error| error.cause)?;
+    let mut launch = near.launch(&stream)?;
+    launch.read(&buffer)?;
+    // SAFETY: it has no output.
+    unsafe { launch.commit() }?;
+    near.to_device_into(row(&data[4..8]), &mut buffer)?;
+    kernel.release();
+    outcomes.expect_in(near, &buffer, &data[4..8]);
     Ok(())
 }
 
