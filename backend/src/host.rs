@@ -62,7 +62,12 @@ impl HostBackend {
 
     fn watch(&self, stream: &WorkQueue) {
         let mut streams = self.streams.lock();
-        streams.retain(|known| !known.is_gone() && !known.is_of(stream));
+        // Pruning only when full keeps making many streams linear.
+        if streams.len() == streams.capacity() {
+            streams.retain(|known| !known.is_gone());
+            let kept = streams.len();
+            streams.reserve(kept);
+        }
         streams.push(stream.watch());
     }
 }
@@ -218,7 +223,11 @@ unsafe impl Backend for HostBackend {
 
     unsafe fn check_foreign_stream(&self, stream: RawStream) -> Result<(), Fault> {
         // SAFETY: the stream is a live one of this platform.
-        self.watch(unsafe { queue(stream) });
+        let stream = unsafe { queue(stream) };
+        let is_known = self.streams.lock().iter().any(|known| known.is_of(stream));
+        if !is_known {
+            self.watch(stream);
+        }
         Ok(())
     }
 

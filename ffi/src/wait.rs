@@ -1,9 +1,9 @@
 //! Waits that may have a deadline.
 
-use std::pin::Pin;
+use std::pin::pin;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bufferry::{DefinitionEvent, Error, Event, Result, Transfer};
 
@@ -32,15 +32,29 @@ impl Wake for Signal {
 }
 
 /// Waits for a point on a stream. Only as a future can that be given up.
-pub(crate) fn reach(mut point: Event, deadline: Option<Instant>) -> Result<()> {
-    let Some(deadline) = deadline else { return Ok(point.wait()?) };
-    let signal = Arc::<Signal>::default();
+pub(crate) fn reach(point: Event, deadline: Option<Instant>) -> Result<()> {
+    let outcome = match deadline {
+        None => point.wait(),
+        Some(_) => block_on_until(point, deadline).ok_or(Error::TimedOut)?,
+    };
+    Ok(outcome?)
+}
+
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    block_on_until(future, None).expect("only a deadline ends the wait early")
+}
+
+fn block_on_until<T>(future: impl Future<Output = T>, deadline: Option<Instant>) -> Option<T> {
+    let (mut future, signal) = (pin!(future), Arc::<Signal>::default());
     let waker = Waker::from(Arc::clone(&signal));
     loop {
-        if let Poll::Ready(outcome) = Pin::new(&mut point).poll(&mut Context::from_waker(&waker)) {
-            return Ok(outcome?);
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
         }
-        let left = deadline.checked_duration_since(Instant::now()).ok_or(Error::TimedOut)?;
+        let left = match deadline {
+            Some(deadline) => deadline.checked_duration_since(Instant::now())?,
+            None => Duration::MAX,
+        };
         let is_set = signal.is_set.lock().unwrap_or_else(PoisonError::into_inner);
         let waited = signal.changed.wait_timeout_while(is_set, left, |is_set| !*is_set);
         *waited.unwrap_or_else(PoisonError::into_inner).0 = false;

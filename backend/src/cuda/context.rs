@@ -49,7 +49,7 @@ impl Context {
             // SAFETY: it writes one handle, and checks the device.
             relaxed(api, || unsafe { api.cuDevicePrimaryCtxRetain(&mut handle, device) })
         })?;
-        Self::new(driver, handle, None).on(device)
+        Self::new(driver, device, handle, None).with_abilities()
     }
 
     /// # Safety
@@ -59,25 +59,29 @@ impl Context {
         handle: CUcontext,
         owner: Owner,
     ) -> Result<Self, Fault> {
-        let context = Self::new(driver, handle, Some(owner));
+        let mut context = Self::new(driver, 0, handle, Some(owner));
         let mut device = 0;
         // SAFETY: it writes one integer.
         context.enter(|api| unsafe { api.cuCtxGetDevice(&mut device) })?;
-        context.on(device)
+        context.device = device;
+        context.with_abilities()
     }
 
-    /// Learns its device. Before this, a primary context must not be dropped.
-    fn on(mut self, device: CUdevice) -> Result<Self, Fault> {
-        self.device = device;
-        self.takes_host_addresses = self.driver.attribute(device, TAKES_HOST_ADDRESSES)? != 0;
+    fn with_abilities(mut self) -> Result<Self, Fault> {
+        self.takes_host_addresses = self.driver.attribute(self.device, TAKES_HOST_ADDRESSES)? != 0;
         Ok(self)
     }
 
-    fn new(driver: &'static CudaDriver, handle: CUcontext, owner: Option<Owner>) -> Self {
+    fn new(
+        driver: &'static CudaDriver,
+        device: CUdevice,
+        handle: CUcontext,
+        owner: Option<Owner>,
+    ) -> Self {
         // The driver may register more exit handlers with its first context.
         static FIRST: Once = Once::new();
         FIRST.call_once(process::watch_for_exit);
-        Self { driver, device: 0, handle, takes_host_addresses: false, owner }
+        Self { driver, device, handle, takes_host_addresses: false, owner }
     }
 
     /// Runs `calls` with this context current. An error from outside `calls` means that they did not run.

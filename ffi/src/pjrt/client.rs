@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::call::Call;
 use super::callbacks::step_aside;
-use super::count::block_on;
 use super::device::Description;
 use super::dma::Mappings;
 use super::local_device::LocalDevice;
 use super::options::Options;
 use super::sys::args;
 use super::{Device, Memory};
+use crate::wait::block_on;
 use crate::xla_abi::{Code, List, Ref, Result, Status};
 
 const PLATFORM_NAME: &str = "bufferry";

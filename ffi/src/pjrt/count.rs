@@ -2,9 +2,8 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
 
 #[derive(Debug, Default)]
 pub(super) struct Count(Arc<Mutex<State>>);
@@ -60,22 +59,5 @@ pub(super) fn at_once<T>(future: impl Future<Output = T>) -> Option<T> {
     match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(result) => Some(result),
         Poll::Pending => None,
-    }
-}
-
-pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
-    struct Bell(SyncSender<()>);
-    impl Wake for Bell {
-        fn wake(self: Arc<Self>) {
-            _ = self.0.try_send(());
-        }
-    }
-    let (bell, rung) = mpsc::sync_channel(1);
-    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Bell(bell))));
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(result) => return result,
-            Poll::Pending => _ = rung.recv(),
-        }
     }
 }

@@ -10,12 +10,13 @@ use bufferry::{DefinitionEvent, DeviceError};
 use super::Error;
 use super::call::Call;
 use super::callbacks::{Callbacks, step_aside};
-use super::count::{at_once, block_on};
+use super::count::at_once;
 use super::loan::Loan;
 use super::local_device::LocalDevice;
 use super::sources::{Sources, Upload};
 use super::sys::args;
 use crate::callbacks::run;
+use crate::wait::block_on;
 use crate::xla_abi::{Code, Ref, Result, Status};
 
 /// A `PJRT_Event`.

@@ -99,7 +99,8 @@ impl Export {
 
     /// [`note_use`](Self::note_use) for all work that is now on the device, for when the reader's stream may be gone.
     ///
-    /// A background thread waits for that work, and may take in some that comes later. On CUDA this spoils a graph capture that is under way.
+    /// A background thread waits for that work, and may take in some that comes later. On CUDA this spoils a graph
+    /// capture that is under way.
     pub fn note_device_use(&mut self) {
         // This fails only in a forked child, which has no work.
         self.device.record_all().iter().for_each(|point| self.outlast(point));
