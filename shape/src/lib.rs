@@ -27,6 +27,7 @@ mod primitive;
 mod print;
 #[cfg(feature = "proto")]
 mod proto;
+mod region;
 #[cfg(feature = "serde")]
 mod serde;
 mod shape;
@@ -44,6 +45,9 @@ pub use parse::{ParseError, ParseErrorKind};
 pub use primitive::PrimitiveType;
 #[cfg(feature = "proto")]
 pub use proto::ShapeProtoError;
+#[doc(hidden)]
+pub use region::{Pick, Picks, Resolved};
+pub use region::{Region, RegionError, RegionProblem};
 pub use shape::{Shape, ShapeKind};
 pub use tile::{Tile, TileDimension};
 pub use tree::ShapeTree;
