@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 
-use crate::{Fault, FaultKind};
+use crate::{Fault, FaultKind, Kernels, Transform};
 
 /// An address in a device's memory, or in pinned host memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -77,6 +77,9 @@ pub enum Priority {
 }
 
 /// One operation on a stream. Its length is never zero, and its host side is pinned unless pinning failed.
+///
+/// Operations run in the order given, so a copy or a fill may overlap the ranges of those before it. Only
+/// consecutive uploads, or consecutive downloads, of one list may run in any order among themselves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`from`, `to` and `len` say it all")]
@@ -155,7 +158,7 @@ pub type HostFn = Box<dyn FnOnce() + Send>;
 /// - report an event as reached only when all work before it on its stream has stopped for good;
 /// - return allocations that are aligned as [`DeviceInfo`] says and overlap no others, and that hold
 ///   initialised bytes wherever the CPU may address them;
-/// - touch no memory but what an [`Op`] names;
+/// - touch no memory but what an [`Op`] or a [`Transform`] names;
 /// - share a [platform](DeviceInfo::platform) name only with backends that understand each other's events and
 ///   [address spaces](Self::address_space).
 pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
@@ -197,6 +200,31 @@ pub unsafe trait Backend: Any + Send + Sync + fmt::Debug {
     /// # Safety
     /// The stream is live. Each range is valid, and free of conflicting use, until its operation has run.
     unsafe fn enqueue(&self, stream: RawStream, ops: &[Op]) -> Result<(), EnqueueFault>;
+
+    /// Makes the device's kernels ready, and says what they reach. Only the first call may be slow.
+    ///
+    /// A fault says why there are none after all. Unless it is fatal, the device works without them.
+    fn kernels(&self) -> Result<Kernels, Fault> {
+        Ok(Kernels::None)
+    }
+
+    /// Whether [`kernels`](Self::kernels) would answer at once.
+    fn knows_kernels(&self) -> bool {
+        true
+    }
+
+    /// Adds a transform to a stream. After a fault, a part of it may still run.
+    ///
+    /// # Safety
+    /// The stream is live. The transform keeps [`Transform`]'s rules, and names only memory that
+    /// [`kernels`](Self::kernels) allows, which is valid and free of conflicting use until it has run.
+    unsafe fn enqueue_transform(
+        &self,
+        _stream: RawStream,
+        _transform: &Transform,
+    ) -> Result<(), Fault> {
+        Err(Fault::new(FaultKind::Failed, format!("{} runs no kernels", self.info())))
+    }
 
     /// Adds a closure to a stream. It must not call the backend, and a lost device may never run it.
     ///

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use crate::driver::Driver;
 use crate::fence::Fence;
-use crate::runtime::WorkQueue;
+use crate::runtime::{WorkQueue, host_function};
 use crate::{
-    Address, Backend, DeviceError, DeviceInfo, DeviceOptions, Fault, MemoryKind, MemoryPool,
-    MemoryStats, Op, Platform, Priority, Stream, StreamPool, StreamPoolStats,
+    Address, Backend, DeviceError, DeviceInfo, DeviceOptions, Fault, Kernels, MemoryKind,
+    MemoryPool, MemoryStats, Op, Platform, Priority, Stream, StreamPool, StreamPoolStats,
 };
 
 /// Streams kept for adopting and exporting events.
@@ -62,6 +62,7 @@ pub(crate) struct Inner {
     pub event_streams: StreamPool,
     pub fence: Fence,
     pub patience: Duration,
+    kernels: OnceLock<Result<Kernels, Fault>>,
     shared: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -85,6 +86,11 @@ impl Device {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let driver = Arc::new(Driver::new(backend, options.allocator.clone()));
         let pool = |kind| MemoryPool::on(&driver, kind, options.limits(kind, &driver));
+        let kernels = match options.kernels {
+            false => Ok(Kernels::None).into(),
+            true if driver.backend().knows_kernels() => driver.backend().kernels().into(),
+            true => OnceLock::new(),
+        };
         Self(Arc::new(Inner {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             streams: StreamPool::on(&driver, options.max_streams),
@@ -94,6 +100,7 @@ impl Device {
             event_streams: StreamPool::on(&driver, EVENT_STREAMS),
             fence: Fence::default(),
             patience: options.allocation_patience,
+            kernels,
             shared: OnceLock::new(),
             driver,
         }))
@@ -143,6 +150,31 @@ impl Device {
     #[inline]
     pub fn reports_failed_work(&self) -> bool {
         self.0.driver.reports_failed_work
+    }
+
+    /// What memory [`Stream::submit_transforms`] can reach here, if any.
+    ///
+    /// On CUDA the first call loads the kernel and tries it, and may wait for the device. If either fails, the
+    /// device works without kernels, and [`kernel_failure`](Self::kernel_failure) says why.
+    pub fn kernels(&self) -> Kernels {
+        let may_load = || self.check().is_ok() && !host_function::is_inside();
+        if self.0.kernels.get().is_none() && may_load() {
+            let driver = &self.0.driver;
+            let loaded = driver.backend().kernels().map_err(|fault| driver.observe(fault));
+            _ = self.0.kernels.set(loaded);
+        }
+        self.known_kernels().unwrap_or(Kernels::None)
+    }
+
+    /// The answer of [`kernels`](Self::kernels), unless that has yet to load them. It never blocks.
+    #[inline]
+    pub fn known_kernels(&self) -> Option<Kernels> {
+        self.0.kernels.get().map(|loaded| *loaded.as_ref().unwrap_or(&Kernels::None))
+    }
+
+    /// Why loading or trying the kernel failed, if it has.
+    pub fn kernel_failure(&self) -> Option<Fault> {
+        self.0.kernels.get()?.clone().err()
     }
 
     /// Creates a stream outside any pool.

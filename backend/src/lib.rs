@@ -30,6 +30,7 @@ mod stream_pool;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod timeline;
+mod transform;
 
 pub use adopt::ExportedEvent;
 pub use backend::{
@@ -47,3 +48,4 @@ pub use options::DeviceOptions;
 pub use platform::Platform;
 pub use stream::{Stream, StreamId, SubmitError};
 pub use stream_pool::{StreamLease, StreamPool, StreamPoolStats};
+pub use transform::{Float, Kernels, Loop, Transform, Unit};

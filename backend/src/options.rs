@@ -22,6 +22,7 @@ pub struct DeviceOptions {
     host_limit: Option<usize>,
     cache_limit: Option<usize>,
     pub(crate) max_streams: usize,
+    pub(crate) kernels: bool,
     pub(crate) allocation_patience: Duration,
     pub(crate) allocator: Option<Arc<dyn Allocator>>,
 }
@@ -34,6 +35,7 @@ impl Default for DeviceOptions {
             host_limit: None,
             cache_limit: None,
             max_streams: 16,
+            kernels: true,
             allocation_patience: Duration::from_secs(10),
             allocator: None,
         }
@@ -67,6 +69,12 @@ impl DeviceOptions {
     /// The bound of [`Device::streams`](crate::Device::streams). By default 16.
     pub fn max_streams(self, count: usize) -> Self {
         Self { max_streams: count, ..self }
+    }
+
+    /// Whether the device may change layouts and cast with [kernels](crate::Device::kernels). By default it may.
+    /// Without them the CPU does that work.
+    pub fn kernels(self, allowed: bool) -> Self {
+        Self { kernels: allowed, ..self }
     }
 
     /// How long a full pool waits for dropped memory that unfinished work still uses. By default 10 seconds.

@@ -18,6 +18,7 @@ use crate::runtime::{Mutex, contain_panic};
 use crate::timeline::{FaultSlot, Load, Timeline};
 use crate::{
     DeviceError, EnqueueFault, Event, Fault, FaultKind, Frontier, Op, Priority, RawStream,
+    Transform,
 };
 
 /// Unretired points that make a submitter look for finished ones, so that unwatched events get reused.
@@ -327,6 +328,44 @@ impl Stream {
         // SAFETY: the stream is live, and the caller vouches for the operations.
         self.0.submit_with(after, None, load, || unsafe {
             self.driver().backend().enqueue(self.0.raw, ops)
+        })
+    }
+
+    /// Waits for `after`, runs `before`, `transforms` and `then`, each after the other, and records one event.
+    ///
+    /// [`SubmitError::position`] counts through the three lists. A part of a refused transform may still run.
+    ///
+    /// # Safety
+    /// As [`submit`](Self::submit). Each transform keeps [`Transform`]'s rules, and names only memory that
+    /// [`Device::kernels`](crate::Device::kernels) has allowed.
+    pub unsafe fn submit_transforms(
+        &self,
+        after: &Frontier,
+        before: &[Op],
+        transforms: &[Transform],
+        then: &[Op],
+    ) -> Result<Event, SubmitError> {
+        let moved = before.iter().chain(then).map(bytes_moved);
+        let launches: usize = transforms.iter().map(Transform::launches).sum();
+        let load = Load {
+            bytes: moved.chain(transforms.iter().map(Transform::bytes_written)).sum(),
+            entries: (before.len() + launches + then.len()) as u64,
+        };
+        let (backend, raw) = (self.driver().backend(), self.0.raw);
+        let enqueue = |ops: &[Op], first: usize| match ops {
+            [] => Ok(()),
+            // SAFETY: the stream is live, and the caller vouches for the operations.
+            _ => unsafe { backend.enqueue(raw, ops) }
+                .map_err(|refused| EnqueueFault { position: first + refused.position, ..refused }),
+        };
+        self.0.submit_with(after, None, load, || {
+            enqueue(before, 0)?;
+            for (position, transform) in (before.len()..).zip(transforms) {
+                // SAFETY: the stream is live, and the caller vouches for the transform.
+                unsafe { backend.enqueue_transform(raw, transform) }
+                    .map_err(|fault| EnqueueFault { position, fault })?;
+            }
+            enqueue(then, before.len() + transforms.len())
         })
     }
 
