@@ -1,11 +1,11 @@
-//! Copies between literals.
+//! Copies between literals, and of zeros into them.
 
 use std::ops::Range;
 
-use bufferry_shape::ArrayShape;
+use bufferry_shape::{ArrayShape, Layout};
 
 use crate::relayout::{Plan, Values, Workers};
-use crate::{Leaf, LeafMut, Literal, LiteralError, LiteralMut, check};
+use crate::{Leaf, LeafMut, Literal, LiteralError, LiteralMut, Strides, check};
 
 /// How much of a strided array is made dense at a time: little enough to stay in cache.
 const CHUNK_BYTES: usize = 256 << 10;
@@ -31,6 +31,39 @@ impl LiteralMut<'_> {
         }
         Ok(())
     }
+
+    /// Sets every element to zero, up to the bounds. Gaps between strides and dynamic sizes stay as they are.
+    pub fn fill_zeros(&mut self) {
+        for (shape, leaf) in self.shape.leaves().iter().zip(self.leaves.iter_mut()) {
+            let (bytes, strides, _) = leaf.reborrow().into_raw_parts();
+            // SAFETY: the leaf lends its elements, and a dense one has no other bytes.
+            unsafe {
+                match shape.as_array().zip(strides) {
+                    Some((array, strides)) => scatter_zeros(array, &strides, bytes.as_ptr())
+                        .expect("a destination's strides have been checked"),
+                    None => bytes.cast::<u8>().write_bytes(0, bytes.len()),
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// The elements are writable, and nothing else uses them.
+unsafe fn scatter_zeros(
+    array: &ArrayShape,
+    strides: &Strides,
+    host: *mut [u8],
+) -> Result<(), LiteralError> {
+    // Zeros in the order of the host's memory need no transposing.
+    let mut order: Vec<usize> = (0..array.rank()).collect();
+    order.sort_by_key(|&dimension| strides.byte_strides()[dimension].unsigned_abs());
+    let plan = Plan::new(array, Some(strides), &array.with_layout(Layout::new(order))?)?;
+    for_each_chunk(&plan, |range, zeros| {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { plan.decode_raw(range, zeros, host, &Workers::serial()) }?)
+    })
 }
 
 fn copy_array(
@@ -79,15 +112,24 @@ pub(crate) fn gather_chunks<E: From<LiteralError>>(
     mut visit: impl FnMut(Range<usize>, &mut [u8]) -> Result<(), E>,
 ) -> Result<(), E> {
     let plan = Plan::new(array, leaf.strides(), array).map_err(LiteralError::from)?;
+    for_each_chunk(&plan, |range, chunk| {
+        let (host, workers) = (leaf.as_raw().as_ptr(), Workers::serial());
+        // SAFETY: the leaf lends its elements.
+        unsafe { plan.encode_raw(host, range.clone(), chunk, Values::Unchecked, &workers) }
+            .map_err(LiteralError::from)?;
+        visit(range, chunk)
+    })
+}
+
+/// Cuts a plan's payload into chunks, and lends `visit` one buffer for them all, which starts as zeros.
+fn for_each_chunk<E>(
+    plan: &Plan,
+    mut visit: impl FnMut(Range<usize>, &mut [u8]) -> Result<(), E>,
+) -> Result<(), E> {
     let (mut buffer, mut start) = (vec![0; plan.device_len().min(CHUNK_BYTES)], 0);
     while start < plan.device_len() {
         let end = plan.chunk_end(start, CHUNK_BYTES);
-        let chunk = &mut buffer[..end - start];
-        let (host, workers) = (leaf.as_raw().as_ptr(), Workers::serial());
-        // SAFETY: the leaf lends its elements.
-        unsafe { plan.encode_raw(host, start..end, chunk, Values::Unchecked, &workers) }
-            .map_err(LiteralError::from)?;
-        visit(start..end, chunk)?;
+        visit(start..end, &mut buffer[..end - start])?;
         start = end;
     }
     Ok(())

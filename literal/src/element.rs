@@ -4,12 +4,12 @@ use bufferry_shape::PrimitiveType;
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use crate::LeafError;
+use crate::{LeafError, f8e4m3fn, f8e5m2};
 
 /// A Rust type that stands for an element type. This trait is sealed.
 ///
-/// `u8` also stands for the bits of `pred`, and of the floats and integers of at most 8 bits that
-/// have no Rust type. `i8` also stands for the values of `s1`, `s2` and `s4`, except in slices
+/// `u8` also stands for the bits of `pred`, of the floats of at most 8 bits, and of the integers of
+/// fewer. `i8` also stands for the values of `s1`, `s2` and `s4`, except in slices
 /// that a literal lends or writes to, since stored elements are not sign-extended.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// The element type of an array of `Self`.
@@ -41,6 +41,7 @@ macro_rules! plain_elements {
 plain_elements! {
     i8 => S8, i16 => S16, i32 => S32, i64 => S64,
     u8 => U8, u16 => U16, u32 => U32, u64 => U64,
+    f8e4m3fn => F8E4M3FN, f8e5m2 => F8E5M2,
     f16 => F16, bf16 => BF16, f32 => F32, f64 => F64,
     Complex<f32> => C64, Complex<f64> => C128,
 }

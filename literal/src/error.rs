@@ -1,6 +1,6 @@
 //! Why a literal cannot be built, read or written.
 
-use bufferry_shape::{PrimitiveType, Shape, ShapeError, ShapeIndex, ShapeMismatch};
+use bufferry_shape::{PrimitiveType, RegionError, Shape, ShapeError, ShapeIndex, ShapeMismatch};
 
 use crate::OwnedLiteral;
 use crate::relayout::RelayoutError;
@@ -18,6 +18,9 @@ pub enum LiteralError {
     /// The relayout engine refused a copy.
     #[error(transparent)]
     Relayout(#[from] RelayoutError),
+    /// A region does not fit the literal.
+    #[error(transparent)]
+    Region(#[from] Box<RegionError>),
     /// Something is wrong with one leaf.
     #[error("{} at {index}: {cause}", shape.brief())]
     Leaf {
@@ -170,6 +173,16 @@ pub enum LeafError {
         value: i16,
         /// The array's element type.
         element_type: PrimitiveType,
+    },
+    /// Strides that came from a region list fewer indices than a dimension has.
+    #[error("dimension {dimension} needs {expected} indices, but its strides list {given}")]
+    IndexCount {
+        /// The dimension at fault.
+        dimension: usize,
+        /// Its size.
+        expected: usize,
+        /// The length of its list.
+        given: usize,
     },
 }
 

@@ -33,8 +33,10 @@ mod copy;
 mod dense;
 mod element;
 mod error;
+mod f8;
 #[cfg(feature = "file")]
 mod file;
+mod float;
 mod leaf;
 mod literal;
 mod literal_mut;
@@ -45,6 +47,7 @@ mod positions;
 mod print;
 #[cfg(feature = "proto")]
 mod proto;
+mod region;
 pub mod relayout;
 #[cfg(feature = "safetensors")]
 mod safetensors;
@@ -55,12 +58,15 @@ mod table;
 
 pub use element::Element;
 pub use error::{LeafError, LiteralError};
+pub use f8::{f8e4m3fn, f8e5m2};
 #[cfg(feature = "file")]
 pub use file::{StoredLiteral, StoredLiteralError};
+pub use half::{bf16, f16};
 pub use leaf::{Leaf, LeafMut};
 pub use literal::Literal;
 pub use literal_mut::LiteralMut;
 pub use memory::HostMemory;
+pub use num_complex::Complex;
 pub use owned::OwnedLiteral;
 pub use print::LiteralDisplay;
 #[cfg(feature = "proto")]

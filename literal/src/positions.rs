@@ -9,8 +9,7 @@ use crate::{Leaf, LeafError, Strides, check};
 
 /// The elements within an array's current sizes.
 ///
-/// Offsets wrap: the stride of a dimension of size 1 may be anything, and is added and taken off
-/// again. Every offset that names an element is in bounds once the strides have been checked.
+/// Every offset that names an element is in bounds once the strides have been checked.
 pub(crate) struct Positions {
     sizes: SmallVec<[usize; 4]>,
     strides: Strides,
@@ -19,9 +18,10 @@ pub(crate) struct Positions {
 
 /// The elements whose indices differ only in the last dimension.
 #[derive(Clone, Copy)]
-pub(crate) struct Row {
+pub(crate) struct Row<'a> {
     start: usize,
     stride: isize,
+    list: Option<&'a [usize]>,
     length: usize,
     width: usize,
 }
@@ -58,8 +58,7 @@ impl Positions {
             let sizes = self.sizes().into();
             return Err(LeafError::NoSuchElement { element: element.into(), sizes });
         }
-        let steps = element.iter().zip(self.strides.byte_strides());
-        let start = steps.fold(self.strides.origin(), |at, (&by, &stride)| step(at, by, stride));
+        let start = self.strides.origin().wrapping_add_signed(self.strides.offset(element));
         Ok(start..start + self.width)
     }
 
@@ -73,34 +72,35 @@ impl Positions {
     }
 
     /// Every row, in order. A scalar is one row of one element.
-    pub(crate) fn rows(&self) -> impl Iterator<Item = Row> {
-        let strides = self.strides.byte_strides();
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Row<'_>> {
         let length = self.sizes.last().copied().unwrap_or(1);
-        let stride = strides.last().copied().unwrap_or(0);
+        let stride = self.strides.byte_strides().last().copied().unwrap_or(0);
         let mut outer = SmallVec::<[usize; 4]>::from_elem(0, self.sizes.len().saturating_sub(1));
-        let mut next = self.strides.origin();
-        (0..self.element_count() / length.max(1)).map(move |_| {
-            let row = Row { start: next, stride, length, width: self.width };
+        let list = self.strides.indices(outer.len()).map(|list| &**list);
+        let count = self.element_count() / length.max(1);
+        let mut offset = if count > 0 { self.strides.offset(&outer) } else { 0 };
+        (0..count).map(move |_| {
+            let start = self.strides.origin().wrapping_add_signed(offset);
             for (dimension, index) in outer.iter_mut().enumerate().rev() {
-                *index += 1;
-                next = step(next, 1, strides[dimension]);
-                if *index < self.sizes[dimension] {
+                offset = offset.wrapping_sub(self.strides.distance(dimension, *index));
+                *index = if *index + 1 < self.sizes[dimension] { *index + 1 } else { 0 };
+                offset = offset.wrapping_add(self.strides.distance(dimension, *index));
+                if *index > 0 {
                     break;
                 }
-                next = step(next, *index, strides[dimension].wrapping_neg());
-                *index = 0;
             }
-            row
+            Row { start, stride, list, length, width: self.width }
         })
     }
 }
 
-impl Row {
+impl Row<'_> {
     /// The bytes of each element.
     #[inline]
     pub(crate) fn elements(self) -> impl Iterator<Item = Range<usize>> {
         (0..self.length).map(move |index| {
-            let start = step(self.start, index, self.stride);
+            let steps = self.list.map_or(index, |list| list[index]);
+            let start = self.start.wrapping_add(steps.wrapping_mul(self.stride as usize));
             start..start + self.width
         })
     }
@@ -108,12 +108,7 @@ impl Row {
     /// The bytes of all elements, if they follow each other.
     #[inline]
     pub(crate) fn contiguous(self) -> Option<Range<usize>> {
-        (self.stride == self.width as isize)
+        (self.stride == self.width as isize && self.list.is_none())
             .then(|| self.start..self.start + self.length * self.width)
     }
-}
-
-#[inline]
-fn step(offset: usize, count: usize, stride: isize) -> usize {
-    offset.wrapping_add(count.wrapping_mul(stride as usize))
 }

@@ -10,6 +10,8 @@ use super::{Plan, RelayoutError};
 use crate::Strides;
 
 /// A bounded cache of [`Plan`]s that threads may share. It keeps those that were used recently.
+///
+/// It keeps none whose strides have a list of indices, since lists may be long and seldom come again.
 #[derive(Debug)]
 #[doc(alias = "TransposePlanCache")]
 pub struct PlanCache {
@@ -48,6 +50,20 @@ impl PlanCache {
         strides: Option<&Strides>,
         device: &ArrayShape,
     ) -> Result<Arc<Plan>, RelayoutError> {
+        Plan::check_compatible(host, device)?;
+        self.get_casting(host, strides, device)
+    }
+
+    /// The plan that [`Plan::casting`] makes of these arguments.
+    pub fn get_casting(
+        &self,
+        host: &ArrayShape,
+        strides: Option<&Strides>,
+        device: &ArrayShape,
+    ) -> Result<Arc<Plan>, RelayoutError> {
+        if strides.is_some_and(Strides::has_indices) {
+            return Plan::casting(host, strides, device).map(Arc::new);
+        }
         let key = (host, strides, device);
         let hash = self.hasher.hash_one(key);
         let matches = |entry: &Entry| (&entry.host, entry.strides.as_ref(), &entry.device) == key;
@@ -62,7 +78,7 @@ impl PlanCache {
         let entry = match aged {
             Some(entry) => entry,
             None => Box::new(Entry {
-                plan: Arc::new(Plan::new(host, strides, device)?),
+                plan: Arc::new(Plan::casting(host, strides, device)?),
                 host: host.clone(),
                 strides: strides.cloned(),
                 device: device.clone(),

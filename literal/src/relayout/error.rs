@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bufferry_shape::{ArrayShape, ShapeError};
+use bufferry_shape::{ArrayShape, PrimitiveType, ShapeError};
 
 use crate::LeafError;
 
@@ -70,4 +70,25 @@ pub enum RelayoutError {
     /// A sub-byte element does not fit its bits. The device bytes of the range are not to be used.
     #[error(transparent)]
     Value(LeafError),
+    /// A list of indices in the strides is shorter than its dimension.
+    #[error(transparent)]
+    Indices(LeafError),
+    /// The element types differ, and one of them is not [castable](super::is_castable).
+    #[error(
+        "there is no cast between {host} and {device}, only among f32, f16, bf16, f8e4m3fn and f8e5m2"
+    )]
+    NoCast {
+        /// The host's element type.
+        host: PrimitiveType,
+        /// The device's element type.
+        device: PrimitiveType,
+    },
+    /// The host array has another rank than the device's, or a larger dimension.
+    #[error("host array {host} does not fit within device array {device}")]
+    DoesNotFit {
+        /// The host's shape.
+        host: Box<ArrayShape>,
+        /// The device's shape.
+        device: Box<ArrayShape>,
+    },
 }

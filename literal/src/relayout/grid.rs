@@ -3,6 +3,9 @@
 //! Splitting a loop by a tile keeps that form, and so does any reordering. Padding becomes linear
 //! bounds on the loop indices. Only a `*` that is then cut unevenly has no such form.
 //!
+//! A dimension that is smaller on the host has such a bound too. So has one with a list of indices:
+//! its loops have no stride, and the sum that is bounded is the entry of the list.
+//!
 //! Host offsets wrap: those of padding may overflow and are never used, and those of elements come
 //! out right because their true values fit.
 
@@ -11,6 +14,8 @@ use std::ops::Range;
 
 use bufferry_shape::tiling::{Step, Tiling};
 use smallvec::{SmallVec, smallvec};
+
+use super::host::HostView;
 
 /// One loop over device slots. Its extent is at least 2.
 #[derive(Clone, Debug, Default)]
@@ -67,15 +72,27 @@ pub(super) struct Grid {
     pub axes: Axes,
     /// A slot holds an element if each weighted sum of its indices is below its bound.
     bounds: Vec<usize>,
+    /// Each dimension that has a list, and its bound.
+    lists: Vec<(usize, usize)>,
 }
 
 impl Grid {
     /// Returns `None` if the layout has no such form with these host strides.
-    pub fn new(tiling: &Tiling, host_strides: &[isize]) -> Option<Self> {
+    pub fn new(tiling: &Tiling, host: &HostView) -> Option<Self> {
         let mut grid = Self::default();
         let mut vars = vec![Axes::new(); tiling.extents.len()];
-        for ((var, &extent), &host) in vars.iter_mut().zip(&tiling.extents).zip(host_strides) {
-            append(var, [Axis { extent, host, ..Axis::default() }]);
+        for (dimension, &size) in host.shape.dimensions().iter().enumerate() {
+            let (extent, stride) =
+                (tiling.extents[dimension], host.strides.byte_strides()[dimension]);
+            let mut axis = Axis { extent, host: stride, ..Axis::default() };
+            if host.strides.indices(dimension).is_some() {
+                axis.host = 0;
+                grid.lists.push((dimension, grid.bounds.len()));
+                grid.bound(&mut axis, size);
+            } else if size < extent {
+                grid.bound(&mut axis, size);
+            }
+            append(&mut vars[dimension], [axis]);
         }
         for &step in &tiling.steps {
             match step {
@@ -101,6 +118,24 @@ impl Grid {
         Some(grid)
     }
 
+    /// Makes padding of the indices of `axis` from `limit` on.
+    fn bound(&mut self, axis: &mut Axis, limit: usize) {
+        axis.weights.resize(self.bounds.len(), 0);
+        axis.weights.push(1);
+        self.bounds.push(limit);
+    }
+
+    /// The dimensions that have a list of indices.
+    pub fn listed_dimensions(&self) -> impl Iterator<Item = usize> {
+        self.lists.iter().map(|&(dimension, _)| dimension)
+    }
+
+    /// The listed dimension that `axis` is part of, if any, and how many entries one of its steps passes.
+    pub fn list_of(&self, axis: &Axis) -> Option<(usize, usize)> {
+        let mut weights = self.lists.iter().map(|&(listed, bound)| (listed, axis.weight(bound)));
+        weights.find(|&(_, weight)| weight > 0)
+    }
+
     /// Splits off minor axes with `size` indices in all. Only the most major axis may be padded.
     fn split(&mut self, mut outer: Axes, mut size: usize) -> Option<(Axes, Axes)> {
         let mut inner = Axes::new();
@@ -115,9 +150,8 @@ impl Grid {
                 if !outer.is_empty() {
                     return None;
                 }
-                axis.weights.resize(self.bounds.len(), 0);
-                axis.weights.push(1);
-                self.bounds.push(axis.extent);
+                let extent = axis.extent;
+                self.bound(&mut axis, extent);
             }
             if axis.extent > size {
                 outer.push(axis.coarser(size));
@@ -130,6 +164,7 @@ impl Grid {
     /// How many leading slots match a dense host array, if all the others are padding.
     pub fn dense_prefix(&self, width: usize) -> Option<usize> {
         match &self.axes[..] {
+            _ if !self.lists.is_empty() || self.bounds.contains(&0) => None,
             [] => Some(1),
             [axis] if axis.host == width as isize => {
                 let limits = self.bounds.iter().enumerate();

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use bufferry_shape::ArrayShape;
 
 use super::RelayoutError;
-use crate::Strides;
+use crate::{LeafError, Strides};
 
 /// A host array whose elements all lie in the first `len` bytes of a slice.
 #[derive(Debug)]
@@ -23,15 +23,11 @@ impl HostView {
         if given != rank {
             return Err(RelayoutError::StrideCount { strides: given, rank });
         }
-        if strides.check_bounds(shape, isize::MAX as usize).is_err() {
-            return Err(RelayoutError::StridesOutOfRange);
-        }
-        let mut len = 0;
-        if shape.element_count() > 0 {
-            let steps = strides.byte_strides().iter().zip(shape.dimensions());
-            let reach = steps.map(|(&stride, size)| stride.max(0) as usize * (size - 1));
-            len = strides.origin() + reach.sum::<usize>() + shape.element_type().byte_width();
-        }
+        strides.check_bounds(shape, isize::MAX as usize).map_err(|cause| match cause {
+            LeafError::IndexCount { .. } => RelayoutError::Indices(cause),
+            _ => RelayoutError::StridesOutOfRange,
+        })?;
+        let len = if shape.element_count() > 0 { strides.reach(shape).1 as usize } else { 0 };
         Ok(Self { shape: shape.clone(), strides, len, is_disjoint: OnceLock::new() })
     }
 

@@ -58,6 +58,12 @@ impl Nest {
         dense_run(self.width, &self.loops)
     }
 
+    /// Whether all elements are one dense run on both sides.
+    #[inline]
+    pub fn is_one_run(&self) -> bool {
+        self.loops.is_empty() || self.loops.len() == 1 && self.dense_run().is_some()
+    }
+
     /// Copies every element.
     ///
     /// # Safety
@@ -68,7 +74,7 @@ impl Nest {
         let bytes = self.bytes();
         // SAFETY: each of these touches the nest's elements and no others.
         unsafe {
-            if self.loops.is_empty() || self.dense_run() == Some(bytes) {
+            if self.is_one_run() {
                 copy_bytes(self.ends, bytes, runner);
             } else if bytes <= runner.tuning.block {
                 let kernel = Kernel::choose(self.width, &self.loops, runner.tuning.kernels);

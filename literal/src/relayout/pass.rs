@@ -7,6 +7,7 @@ use super::Workers;
 use super::copy::Ends;
 use super::grid::{Content, Grid};
 use super::kernels::Loop;
+use super::listed::Listed;
 use super::nest::{Loops, Nest};
 use super::plan::Plan;
 use super::runner::Runner;
@@ -17,12 +18,30 @@ pub(super) enum Direction {
     Decode,
 }
 
+impl Direction {
+    /// What belongs to the source, and what to the destination.
+    #[inline(always)]
+    pub fn order<T>(self, host: T, device: T) -> (T, T) {
+        match self {
+            Self::Encode => (host, device),
+            Self::Decode => (device, host),
+        }
+    }
+
+    /// The loop that has these strides on the two sides.
+    #[inline]
+    pub fn each(self, extent: usize, host: isize, device: isize) -> Loop {
+        let (src, dst) = self.order(host, device);
+        Loop { extent, src, dst }
+    }
+}
+
 /// The memory of a checked call to [`Plan::encode`] or [`Plan::decode`].
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a> {
     pub plan: &'a Plan,
     pub direction: Direction,
-    /// The address of the element whose indices are all zero.
+    /// The address of the strides' origin.
     pub host: *mut u8,
     /// The address of the first byte of the range.
     pub device: *mut u8,
@@ -42,13 +61,13 @@ impl Pass<'_> {
     /// `range` must be whole elements of the payload, `device` valid for as many bytes, and `host`
     /// valid for every element. The side that is written must overlap nothing, not even itself.
     pub unsafe fn run(&self, range: Range<usize>) {
-        let Plan { width, per_byte, .. } = *self.plan;
+        let Plan { width, per_byte, cast, .. } = *self.plan;
         // SAFETY: the caller's duties are the same.
         unsafe {
-            if per_byte == 1 {
+            if per_byte == 1 && cast.is_none() {
                 self.move_slots(range.start / width..range.end / width);
             } else {
-                self.move_packed(range);
+                self.move_converted(range);
             }
         }
     }
@@ -58,16 +77,14 @@ impl Pass<'_> {
         Self { device: self.device.wrapping_add(bytes), ..*self }
     }
 
-    fn ends(&self, host_offset: isize, device_offset: usize) -> Ends {
+    pub fn ends(&self, host_offset: isize, device_offset: usize) -> Ends {
         let host = self.host.wrapping_offset(host_offset);
         let device = self.device.wrapping_add(device_offset);
-        match self.direction {
-            Direction::Encode => Ends { src: host, dst: device },
-            Direction::Decode => Ends { src: device, dst: host },
-        }
+        let (src, dst) = self.direction.order(host, device);
+        Ends { src, dst }
     }
 
-    /// Moves slots that take whole bytes at `device`.
+    /// Moves slots that lie at `device` as elements do on the host.
     unsafe fn move_slots(&self, slots: Range<usize>) {
         let (width, tail) = (self.plan.width, self.plan.tiling.slots.clamp(slots.start, slots.end));
         // SAFETY: both parts lie within `slots`.
@@ -91,16 +108,18 @@ impl Pass<'_> {
                 host_offset =
                     host_offset.wrapping_add(axis.host.wrapping_mul(range.start as isize));
                 slot += axis.slots * range.start;
-                let (extent, device) = (range.len(), (axis.slots * width) as isize);
-                loops.push(match self.direction {
-                    Direction::Encode => Loop { extent, src: axis.host, dst: device },
-                    Direction::Decode => Loop { extent, src: device, dst: axis.host },
-                });
+                let device = axis.slots.wrapping_mul(width) as isize;
+                loops.push(self.direction.each(range.len(), axis.host, device));
             }
-            let ends = self.ends(host_offset, (slot - slots.start) * width);
+            let host = self.host.wrapping_offset(host_offset);
+            let first = Pass { host, ..self.skip((slot - slots.start) * width) };
+            let ends = first.ends(0, 0);
             // SAFETY: the cuboid lies within `slots`, and only elements touch the host.
             unsafe {
                 match (content, self.direction) {
+                    (Content::Elements, _) if self.plan.host.strides.has_indices() => {
+                        Listed::new(first, grid, cuboid).copy();
+                    }
                     (Content::Elements, _) => Nest::new(ends, width, loops).copy(self.runner),
                     (_, Direction::Encode) => Nest::zero(ends.dst, width, loops, self.runner),
                     (_, Direction::Decode) => {}
@@ -117,8 +136,11 @@ impl Pass<'_> {
             tiling.for_each_index(
                 slots.start + part.start..slots.start + part.end,
                 |slot, index| {
-                    let terms = index.unwrap_or_default().iter().zip(host.strides.byte_strides());
-                    let host_offset = terms.map(|(&i, stride)| i as isize * stride).sum();
+                    let is_on_host = |index: &&[usize]| {
+                        index.iter().zip(host.shape.dimensions()).all(|(at, size)| at < size)
+                    };
+                    let index = index.filter(is_on_host);
+                    let host_offset = index.map_or(0, |index| host.strides.offset(index));
                     let Ends { src, dst } = self.ends(host_offset, (slot - slots.start) * width);
                     // SAFETY: the slot lies within `slots`, and its index within the array.
                     unsafe {
@@ -133,27 +155,29 @@ impl Pass<'_> {
         });
     }
 
-    /// Moves bytes that hold several elements each.
-    unsafe fn move_packed(&self, range: Range<usize>) {
-        let per_byte = self.plan.per_byte;
-        // Bytes whose elements are all adjacent on the host need no reordering.
-        let dense = (self.plan.dense_slots / per_byte).clamp(range.start, range.end) - range.start;
-        self.runner.share(dense, dense * per_byte, |part| {
-            let host = self.host.wrapping_add((range.start + part.start) * per_byte);
-            // SAFETY: tasks have disjoint bytes of the range, whose elements are dense at `host`.
-            unsafe { self.skip(part.start).convert(host, part.len(), self.runner.bypass) }
+    /// Moves units that are packed or cast.
+    unsafe fn move_converted(&self, range: Range<usize>) {
+        let Plan { width, unit, per_byte, dense_slots, .. } = *self.plan;
+        // Units whose elements are all adjacent on the host need no reordering.
+        let units = range.start / unit..range.end / unit;
+        let dense = (dense_slots / per_byte).clamp(units.start, units.end) - units.start;
+        self.runner.share(dense, dense * (per_byte * width).max(unit), |part| {
+            let host = self.host.wrapping_add((units.start + part.start) * per_byte * width);
+            // SAFETY: tasks have disjoint units of the range, whose elements are dense at `host`.
+            unsafe { self.skip(part.start * unit).convert(host, part.len(), self.runner.bypass) }
         });
-        if dense < range.len() {
+        if dense < units.len() {
             // SAFETY: this is the rest of the range.
-            unsafe { self.skip(dense).move_packed_in_pieces(range.start + dense..range.end) }
+            unsafe { self.skip(dense * unit).move_in_pieces(range.start + dense * unit..range.end) }
         }
     }
 
-    /// Reorders and packs in two steps, through a buffer that stays in the cache.
-    unsafe fn move_packed_in_pieces(&self, range: Range<usize>) {
-        let (plan, per_byte) = (self.plan, self.plan.per_byte);
+    /// Reorders and converts in two steps, through a buffer of host elements that stays in the cache.
+    unsafe fn move_in_pieces(&self, range: Range<usize>) {
+        let plan @ &Plan { width, unit, per_byte, .. } = self.plan;
+        let slot = |byte: usize| byte / unit * per_byte;
         // Long runs on the host are worth more than a buffer in the nearest cache.
-        let usual = self.runner.tuning.unpacked / per_byte;
+        let usual = self.runner.tuning.unpacked / (per_byte * width) * unit;
         let most = plan.efficient_chunk_len().clamp(usual, 4 * usual).min(range.len());
         let next = |&start: &usize| match range.end - start {
             0 => None,
@@ -161,43 +185,49 @@ impl Pass<'_> {
             _ => Some(plan.chunk_end(start, most)),
         };
         let cuts: Vec<usize> = std::iter::successors(Some(range.start), next).collect();
-        self.runner.share(cuts.len() - 1, range.len().saturating_mul(per_byte), |pieces| {
-            let mut buffer = Box::<[u8]>::new_uninit_slice(most * per_byte);
+        let work = range.len().saturating_mul((per_byte * width).div_ceil(unit));
+        self.runner.share(cuts.len() - 1, work, |pieces| {
+            let mut buffer = Box::<[u8]>::new_uninit_slice(slot(most) * width);
             let buffer = buffer.as_mut_ptr().cast::<u8>();
             // Decoding writes the host from here, but encoding writes only the buffer.
             let bypass = self.runner.bypass && self.direction == Direction::Decode;
             let runner = Runner { workers: &Workers::serial(), bypass, ..self.runner };
-            let unpacked = Pass { device: buffer, runner, ..*self };
+            let reordering = Pass { device: buffer, runner, ..*self };
             for piece in pieces {
                 let (start, end) = (cuts[piece], cuts[piece + 1]);
-                let packed = self.skip(start - range.start);
+                let (converting, units) = (self.skip(start - range.start), (end - start) / unit);
                 // SAFETY: the piece is part of the range and fits the buffer, which the first
                 // step fills and the second reads.
                 unsafe {
                     if self.direction == Direction::Encode {
-                        unpacked.move_slots(start * per_byte..end * per_byte);
-                        packed.convert(buffer, end - start, self.runner.bypass);
+                        reordering.move_slots(slot(start)..slot(end));
+                        converting.convert(buffer, units, self.runner.bypass);
                     } else {
-                        packed.convert(buffer, end - start, false);
-                        unpacked.move_slots(start * per_byte..end * per_byte);
+                        converting.convert(buffer, units, false);
+                        reordering.move_slots(slot(start)..slot(end));
                     }
                 }
             }
         });
     }
 
-    /// Packs `len` bytes at `device` from the dense elements at `unpacked`, or unpacks them.
-    unsafe fn convert(&self, unpacked: *mut u8, len: usize, bypass: bool) {
+    /// Makes `units` at `device` from the dense host elements at `elements`, or those from these.
+    unsafe fn convert(&self, elements: *mut u8, units: usize, bypass: bool) {
         let kernels = self.runner.tuning.kernels;
+        let (src, dst) = self.direction.order(elements, self.device);
+        if let Some([host, device]) = self.plan.cast {
+            let formats = self.direction.order(host, device).into();
+            // SAFETY: the caller vouches for both sides.
+            return unsafe { (kernels.cast)(formats, src, dst, units, bypass) };
+        }
         let by_bits = (8 / self.plan.per_byte).ilog2() as usize;
         if self.direction == Direction::Decode {
             // SAFETY: the caller vouches for both sides.
-            return unsafe { kernels.unpack[by_bits](self.device, unpacked, len, bypass) };
+            return unsafe { kernels.unpack[by_bits](src, dst, units, bypass) };
         }
         let allowed = self.plan.allowed.expect("only sub-byte elements are packed");
         // SAFETY: the caller vouches for both sides.
-        let most =
-            unsafe { kernels.pack[by_bits](unpacked, self.device, len, bypass, allowed.bias) };
+        let most = unsafe { kernels.pack[by_bits](src, dst, units, bypass, allowed.bias) };
         if most > allowed.most {
             self.has_cut.store(true, Ordering::Relaxed);
         }

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 
-use bufferry_shape::ArrayShape;
 use bufferry_shape::tiling::Tiling;
+use bufferry_shape::{ArrayShape, PrimitiveType};
 
 use super::grid::Grid;
 use super::host::HostView;
@@ -14,6 +14,7 @@ use super::pass::{Direction, Pass};
 use super::runner::Runner;
 use super::tuning::Tuning;
 use super::{RelayoutError, Workers};
+use crate::float::Format;
 use crate::narrow::Allowed;
 use crate::{Leaf, Strides};
 
@@ -24,6 +25,11 @@ pub enum Values {
     Checked,
     /// For a copy that cuts nothing off, or an array in which only some elements count.
     Unchecked,
+}
+
+/// Whether [`Plan::casting`] casts to and from this type: `f32`, `f16`, `bf16`, `f8e4m3fn` or `f8e5m2`.
+pub fn is_castable(element_type: PrimitiveType) -> bool {
+    Format::of(element_type).is_some()
 }
 
 /// How to convert between one host array and the payload of one device array.
@@ -40,6 +46,10 @@ pub struct Plan {
     pub(super) grid: Option<Grid>,
     /// The bytes of an element on the host.
     pub(super) width: usize,
+    /// The bytes of a *unit* of the payload: an element, or a byte if elements are packed.
+    pub(super) unit: usize,
+    /// The formats on the host and on the device, if they differ.
+    pub(super) cast: Option<[Format; 2]>,
     /// Elements in a device byte if they are packed, and otherwise 1.
     pub(super) per_byte: usize,
     /// `None` if any byte is an element.
@@ -59,16 +69,61 @@ impl Plan {
         strides: Option<&Strides>,
         device: &ArrayShape,
     ) -> Result<Self, RelayoutError> {
+        Self::check_compatible(host, device)?;
+        Self::casting(host, strides, device)
+    }
+
+    pub(super) fn check_compatible(
+        host: &ArrayShape,
+        device: &ArrayShape,
+    ) -> Result<(), RelayoutError> {
+        if host.is_compatible(device) {
+            return Ok(());
+        }
+        Err(RelayoutError::Incompatible {
+            host: host.clone().into(),
+            device: device.clone().into(),
+        })
+    }
+
+    /// Like [`new`](Self::new), for arrays that may differ in two more ways.
+    ///
+    /// - Their element types may differ if both are [castable](is_castable). Encoding and decoding then round
+    ///   to the nearest value, and to the even one in a tie, bit for bit as NumPy and ml_dtypes do.
+    /// - A dimension may be smaller on the host. The slots past it are padding.
+    ///
+    /// ```
+    /// use bufferry_literal::relayout::{Plan, Workers};
+    ///
+    /// let plan = Plan::casting(&"f32[1]".parse()?, None, &"bf16[2]".parse()?)?;
+    /// let mut device = [9; 4];
+    /// plan.encode(&1f32.to_le_bytes(), 0..4, &mut device, &Workers::serial())?;
+    /// assert_eq!(device, [0x80, 0x3F, 0, 0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn casting(
+        host: &ArrayShape,
+        strides: Option<&Strides>,
+        device: &ArrayShape,
+    ) -> Result<Self, RelayoutError> {
         device.check_transferable().map_err(|error| RelayoutError::Shape(error.into()))?;
-        if !host.is_compatible(device) {
+        let types = [host.element_type(), device.element_type()];
+        let cast = match types.map(Format::of) {
+            _ if types[0] == types[1] => None,
+            [Some(host), Some(device)] => Some([host, device]),
+            _ => return Err(RelayoutError::NoCast { host: types[0], device: types[1] }),
+        };
+        let fits =
+            host.dimensions().iter().zip(device.dimensions()).all(|(size, room)| size <= room);
+        if !fits || host.rank() != device.rank() || host.is_unbounded() {
             let (host, device) = (host.clone().into(), device.clone().into());
-            return Err(RelayoutError::Incompatible { host, device });
+            return Err(RelayoutError::DoesNotFit { host, device });
         }
         if !host.layout().is_order_only() {
             return Err(RelayoutError::HostLayout { host: host.clone().into() });
         }
         let host = HostView::new(host, strides)?;
-        let width = device.element_type().byte_width();
+        let [width, unit] = types.map(PrimitiveType::byte_width);
         let is_empty = device.element_count() == 0;
         let tiling = if is_empty {
             Tiling::default()
@@ -76,9 +131,11 @@ impl Plan {
             Tiling::new(device.dimensions(), device.layout())
                 .expect("the shape has counted its slots")
         };
-        let grid = if is_empty { None } else { Grid::new(&tiling, host.strides.byte_strides()) };
+        let grid = if is_empty { None } else { Grid::new(&tiling, &host) };
         Ok(Self {
             width,
+            unit,
+            cast,
             per_byte: (8 / device.device_element_bits() as usize).max(1),
             allowed: Allowed::bytes(device.element_type()),
             dense_slots: grid.as_ref().and_then(|grid| grid.dense_prefix(width)).unwrap_or(0),
@@ -101,6 +158,7 @@ impl Plan {
     pub fn is_copy(&self) -> bool {
         self.device_len == 0
             || (self.per_byte == 1
+                && self.cast.is_none()
                 && self.host.strides.origin() == 0
                 && self.dense_slots * self.width == self.device_len)
     }
@@ -113,15 +171,15 @@ impl Plan {
 
     /// The length of a prefix of the payload that holds every element below the dynamic `sizes`.
     ///
-    /// A size that is missing or beyond its bound counts as the bound.
+    /// A size that is missing or beyond the host's dimension counts as that dimension.
     pub fn device_len_within(&self, sizes: &[usize]) -> usize {
-        if self.device_len == 0 || sizes.contains(&0) {
+        if self.host.shape.element_count() == 0 || sizes.contains(&0) {
             return 0;
         }
         let bounds = self.host.shape.dimensions().iter().enumerate();
         let last =
             bounds.map(|(i, &bound)| sizes.get(i).map_or(bound, |&size| size.min(bound)) - 1);
-        (self.tiling.slot_bound(last) + 1).div_ceil(self.per_byte) * self.width
+        (self.tiling.slot_bound(last) + 1).div_ceil(self.per_byte) * self.unit
     }
 
     /// Where the element at `index` lies on the device, counted in elements and padding slots.
@@ -144,7 +202,7 @@ impl Plan {
         if limit >= self.device_len {
             return self.device_len;
         }
-        let slot = limit / self.width * self.per_byte;
+        let slot = limit / self.unit * self.per_byte;
         let axes = self.grid.iter().flat_map(|grid| &grid.axes);
         let cuts = axes.filter(|_| slot < self.tiling.slots).flat_map(|axis| {
             // Cutting the host's dense dimension within a line would load that line twice.
@@ -153,9 +211,9 @@ impl Plan {
             let index_start = slot - slot % axis.slots;
             [index_start - index % together * axis.slots, index_start]
         });
-        let mut ends = cuts.map(|slot| slot / self.per_byte * self.width);
+        let mut ends = cuts.map(|slot| slot / self.per_byte * self.unit);
         let well_filled = |&end: &usize| end > start + max_len / 2;
-        ends.find(well_filled).unwrap_or((limit - limit % self.width).max(start))
+        ends.find(well_filled).unwrap_or((limit - limit % self.unit).max(start))
     }
 
     /// The length from which chunks cost about as much for each byte as the whole array.
@@ -167,7 +225,7 @@ impl Plan {
         const HOST_RUN: usize = 4 * LINE;
         let slots =
             self.grid.as_ref().map_or(1, |grid| grid.slots_for_host_runs(self.width, HOST_RUN));
-        slots.div_ceil(self.per_byte) * self.width
+        slots.div_ceil(self.per_byte) * self.unit
     }
 
     /// Writes the device bytes in `range` to `out`. Padding and unused packed bits become zeros.
@@ -258,7 +316,7 @@ impl Plan {
     }
 
     fn check_chunk(&self, range: &Range<usize>, chunk: usize) -> Result<(), RelayoutError> {
-        let (width, len) = (self.width, self.device_len);
+        let (width, len) = (self.unit, self.device_len);
         let is_cut = |at: usize| at <= len && at.is_multiple_of(width);
         if range.start > range.end || !is_cut(range.start) || !is_cut(range.end) {
             Err(RelayoutError::Range { range: range.clone(), width, len })
@@ -278,7 +336,8 @@ impl Plan {
         workers: &'a Workers,
     ) -> Pass<'a> {
         // The whole array decides: a chunk of a large one will not be read before it is evicted.
-        let bypass = self.device_len * self.per_byte >= self.tuning.bypass_from;
+        let unpacked_len = (self.device_len / self.unit).saturating_mul(self.per_byte * self.width);
+        let bypass = unpacked_len.max(self.device_len) >= self.tuning.bypass_from;
         let runner = Runner { tuning: &self.tuning, workers, bypass };
         Pass {
             plan: self,

@@ -3,6 +3,7 @@
 #[cfg(target_arch = "aarch64")]
 mod arm;
 mod bits;
+mod cast;
 mod lookahead;
 mod moves;
 mod portable;
@@ -14,6 +15,8 @@ mod x86;
 pub(super) use lookahead::{Lookahead, prefetch_near};
 pub(super) use moves::STRIDED;
 pub(super) use transpose::suits_vectors;
+
+use crate::float::Format;
 
 /// Bytes in a cache line.
 pub(super) const LINE: usize = 64;
@@ -51,6 +54,10 @@ pub(super) type UnpackKernel = unsafe fn(*const u8, *mut u8, usize, bool);
 /// addition of the last argument, which tells whether any has lost bits.
 pub(super) type PackKernel = unsafe fn(*const u8, *mut u8, usize, bool, u8) -> u8;
 
+/// Casts `([from, to], src, dst, elements, bypass the cache)`. Both sides must be valid for that many
+/// elements, and must not overlap.
+pub(super) type CastKernel = unsafe fn([Format; 2], *const u8, *mut u8, usize, bool);
+
 /// The kernels of one instruction set. Only sets that this CPU can run are handed out.
 ///
 /// A thread that has bypassed the cache must call [`fence`] before the bytes are used.
@@ -68,6 +75,7 @@ pub(super) struct Kernels {
     pub pack: [PackKernel; 3],
     /// By log2 of the bits in an element.
     pub unpack: [UnpackKernel; 3],
+    pub cast: CastKernel,
 }
 
 impl Kernels {
@@ -99,7 +107,8 @@ pub(super) fn fence() {
 /// The [`Kernels`] for a vector type, compiled with the given target features.
 macro_rules! kernels {
     ($vector:ty $(, $features:literal)?) => {{
-        use $crate::relayout::kernels::{Kernels, Lookahead, Plane, bits, moves, transpose};
+        use $crate::float::Format;
+        use $crate::relayout::kernels::{Kernels, Lookahead, Plane, bits, cast, moves, transpose};
 
         $(#[target_feature(enable = $features)])?
         unsafe fn tiles<const W: usize, const N: usize>(plane: &Plane, ahead: &mut Lookahead) {
@@ -131,6 +140,11 @@ macro_rules! kernels {
             // SAFETY: the caller's duties are the same.
             unsafe { bits::unpack::<$vector, N>(src, dst, len, bypass) }
         }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn cast(formats: [Format; 2], src: *const u8, dst: *mut u8, count: usize, bypass: bool) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { cast::cast::<$vector>(formats, src, dst, count, bypass) }
+        }
         Kernels {
             transpose: [tiles::<1, 16>, tiles::<2, 8>, tiles::<4, 4>, tiles::<8, 2>, tiles::<16, 1>],
             runs,
@@ -138,6 +152,7 @@ macro_rules! kernels {
             bypass_runs,
             pack: [pack::<8>, pack::<4>, pack::<2>],
             unpack: [unpack::<8>, unpack::<4>, unpack::<2>],
+            cast,
         }
     }};
 }
