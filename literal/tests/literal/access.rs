@@ -1,6 +1,6 @@
 //! Typed reads and writes, and equality, on bytes that may hold anything.
 
-use bufferry_literal::{LeafError, Literal, LiteralError, OwnedLiteral, Strides};
+use bufferry_literal::{LeafError, Literal, LiteralError, OwnedLiteral, Strides, f8e4m3fn, f8e5m2};
 use bufferry_shape::PrimitiveType::{F32, U32};
 
 use crate::{cause, counting, oversized, shape};
@@ -110,4 +110,16 @@ fn equality_is_by_tree_type_sizes_and_bits() {
     ] {
         assert_ne!(counting(&shape(left)), counting(&shape(right)));
     }
+}
+
+#[test]
+fn the_eight_bit_floats_are_values_or_bits() {
+    let values = [0.3, -57_344.0, 1e9].map(f8e5m2::from_f32);
+    let literal = Literal::array(&values, [3]).unwrap();
+    assert_eq!(literal.shape(), &shape("f8e5m2[3]"));
+    assert_eq!(literal.to_vec::<u8>(&[]), Ok(vec![0x35, 0xFB, 0x7C]));
+    assert_eq!(literal.get::<f8e5m2>(&[], &[0]).map(f32::from), Ok(0.3125));
+    assert!(literal.get::<f8e4m3fn>(&[], &[0]).is_err());
+    assert_eq!(f8e4m3fn::from_bits(0x7E).to_string(), "448");
+    assert_eq!(f8e4m3fn::from_bits(0x80), f8e4m3fn::default());
 }

@@ -10,6 +10,7 @@ mod owned;
 mod print;
 #[cfg(feature = "proto")]
 mod proto;
+mod regions;
 #[cfg(feature = "safetensors")]
 mod safetensors;
 #[cfg(all(feature = "file", target_os = "linux"))]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bufferry_shape::ArrayShape;
+use bufferry_shape::{ArrayShape, Pick};
 
 use super::cases::Random;
 use super::{POOLS, STALE};
@@ -110,4 +110,30 @@ fn a_large_transpose_with_the_native_tuning() {
     }
     plan.decode(0..len, &device, &mut back, &POOLS[1]).unwrap();
     assert!(back == source);
+}
+
+#[test]
+fn only_a_casting_plan_takes_another_type_or_a_smaller_host() {
+    use RelayoutError::{DoesNotFit, Incompatible, NoCast};
+    let (cache, host) = (PlanCache::default(), shape("f32[2,3]"));
+    for device in ["bf16[2,3]", "f32[2,4]", "f8e5m2[<=8,3]"].map(shape) {
+        let plan = cache.get_casting(&host, None, &device).unwrap();
+        assert!(!plan.is_copy());
+        assert!(Arc::ptr_eq(&plan, &cache.get_casting(&host, None, &device).unwrap()));
+        assert!(matches!(cache.get(&host, None, &device), Err(Incompatible { .. })));
+        assert!(matches!(Plan::new(&host, None, &device), Err(Incompatible { .. })));
+    }
+    assert!(cache.get_casting(&host, None, &host).unwrap().is_copy());
+    let refusal = |device| Plan::casting(&host, None, &shape(device)).unwrap_err();
+    assert!(matches!(refusal("f64[2,3]"), NoCast { .. }));
+    assert!(matches!(refusal("f32[3,2]"), DoesNotFit { .. }));
+    assert!(matches!(refusal("f32[2,3,1]"), DoesNotFit { .. }));
+}
+
+#[test]
+fn the_cache_keeps_no_list() {
+    let (cache, array) = (PlanCache::default(), shape("u8[3]"));
+    let listed = Strides::dense(&array).pick(&[Pick::List([2, 0, 1].into())]);
+    assert!(!cache.get(&array, Some(&listed), &array).unwrap().is_copy());
+    assert!(cache.is_empty());
 }

@@ -1,6 +1,6 @@
 //! Seeded shapes, layouts and strides.
 
-use bufferry_shape::{ArrayShape, Layout, PrimitiveType, Tile, TileDimension};
+use bufferry_shape::{ArrayShape, Layout, Pick, PrimitiveType, Tile, TileDimension};
 
 use crate::Strides;
 
@@ -80,6 +80,42 @@ pub fn host_shape(random: &mut Random, elements: usize) -> ArrayShape {
     random.shuffle(&mut dimensions);
     let layout = random.order(dimensions.len());
     ArrayShape::new(element_type, dimensions).unwrap().with_layout(layout).unwrap()
+}
+
+/// The same array, of any type that can be cast.
+pub fn castable(random: &mut Random, array: &ArrayShape) -> ArrayShape {
+    use PrimitiveType::{BF16, F8E4M3FN, F8E5M2, F16, F32};
+    let element_type = random.pick(&[F32, F16, BF16, F8E4M3FN, F8E5M2]);
+    let cast = ArrayShape::new(element_type, array.dimensions()).unwrap();
+    cast.with_layout(array.layout().clone()).unwrap()
+}
+
+/// The same array, with some dimensions cut short.
+pub fn smaller(random: &mut Random, array: &ArrayShape) -> ArrayShape {
+    let cut = |&size: &usize| if random.one_in(2) { size } else { size - random.below(size + 1) };
+    let sizes = Vec::from_iter(array.dimensions().iter().map(cut));
+    let smaller = ArrayShape::new(array.element_type(), sizes).unwrap();
+    smaller.with_layout(array.layout().clone()).unwrap()
+}
+
+/// The strides of `host` as lists take it from a larger array. Now and then an index is repeated.
+pub fn listed_strides(random: &mut Random, host: &ArrayShape) -> Strides {
+    let (mut sizes, mut picks) = (Vec::new(), Vec::new());
+    let surely = random.below(host.rank().max(1));
+    for (dimension, &size) in host.dimensions().iter().enumerate() {
+        let is_listed = size > 0 && (dimension == surely || random.one_in(4));
+        let mut list = Vec::from_iter(0..size + if is_listed { random.below(size) } else { 0 });
+        sizes.push(list.len());
+        random.shuffle(&mut list);
+        if is_listed && random.one_in(10) {
+            list[0] = list[size - 1];
+        }
+        picks.push(if is_listed { Pick::List(list[..size].into()) } else { Pick::all(size) });
+    }
+    let whole = ArrayShape::new(host.element_type(), sizes).unwrap();
+    let whole = whole.with_layout(host.layout().clone()).unwrap();
+    let all = if random.one_in(3) { strides(random, &whole) } else { Strides::dense(&whole) };
+    all.pick(&picks)
 }
 
 /// The same array with up to three levels of any tiles.

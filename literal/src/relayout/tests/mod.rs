@@ -3,6 +3,7 @@
 
 mod api;
 mod cases;
+mod casts;
 mod reference;
 mod sharing;
 mod workers;
@@ -16,7 +17,7 @@ use super::copy::{Ends, copy_bytes};
 use super::kernels::Kernels;
 use super::runner::Runner;
 use super::tuning::Tuning;
-use super::{Plan, RelayoutError, Workers};
+use super::{Plan, RelayoutError, Workers, is_castable};
 use crate::{LeafError, Strides};
 
 static POOLS: [Workers; 3] = [Workers::serial(), Workers::new(2), Workers::new(5)];
@@ -36,7 +37,7 @@ fn stale(random: &mut Random, len: usize) -> (Vec<u8>, usize) {
 
 /// Ranges that cover the payload, in a random order: whole, as the plan cuts it, or cut anywhere.
 fn chunks(random: &mut Random, plan: &Plan) -> Vec<Range<usize>> {
-    let (len, width, style) = (plan.device_len(), plan.width, random.below(3));
+    let (len, width, style) = (plan.device_len(), plan.unit, random.below(3));
     let (mut chunks, mut start) = (Vec::new(), 0);
     while start < len {
         let max_len = width + random.below(len);
@@ -78,16 +79,17 @@ fn within_range(mut bytes: Vec<u8>, element_type: PrimitiveType) -> Vec<u8> {
 /// Checks both directions with every kernel set.
 fn check(random: &mut Random, host: &ArrayShape, view: Option<&Strides>, device: &ArrayShape) {
     let strides = view.cloned().unwrap_or_else(|| Strides::dense(host));
-    let places = reference::places(&strides, device);
+    let places = reference::places(host, &strides, device);
     let width = host.element_type().byte_width();
     let host_len = places.iter().map(|place| place.host + width).max().unwrap_or(0);
     let (source, payload) = (random.bytes(host_len), random.bytes(device.payload_byte_size()));
     let source = within_range(source, host.element_type());
-    let encoded = reference::encode(&places, device, &source);
-    let decoded = reference::decode(&places, device, &payload, vec![STALE; host_len]);
+    let encoded = reference::encode(&places, host.element_type(), device, &source);
+    let decoded =
+        reference::decode(&places, host.element_type(), device, &payload, vec![STALE; host_len]);
 
     for (set, kernels) in Kernels::available().enumerate() {
-        let plan = Plan::new(host, view, device).unwrap().with_tuning(tuning(random, kernels));
+        let plan = Plan::casting(host, view, device).unwrap().with_tuning(tuning(random, kernels));
         let case = format!("seed {}, set {set}: {host} {view:?} and {device}", random.seed);
         let workers = &POOLS[random.below(POOLS.len())];
         assert!(!plan.is_copy() || source[..encoded.len()] == encoded, "is_copy, {case}");
@@ -129,6 +131,39 @@ fn arrays_of_many_blocks() {
         let strides = random.one_in(4).then(|| cases::strides(random, &host));
         check(random, &host, strides.as_ref(), &device);
     });
+}
+
+/// Checks any mix of lists, a cast and a smaller host.
+fn check_parts(
+    random: &mut Random,
+    elements: usize,
+    device_shape: fn(&mut Random, &ArrayShape) -> ArrayShape,
+) {
+    let (mut host, is_cast) = (cases::host_shape(random, elements), random.one_in(2));
+    let whole = if is_cast { cases::castable(random, &host) } else { host.clone() };
+    let device = device_shape(random, &whole);
+    if is_cast {
+        host = cases::castable(random, &host);
+    }
+    if random.one_in(3) {
+        host = cases::smaller(random, &host);
+    }
+    let strides = match random.below(4) {
+        0 => None,
+        1 => Some(cases::strides(random, &host)),
+        _ => Some(cases::listed_strides(random, &host)),
+    };
+    check(random, &host, strides.as_ref(), &device);
+}
+
+#[test]
+fn lists_casts_and_smaller_hosts_in_any_layout() {
+    for_seeds(2000, |random| check_parts(random, 400, cases::tiled_shape));
+}
+
+#[test]
+fn lists_casts_and_smaller_hosts_of_many_blocks() {
+    for_seeds(150, |random| check_parts(random, 20_000, cases::practical_shape));
 }
 
 #[test]
@@ -173,7 +208,7 @@ fn one_element_out_of_range_is_found_on_every_path() {
         let device: ArrayShape = format!("{host}{layout}").parse().unwrap();
         let (host, value): (ArrayShape, i16) = (host.parse().unwrap(), random.pick(&values));
         let (element_type, mut places) =
-            (host.element_type(), reference::places(&Strides::dense(&host), &device));
+            (host.element_type(), reference::places(&host, &Strides::dense(&host), &device));
         let place = places.swap_remove(random.below(places.len()));
         let mut source = within_range(random.bytes(host.host_byte_size()), element_type);
         source[place.host] = value as u8;
@@ -251,11 +286,14 @@ fn offsets_and_dynamic_prefixes() {
     for_seeds(500, |random| {
         let host = cases::host_shape(random, 200);
         let device = cases::tiled_shape(random, &host);
-        let plan = Plan::new(&host, None, &device).unwrap();
+        let host = if random.one_in(2) { cases::smaller(random, &host) } else { host };
+        let is_cast = is_castable(host.element_type());
+        let host = if is_cast { cases::castable(random, &host) } else { host };
+        let plan = Plan::casting(&host, None, &device).unwrap();
         let sizes: Vec<usize> = host.dimensions().iter().map(|&n| random.below(n + 2)).collect();
         let within = plan.device_len_within(&sizes);
-        assert!(within <= plan.device_len() && within.is_multiple_of(plan.width), "{device}");
-        for place in reference::places(&Strides::dense(&host), &device) {
+        assert!(within <= plan.device_len() && within.is_multiple_of(plan.unit), "{device}");
+        for place in reference::places(&host, &Strides::dense(&host), &device) {
             assert_eq!(plan.element_offset(&place.index), Some(place.slot), "{device}");
             if place.index.iter().zip(&sizes).all(|(i, size)| i < size) {
                 let end_bit = (place.slot + 1) * device.device_element_bits() as usize;

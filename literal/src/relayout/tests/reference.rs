@@ -1,8 +1,10 @@
-//! The definition of a layout, applied to one index at a time. It shares no code with the engine.
+//! The definition of a layout, applied to one index at a time. It shares no code with the engine
+//! but the cast of one element, which `casts` holds to ml_dtypes.
 
-use bufferry_shape::{ArrayShape, TileDimension};
+use bufferry_shape::{ArrayShape, PrimitiveType, TileDimension};
 
 use crate::Strides;
+use crate::float::Format;
 
 /// Where one element lies on each side.
 pub struct Place {
@@ -11,17 +13,18 @@ pub struct Place {
     pub slot: usize,
 }
 
-pub fn places(strides: &Strides, device: &ArrayShape) -> Vec<Place> {
+pub fn places(array: &ArrayShape, strides: &Strides, device: &ArrayShape) -> Vec<Place> {
     let place = |mut number: usize| {
         let (mut index, mut host) = (Vec::new(), strides.origin() as isize);
-        for (size, stride) in device.dimensions().iter().zip(strides.byte_strides()) {
+        for (d, (size, stride)) in array.dimensions().iter().zip(strides.byte_strides()).enumerate()
+        {
             index.push(number % size);
-            host += (number % size) as isize * stride;
+            host += strides.indices(d).map_or(index[d], |list| list[index[d]]) as isize * stride;
             number /= size;
         }
         Place { host: host as usize, slot: slot(device, &index), index }
     };
-    (0..device.element_count()).map(place).collect()
+    (0..array.element_count()).map(place).collect()
 }
 
 fn slot(device: &ArrayShape, index: &[usize]) -> usize {
@@ -46,15 +49,26 @@ fn slot(device: &ArrayShape, index: &[usize]) -> usize {
     digits.into_iter().fold(0, |slot, (digit, base)| slot * base + digit)
 }
 
-pub fn encode(places: &[Place], device: &ArrayShape, host: &[u8]) -> Vec<u8> {
-    let (bits, width) = (device.device_element_bits() as usize, device.element_type().byte_width());
+/// Moves the element at the start of `src` to the start of `dst`.
+fn convert(from: PrimitiveType, src: &[u8], to: PrimitiveType, dst: &mut [u8]) {
+    let (src, dst) = (&src[..from.byte_width()], &mut dst[..to.byte_width()]);
+    if from == to {
+        return dst.copy_from_slice(src);
+    }
+    let bits = src.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
+    let bits = Format::of(from).unwrap().cast(Format::of(to).unwrap(), bits);
+    dst.copy_from_slice(&bits.to_le_bytes()[..dst.len()]);
+}
+
+pub fn encode(places: &[Place], from: PrimitiveType, device: &ArrayShape, host: &[u8]) -> Vec<u8> {
+    let bits = device.device_element_bits() as usize;
     let mut payload = vec![0; device.payload_byte_size()];
     for place in places {
         let (at, shift) = (place.slot * bits / 8, place.slot * bits % 8);
         if bits < 8 {
             payload[at] |= (host[place.host] & ((1 << bits) - 1)) << shift;
         } else {
-            payload[at..][..width].copy_from_slice(&host[place.host..][..width]);
+            convert(from, &host[place.host..], device.element_type(), &mut payload[at..]);
         }
     }
     payload
@@ -63,11 +77,12 @@ pub fn encode(places: &[Place], device: &ArrayShape, host: &[u8]) -> Vec<u8> {
 /// Returns `None` if two elements share a byte of the host.
 pub fn decode(
     places: &[Place],
+    to: PrimitiveType,
     device: &ArrayShape,
     payload: &[u8],
     mut host: Vec<u8>,
 ) -> Option<Vec<u8>> {
-    let (bits, width) = (device.device_element_bits() as usize, device.element_type().byte_width());
+    let (bits, width) = (device.device_element_bits() as usize, to.byte_width());
     let mut written = vec![false; host.len()];
     for place in places {
         let (at, shift) = (place.slot * bits / 8, place.slot * bits % 8);
@@ -78,7 +93,7 @@ pub fn decode(
         if bits < 8 {
             host[place.host] = payload[at] >> shift & ((1 << bits) - 1);
         } else {
-            host[place.host..][..width].copy_from_slice(&payload[at..][..width]);
+            convert(device.element_type(), &payload[at..], to, &mut host[place.host..]);
         }
     }
     Some(host)

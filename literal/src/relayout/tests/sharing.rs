@@ -15,18 +15,22 @@ use crate::Strides;
 use crate::relayout::kernels::Kernels;
 use crate::relayout::{Plan, Workers};
 
-/// Between them, these are decoded by every kind of kernel and on every route.
-const LAYOUTS: [(&str, &str); 10] = [
-    ("f32[70,150]", "{0,1}"),
-    ("u8[70,300]", "{0,1}"),
-    ("u8[3,900,3]", "{1,2,0}"),
-    ("f32[17,700]", "{1,0:T(8,128)}"),
-    ("u16[17,300]", "{1,0:T(8,128)(2,1)}"),
-    ("u8[40,30,11]", "{2,0,1}"),
-    ("f32[25,8]", "{0,1:T(*,3)}"),
-    ("u16[9001]", "{0}"),
-    ("s4[9001]", "{0:E(4)}"),
-    ("u2[61,150]", "{0,1:E(2)}"),
+/// Between them, these are decoded by every kind of kernel and on every route. Each has the host's
+/// shape, and the device's type and layout.
+const LAYOUTS: [(&str, &str, &str); 13] = [
+    ("f32[70,150]", "f32", "{0,1}"),
+    ("u8[70,300]", "u8", "{0,1}"),
+    ("u8[3,900,3]", "u8", "{1,2,0}"),
+    ("f32[17,700]", "f32", "{1,0:T(8,128)}"),
+    ("u16[17,300]", "u16", "{1,0:T(8,128)(2,1)}"),
+    ("u8[40,30,11]", "u8", "{2,0,1}"),
+    ("f32[25,8]", "f32", "{0,1:T(*,3)}"),
+    ("u16[9001]", "u16", "{0}"),
+    ("s4[9001]", "s4", "{0:E(4)}"),
+    ("u2[61,150]", "u2", "{0,1:E(2)}"),
+    ("f16[9001]", "f32", "{0}"),
+    ("f32[9001]", "f8e5m2", "{0}"),
+    ("f32[61,150]", "bf16", "{0,1}"),
 ];
 
 struct Case {
@@ -41,17 +45,18 @@ struct Case {
 
 impl Case {
     fn for_each(test: impl Fn(&mut Random, Self)) {
-        for (seed, (host, layout)) in (0..).zip(LAYOUTS.repeat(3)) {
+        for (seed, (host, stored, layout)) in (0..).zip(LAYOUTS.repeat(3)) {
             let random = &mut Random::new(seed);
             for (set, kernels) in Kernels::available().enumerate() {
-                let device: ArrayShape = format!("{host}{layout}").parse().unwrap();
+                let dimensions = host.trim_start_matches(char::is_alphanumeric);
+                let device: ArrayShape = format!("{stored}{dimensions}{layout}").parse().unwrap();
                 let (host, skew): (ArrayShape, _) = (host.parse().unwrap(), random.below(64));
                 let case = Self {
                     name: format!("seed {}, set {set}: {device}", random.seed),
-                    plan: Plan::new(&host, None, &device)
+                    plan: Plan::casting(&host, None, &device)
                         .unwrap()
                         .with_tuning(tuning(random, kernels)),
-                    places: reference::places(&Strides::dense(&host), &device),
+                    places: reference::places(&host, &Strides::dense(&host), &device),
                     payload: random.bytes(device.payload_byte_size()),
                     memory: (0..skew + host.payload_byte_size()).map(|_| STALE.into()).collect(),
                     device,
@@ -104,7 +109,13 @@ fn ranges_decoded_at_once_make_the_whole_array() {
         });
         let host: Vec<u8> = case.host().iter().map(|byte| byte.load(Relaxed)).collect();
         let stale = vec![STALE; host.len()];
-        let expected = reference::decode(&case.places, &case.device, &case.payload, stale);
+        let expected = reference::decode(
+            &case.places,
+            case.plan.host.shape.element_type(),
+            &case.device,
+            &case.payload,
+            stale,
+        );
         assert!(Some(host) == expected, "{}", case.name);
     });
 }
@@ -116,7 +127,7 @@ fn a_range_neither_writes_nor_writes_back_the_bytes_of_another() {
     const WATCHED: usize = 8;
     const DECODES: usize = 100;
     Case::for_each(|random, case| {
-        let (width, cuts) = (case.plan.width, case.plan.device_len() / case.plan.width);
+        let (width, cuts) = (case.plan.unit, case.plan.device_len() / case.plan.unit);
         let start = 1 + random.below(cuts / 4);
         let range = start * width..(start + cuts / 2) * width;
         let owned = case.bytes_of(&range);
