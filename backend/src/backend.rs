@@ -26,6 +26,10 @@ impl Address {
     pub fn offset(self, bytes: usize) -> Self {
         Self(self.0.wrapping_add(bytes as u64))
     }
+
+    pub(crate) fn shifted(self, bytes: isize) -> Self {
+        Self(self.0.wrapping_add_signed(bytes as i64))
+    }
 }
 
 /// A backend's own name for a stream. On CUDA it is the `CUstream`.

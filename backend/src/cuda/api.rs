@@ -8,8 +8,8 @@
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_void};
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUhostFn, CUresult,
-    CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUhostFn,
+    CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 
 use super::Unavailable;
@@ -51,19 +51,21 @@ pub(super) fn check(symbol: &'static str, code: u32) -> Result<(), Refusal> {
     if code == code::SUCCESS { Ok(()) } else { Err(Refusal { symbol, code }) }
 }
 
-/// Declares the table, and checks each signature against cudarc's.
+/// Declares a table, and checks each signature against cudarc's.
 ///
 /// `ours as theirs` marks an argument where cudarc has an enum and we pass the number behind it.
 macro_rules! driver_api {
     (@theirs $ours:ty) => { $ours };
     (@theirs $ours:ty, $theirs:ty) => { $theirs };
-    ($(fn $name:ident($($argument:ident: $ours:ty $(as $theirs:ty)?),*);)*) => {
-        /// Functions that every driver since CUDA 12.0 has. Each is as unsafe as `cuda.h` says.
-        pub(super) struct Api {
+    ($(#[$about:meta])* struct $table:ident;
+     $(fn $name:ident($($argument:ident: $ours:ty $(as $theirs:ty)?),*);)*) => {
+        $(#[$about])*
+        pub(super) struct $table {
             $($name: unsafe extern "C" fn($($ours),*) -> u32,)*
         }
 
-        impl Api {
+        #[allow(clippy::too_many_arguments, reason = "they are the driver's")]
+        impl $table {
             pub fn resolve(library: &Library) -> Result<Self, Unavailable> {
                 // SAFETY: each field has the signature that cudarc generated from `cuda.h`.
                 unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
@@ -80,6 +82,9 @@ macro_rules! driver_api {
 }
 
 driver_api! {
+    /// Functions that every driver since CUDA 12.0 has. Each is as unsafe as `cuda.h` says.
+    struct Api;
+
     fn cuInit(flags: c_uint);
     fn cuGetErrorName(code: u32 as CUresult, text: *mut *const c_char);
     fn cuGetErrorString(code: u32 as CUresult, text: *mut *const c_char);
@@ -129,6 +134,20 @@ driver_api! {
         stream: CUstream
     );
     fn cuMemsetD8Async(to: CUdeviceptr, byte: c_uchar, len: usize, stream: CUstream);
+}
+
+driver_api! {
+    /// Functions that only the kernel needs, so that a driver without them still copies.
+    struct KernelApi;
+
+    fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
+    fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
+    fn cuModuleUnload(module: CUmodule);
+    fn cuLaunchKernel(
+        function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
+        block_z: c_uint, shared_bytes: c_uint, stream: CUstream, parameters: *mut *mut c_void, extra: *mut *mut c_void
+    );
+    fn cuStreamSynchronize(stream: CUstream);
 }
 
 /// `cuDriverGetVersion`, which is not in the table because its answer explains an incomplete table.

@@ -1,7 +1,7 @@
 //! [`Backend`] on one CUDA device.
 
 use std::ffi::{c_int, c_uint};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, ptr};
 
@@ -10,14 +10,15 @@ use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
 use super::api::{Api, Refusal, check, code};
 use super::context::{ATTEMPTS, Context, cu_context, relaxed};
 use super::driver::CudaDriver;
+use super::kernel::Kernel;
 use super::peers::Peers;
 use super::pinned::PinnedMemory;
-use super::{Unavailable, enqueue, registrations};
+use super::{Unavailable, enqueue, process, registrations};
 use crate::memory::Access;
-use crate::runtime::host_function;
+use crate::runtime::{host_function, log};
 use crate::{
-    Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, MemoryKind,
-    Op, Priority, RawEvent, RawStream,
+    Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostFn, Kernels,
+    MemoryKind, Op, Priority, RawEvent, RawStream, Transform,
 };
 
 /// Not ordered with the null stream, so that others' use of it does not stall our copies.
@@ -43,6 +44,7 @@ pub struct CudaBackend {
     highest_priority: c_int,
     peers: Peers,
     pinned: PinnedMemory,
+    kernel: OnceLock<Result<Kernel, Fault>>,
 }
 
 impl CudaBackend {
@@ -102,7 +104,7 @@ impl CudaBackend {
         context.enter(|api| unsafe {
             api.cuCtxGetStreamPriorityRange(&mut lowest_priority, &mut highest_priority)
         })?;
-        let (peers, pinned) = Default::default();
+        let (peers, pinned, kernel) = Default::default();
         Ok(Self {
             context: Arc::new(context),
             info,
@@ -110,6 +112,7 @@ impl CudaBackend {
             highest_priority,
             peers,
             pinned,
+            kernel,
         })
     }
 
@@ -206,6 +209,38 @@ unsafe impl Backend for CudaBackend {
     unsafe fn enqueue(&self, stream: RawStream, ops: &[Op]) -> Result<(), EnqueueFault> {
         // SAFETY: the caller's duties are the same.
         unsafe { enqueue::ops(&self.context, cu_stream(stream), ops) }
+    }
+
+    fn kernels(&self) -> Result<Kernels, Fault> {
+        // A child would wait for ever on a load that a thread of its parent had begun.
+        if !self.knows_kernels() && process::is_forked_child() {
+            return Err(Fault::new(FaultKind::Failed, Unavailable::Forked.to_string()));
+        }
+        let mut is_first = false;
+        let kernel = self.kernel.get_or_init(|| {
+            is_first = true;
+            Kernel::load(self, &self.context)
+        });
+        if is_first && let Err(fault) = kernel {
+            log!(warn, device = %self.info, %fault, "no kernels: the CPU will change layouts and cast");
+        }
+        kernel.as_ref().map(Kernel::reach).map_err(Fault::clone)
+    }
+
+    fn knows_kernels(&self) -> bool {
+        self.kernel.get().is_some()
+    }
+
+    unsafe fn enqueue_transform(
+        &self,
+        stream: RawStream,
+        transform: &Transform,
+    ) -> Result<(), Fault> {
+        match self.kernel.get() {
+            // SAFETY: the caller's duties are the same.
+            Some(Ok(kernel)) => unsafe { kernel.enqueue(cu_stream(stream), transform) },
+            _ => Err(Fault::new(FaultKind::Failed, format!("{} has loaded no kernel", self.info))),
+        }
     }
 
     unsafe fn enqueue_host_fn(&self, stream: RawStream, function: HostFn) -> Result<(), Fault> {
@@ -349,7 +384,7 @@ unsafe impl Backend for CudaBackend {
 
 /// Gets an answer about an event, or a fatal fault. An ordinary error says nothing about the work, yet
 /// would be taken to mean that the work has stopped.
-fn retry_until_fatal<T>(
+pub(super) fn retry_until_fatal<T>(
     first: Result<T, Fault>,
     again: impl Fn() -> Result<T, Fault>,
 ) -> Result<T, Fault> {
@@ -371,7 +406,7 @@ fn not_ours(kind: MemoryKind) -> Fault {
     Fault::new(FaultKind::Failed, format!("the CUDA backend does not manage {kind} memory"))
 }
 
-fn cu_stream(stream: RawStream) -> CUstream {
+pub(super) fn cu_stream(stream: RawStream) -> CUstream {
     ptr::with_exposed_provenance_mut(stream.0 as usize)
 }
 

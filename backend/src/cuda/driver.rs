@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::CUdevice;
 
 use super::Unavailable;
-use super::api::{Api, GetStreamContexts, GetVersion, Refusal, check, code};
+use super::api::{Api, GetStreamContexts, GetVersion, KernelApi, Refusal, check, code};
 use super::batch::BatchCopy;
 use super::library::Library;
 use super::process::{self, ExitGuard};
@@ -19,6 +19,7 @@ const OLDEST_VERSION: u32 = 12_000;
 /// A driver that has been started.
 pub(super) struct CudaDriver {
     pub api: Api,
+    pub kernel_api: Result<KernelApi, Unavailable>,
     pub batch: Option<BatchCopy>,
     pub get_stream_contexts: Option<GetStreamContexts>,
     pub version: u32,
@@ -57,7 +58,8 @@ impl CudaDriver {
         let batch = BatchCopy::resolve(library, version);
         // SAFETY: the field has the type of that symbol.
         let get_stream_contexts = unsafe { library.function("cuStreamGetCtx_v2") }.ok();
-        let driver = Self { api, batch, get_stream_contexts, version, sticky: OnceLock::new() };
+        let (kernel_api, sticky) = (KernelApi::resolve(library), OnceLock::new());
+        let driver = Self { api, kernel_api, batch, get_stream_contexts, version, sticky };
         // SAFETY: zero is the only flag value.
         let init = || unsafe { driver.api.cuInit(0) };
         if let Err(refusal) = check("cuDriverGetVersion", status).and_then(|()| init()) {

@@ -17,6 +17,7 @@ mod driver;
 mod enqueue;
 #[cfg(feature = "cudarc-interop")]
 mod interop;
+mod kernel;
 mod library;
 mod peers;
 mod pinned;

@@ -45,7 +45,8 @@ pub(super) unsafe fn pin(
         return Ok(());
     }
     let read_only = if access == Access::Read { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
-    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | read_only;
+    // Mapped, so that the kernel reaches it.
+    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP | read_only;
     // SAFETY: the caller's promise. The driver refuses a range that overlaps another.
     context.enter_relaxed(|api| unsafe {
         api.cuMemHostRegister_v2(start.as_ptr().cast(), len, flags)

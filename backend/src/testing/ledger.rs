@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::{Address, Fault, FaultKind, MemoryKind, Op};
+use crate::{Address, Fault, FaultKind, MemoryKind, Op, Transform};
 
 /// Something that a backend is asked to do, to be counted or failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,9 +26,9 @@ pub enum Call {
     CreateEvent,
     /// Destroying an event.
     DestroyEvent,
-    /// Enqueueing one [`Op`].
+    /// Enqueueing one [`Op`] or [`Transform`].
     Enqueue,
-    /// Running one [`Op`]. Its fault comes late: the operation is accepted and skipped, and its event fails.
+    /// Running one of those. Its fault comes late: the operation is accepted and skipped, and its event fails.
     Execute,
     /// Enqueueing a host closure.
     HostFn,
@@ -66,12 +66,14 @@ impl Call {
 #[non_exhaustive]
 pub struct Counters {
     calls: HashMap<Call, u64>,
-    /// Bytes of all uploads.
+    /// Bytes of all uploads, and those that transforms read from pinned memory.
     pub bytes_uploaded: u64,
-    /// Bytes of all downloads.
+    /// Bytes of all downloads, and those that transforms write to pinned memory.
     pub bytes_downloaded: u64,
     /// Bytes of all copies between devices.
     pub bytes_between_peers: u64,
+    /// Transforms that were accepted.
+    pub transforms: u64,
     /// Uploads and downloads whose host side was not pinned.
     pub pageable_copies: u64,
     /// Device memory not yet freed.
@@ -194,6 +196,41 @@ impl Ledger {
             Op::PeerCopy { len, .. } => self.counters.bytes_between_peers += len as u64,
             _ => {}
         }
+        Ok(())
+    }
+
+    /// The same for a transform, whose host memory must be pinned.
+    pub fn admit_transform(&mut self, transform: &Transform) -> Result<(), Fault> {
+        let Transform { from, to, unit, loops, blocks } = transform;
+        let refuse = |why: String| Err(Fault::new(FaultKind::Failed, why));
+        if transform.bytes_written() == 0 {
+            return refuse(format!("{transform:x?} is empty"));
+        }
+        let units = loops.iter().fold(1, |units, each| each.count.saturating_mul(units));
+        let mut pinned_bytes = [0; 2];
+        for (side, (base, width)) in [from, to].into_iter().zip(unit.widths()).enumerate() {
+            let spans = loops
+                .iter()
+                .map(|each| [each.from, each.to][side].saturating_mul(each.count as isize - 1));
+            let below = spans.clone().fold(0, |below, span| span.min(0).saturating_add(below));
+            let len = spans.map(isize::unsigned_abs).fold(width, usize::saturating_add);
+            for block in blocks {
+                let start = base.shifted(block[side]).shifted(below);
+                if self.holds(MemoryKind::Device, start, len) {
+                    continue;
+                }
+                if !self.holds(MemoryKind::PinnedHost, start, len) {
+                    let name = ["source", "destination"][side];
+                    return refuse(format!(
+                        "the {name} of block {block:?} of a transform is out of bounds: {len} bytes at {start:x?}"
+                    ));
+                }
+                pinned_bytes[side] += (units * width) as u64;
+            }
+        }
+        self.counters.transforms += 1;
+        self.counters.bytes_uploaded += pinned_bytes[0];
+        self.counters.bytes_downloaded += pinned_bytes[1];
         Ok(())
     }
 }

@@ -10,9 +10,10 @@ use super::ledger::Ledger;
 use super::{Call, Counters, Hold};
 use crate::host::Latch;
 use crate::runtime::Mutex;
+use crate::transform::reference;
 use crate::{
     Address, AddressSpace, Backend, DeviceInfo, EnqueueFault, Fault, FaultKind, HostBackend,
-    HostFn, MemoryKind, Op, Priority, RawEvent, RawStream,
+    HostFn, Kernels, MemoryKind, Op, Priority, RawEvent, RawStream, Transform,
 };
 
 /// Set in the device addresses of a discrete host, so that the CPU faults if it touches one.
@@ -33,6 +34,8 @@ pub struct TestBackend {
     seed: Option<u64>,
     peer_access: bool,
     capacity: usize,
+    /// Whether it runs transforms itself, on the CPU.
+    runs_transforms: bool,
     state: Mutex<State>,
     /// Each hold and closure that a stream has yet to get past has a clone.
     blockers: Arc<()>,
@@ -66,6 +69,7 @@ impl TestBackend {
             seed: None,
             peer_access: true,
             capacity: usize::MAX,
+            runs_transforms: false,
             state: Mutex::default(),
             blockers: Arc::default(),
         }
@@ -99,6 +103,13 @@ impl TestBackend {
     #[must_use]
     pub fn capacity(self, bytes: usize) -> Self {
         Self { capacity: bytes, ..self }
+    }
+
+    /// Gives a host device [kernels](crate::Device::kernels) that also reach pinned memory. They are plain, slow code.
+    /// Any other device has those of the inner backend, with or without this.
+    #[must_use]
+    pub fn with_kernels(self) -> Self {
+        Self { runs_transforms: self.inner.info().host_addressable, ..self }
     }
 
     /// Makes a stream claim, or stop claiming, that it is capturing a graph.
@@ -216,11 +227,23 @@ impl TestBackend {
         })
     }
 
-    /// Checks one operation, and says whether it is to run.
-    fn accept(&self, stream: RawStream, op: Op) -> Result<bool, Fault> {
+    /// # Safety
+    /// The stream is live.
+    unsafe fn enqueue_pause(&self, stream: RawStream) -> Result<(), Fault> {
+        // SAFETY: the stream is live.
+        self.pause(stream)
+            .map_or(Ok(()), |pause| unsafe { self.inner.enqueue_host_fn(stream, pause) })
+    }
+
+    /// Checks one operation or transform, and says whether it is to run.
+    fn accept(
+        &self,
+        stream: RawStream,
+        admit: impl FnOnce(&mut Ledger) -> Result<(), Fault>,
+    ) -> Result<bool, Fault> {
         let state = &mut *self.state.lock();
         state.ledger.enter(Call::Enqueue)?;
-        state.ledger.admit(op)?;
+        admit(&mut state.ledger)?;
         let Some(fault) = state.ledger.count(Call::Execute) else { return Ok(true) };
         state.late_on_stream.entry(stream).or_insert(fault);
         Ok(false)
@@ -303,19 +326,52 @@ unsafe impl Backend for TestBackend {
     }
 
     unsafe fn enqueue(&self, stream: RawStream, ops: &[Op]) -> Result<(), EnqueueFault> {
-        if let Some(pause) = (!ops.is_empty()).then(|| self.pause(stream)).flatten() {
+        if !ops.is_empty() {
             // SAFETY: the stream is live.
-            unsafe { self.inner.enqueue_host_fn(stream, pause) }
+            unsafe { self.enqueue_pause(stream) }
                 .map_err(|fault| EnqueueFault { position: 0, fault })?;
         }
         for (position, &op) in ops.iter().enumerate() {
-            if self.accept(stream, op).map_err(|fault| EnqueueFault { position, fault })? {
+            let accepted = self.accept(stream, |ledger| ledger.admit(op));
+            if accepted.map_err(|fault| EnqueueFault { position, fault })? {
                 // SAFETY: the caller vouches for the ranges, and translating them keeps the memory the same.
                 let enqueued = unsafe { self.inner.enqueue(stream, &[self.translate_op(op)]) };
                 enqueued.map_err(|refused| EnqueueFault { position, ..refused })?;
             }
         }
         Ok(())
+    }
+
+    fn kernels(&self) -> Result<Kernels, Fault> {
+        if self.runs_transforms { Ok(Kernels::AlsoPinnedMemory) } else { self.inner.kernels() }
+    }
+
+    fn knows_kernels(&self) -> bool {
+        self.runs_transforms || self.inner.knows_kernels()
+    }
+
+    unsafe fn enqueue_transform(
+        &self,
+        stream: RawStream,
+        transform: &Transform,
+    ) -> Result<(), Fault> {
+        // SAFETY: the stream is live.
+        unsafe { self.enqueue_pause(stream) }?;
+        if !self.accept(stream, |ledger| ledger.admit_transform(transform))? {
+            return Ok(());
+        }
+        let (from, to) = (self.unmask(transform.from), self.unmask(transform.to));
+        let transform = Transform { from, to, ..transform.clone() };
+        // SAFETY: the caller vouches for the memory, which translating keeps the same. If we run the transform, the
+        // CPU can address that memory.
+        unsafe {
+            match self.runs_transforms {
+                true => {
+                    self.inner.enqueue_host_fn(stream, Box::new(move || reference::run(&transform)))
+                }
+                false => self.inner.enqueue_transform(stream, &transform),
+            }
+        }
     }
 
     unsafe fn enqueue_host_fn(&self, stream: RawStream, function: HostFn) -> Result<(), Fault> {

@@ -1,6 +1,10 @@
 //! Strided copies, gathers and casts, which a kernel does on the device.
 
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has a kernel"))]
+
+pub(crate) mod format;
 pub(crate) mod plan;
+pub(crate) mod reference;
 
 use crate::Address;
 
@@ -68,7 +72,8 @@ impl Unit {
 
 /// Moves one unit for each block and each index of the loops, in no particular order.
 ///
-/// Nothing needs any alignment. Destinations overlap neither each other nor any source.
+/// Nothing needs any alignment. Destinations overlap neither each other nor any source. Each side of a block lies
+/// within one allocation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Transform {
     /// Where the source's offsets count from.

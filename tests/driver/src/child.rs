@@ -40,6 +40,24 @@ impl StandIn {
         self.variable(settings::PEER_ACCESS, possible.into())
     }
 
+    /// Whether bufferry's kernel loads, as it does by default.
+    #[must_use]
+    pub fn kernels(self, load: bool) -> Self {
+        self.variable(settings::KERNELS, load.into())
+    }
+
+    /// Makes each launch get one bit wrong.
+    #[must_use]
+    pub fn wrong_kernel(self) -> Self {
+        self.variable(settings::WRONG_KERNEL, 1)
+    }
+
+    /// Whether a device sees registered memory at the host's addresses, as it does by default, and not under WSL.
+    #[must_use]
+    pub fn host_addresses(self, usable: bool) -> Self {
+        self.variable(settings::HOST_ADDRESSES, usable.into())
+    }
+
     /// Makes streams run late, by delays that follow from the seed.
     #[must_use]
     pub fn shuffled(self, seed: u64) -> Self {
@@ -48,8 +66,9 @@ impl StandIn {
 
     /// Makes the bus free, so that a program shows only its own cost on the CPU. There is then one device.
     ///
-    /// Copies, fills, events, waits and changes of context succeed at once, with no lock and no allocation. They
-    /// move no bytes, and are not checked, counted, held or failed. Memory and streams are made and counted as ever.
+    /// Copies, fills, launches, events, waits and changes of context succeed at once, with no lock and no allocation.
+    /// They move no bytes, and are not checked, counted, held or failed. Memory and streams are made and counted as
+    /// ever, and the launches of the kernel's trial do run.
     #[must_use]
     pub fn free_bus(self) -> Self {
         self.variable(settings::FREE_BUS, 1)

@@ -75,7 +75,7 @@ pub fn fail(function: &str, nth: u64, code: u32) {
     ask(Request::Fail { function, nth, code });
 }
 
-/// Accepts the `nth` copy call from now, and fails fatally when its turn comes.
+/// Accepts the `nth` copy call or launch from now, and fails fatally when its turn comes.
 pub fn fail_copy_late(nth: u64) {
     ask(Request::FailCopyLate { nth });
 }
@@ -85,7 +85,7 @@ pub fn clear_failures() {
     ask(Request::ClearFailures);
 }
 
-/// Pauses every copy and fill that is enqueued from now on, until all holds have been dropped.
+/// Pauses every copy, fill and launch that is enqueued from now on, until all holds have been dropped.
 pub fn hold() -> Hold {
     ask(Request::Hold);
     Hold(())

@@ -14,7 +14,8 @@
 //!
 //! It has two devices whose memory the CPU cannot touch, and each stream is a thread. A dead handle, a range
 //! outside its allocation, a free of memory with queued work, or a call from a host function aborts the process.
-//! It runs no kernels, does not order the null stream with others, and says nothing about a GPU's speed.
+//! It runs bufferry's own kernel, compiled for the CPU, and no other. It does not order the null stream with others,
+//! and says nothing about a GPU's speed.
 //! [`StandIn::free_bus`] takes its own cost away, to show that of its caller.
 
 #![cfg(target_os = "linux")]
@@ -41,8 +42,10 @@ pub mod code {
     pub const INVALID_DEVICE: u32 = 101;
     pub const INVALID_CONTEXT: u32 = 201;
     pub const PEER_ACCESS_UNSUPPORTED: u32 = 217;
+    pub const INVALID_PTX: u32 = 218;
     pub const INVALID_HANDLE: u32 = 400;
     pub const ILLEGAL_STATE: u32 = 401;
+    pub const NOT_FOUND: u32 = 500;
     pub const NOT_READY: u32 = 600;
     /// The one code that sticks: after it no work runs, and nearly every call gives it.
     pub const ILLEGAL_ADDRESS: u32 = 700;

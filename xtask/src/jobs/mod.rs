@@ -8,6 +8,7 @@ mod compatibility;
 mod ffi;
 mod full;
 mod fuzz;
+mod kernel;
 mod lint;
 mod loom;
 mod mutate;
@@ -29,6 +30,7 @@ pub const JOBS: &[Job] = &[
     ci::JOB,
     full::JOB,
     lint::JOB,
+    kernel::JOB,
     ffi::JOB,
     python::JOB,
     xla_abi::JOB,

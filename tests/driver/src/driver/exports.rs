@@ -7,11 +7,12 @@ use std::ptr;
 use std::sync::MutexGuard;
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUgraph, CUhostFn,
-    CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUgraph,
+    CUhostFn, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 
-use super::memory::{DEVICE_BYTES, Kind, Side};
+use super::kernel::Launch;
+use super::memory::{DEVICE_BYTES, Kind, Side, takes_host_addresses};
 use super::streams::{Capture, Latch};
 use super::{DEVICES, Outcome, State, free_bus, gate, require, settings, state, thread};
 use crate::code;
@@ -75,7 +76,7 @@ exports! {
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice) { *bytes = DEVICE_BYTES }
     // It claims no other optional ability, such as memory pools.
     fn cuDeviceGetAttribute(value: *mut c_int, which: u32 as CUdevice_attribute, device: CUdevice) {
-        *value = (which == TAKES_HOST_ADDRESSES).into()
+        *value = (which == TAKES_HOST_ADDRESSES && takes_host_addresses()).into()
     }
     fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice) {
         *can = are_peers(thread::device(device)?, thread::device(peer)?).into()
@@ -139,7 +140,8 @@ exports! {
     fn cuStreamGetFlags(stream: CUstream, flags: *mut c_uint) { *flags = driver.streams.get(stream)?.flags }
     fn cuStreamGetPriority(stream: CUstream, priority: *mut c_int) { *priority = driver.streams.get(stream)?.priority }
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) { driver.wait(stream, event)? } free {}
-    fn cuStreamSynchronize(stream: CUstream) { let tail = driver.tail(stream)?; sleep(driver, [tail])? } free {}
+    fn cuStreamSynchronize(stream: CUstream) { let tail = driver.tail(stream)?; sleep(driver, [tail])? }
+    free { free_bus::IS_TRYING_KERNEL.set(false) }
     fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void) {
         let (function, data) = (function.ok_or(code::INVALID_VALUE)?, data.expose_provenance());
         driver.enqueue(stream, move || {
@@ -201,6 +203,25 @@ exports! {
     fn cuMemsetD8Async(to: CUdeviceptr, byte: c_uchar, len: usize, stream: CUstream) {
         driver.fill(stream, to, byte, len)?
     } free {}
+
+    fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void) {
+        *module = driver.load_module(CStr::from_ptr(image.cast()))?
+    }
+    fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) {
+        *function = driver.function(module, CStr::from_ptr(name))?;
+        free_bus::IS_TRYING_KERNEL.set(true)
+    }
+    fn cuModuleUnload(module: CUmodule) { driver.unload_module(module)? }
+    fn cuLaunchKernel(
+        function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, x: c_uint, y: c_uint, z: c_uint,
+        shared_bytes: c_uint, stream: CUstream, parameters: *mut *mut c_void, extra: *mut *mut c_void
+    ) {
+        driver.launch(function, stream, Launch::new([grid_x, grid_y, grid_z], [x, y, z], parameters)?)?
+    } free {
+        if free_bus::IS_TRYING_KERNEL.get() {
+            Launch::new([grid_x, grid_y, grid_z], [x, y, z], parameters).iter().for_each(|launch| launch.run())
+        }
+    }
 }
 
 fn address(pointer: *const c_void) -> u64 {
@@ -222,6 +243,7 @@ fn error_name(code: u32) -> Outcome<&'static CStr> {
     match code {
         code::INVALID_VALUE => Ok(c"CUDA_ERROR_INVALID_VALUE"),
         code::OUT_OF_MEMORY => Ok(c"CUDA_ERROR_OUT_OF_MEMORY"),
+        code::INVALID_PTX => Ok(c"CUDA_ERROR_INVALID_PTX"),
         code::ILLEGAL_ADDRESS => Ok(c"CUDA_ERROR_ILLEGAL_ADDRESS"),
         _ => Err(code::INVALID_VALUE),
     }

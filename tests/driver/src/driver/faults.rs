@@ -5,7 +5,7 @@ use crate::code;
 #[derive(Default)]
 pub(crate) struct Faults {
     planned: Vec<Plan>,
-    /// Copy calls to go until one fails late, or zero.
+    /// Copy calls and launches to go until one fails late, or zero.
     late_countdown: u64,
     pub lost: bool,
 }
@@ -43,7 +43,7 @@ impl Faults {
         due
     }
 
-    /// Counts a copy call, and says whether it is to fail late.
+    /// Counts a copy call or a launch, and says whether it is to fail late.
     pub fn due_late(&mut self) -> bool {
         let due = self.late_countdown == 1;
         self.late_countdown = self.late_countdown.saturating_sub(1);

@@ -2,6 +2,7 @@
 //!
 //! A function's `free` block in `exports.rs` then runs in place of its body, ahead of the gate and its lock.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,6 +14,11 @@ use super::settings;
 pub const NAME: &CStr = c"stand-in with a free bus, not a GPU";
 /// The only device. Its context is current on every thread.
 pub const DEVICE: usize = 0;
+
+thread_local! {
+    /// Set from finding a kernel until the next wait for a stream. Launches then run, so that the trial passes.
+    pub static IS_TRYING_KERNEL: Cell<bool> = const { Cell::new(false) };
+}
 
 #[inline]
 pub fn is_on() -> bool {

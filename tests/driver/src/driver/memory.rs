@@ -13,7 +13,7 @@ use crate::code;
 /// The memory of both devices together. Only pages that get written cost real memory.
 pub const DEVICE_BYTES: usize = 16 << 30;
 /// Set in device addresses, so that the CPU faults if it touches one.
-const OUT_OF_REACH: u64 = 1 << 54;
+pub const OUT_OF_REACH: u64 = 1 << 54;
 const DEVICE_ALIGNMENT: usize = 256;
 const PAGE: usize = 4096;
 /// What the start of fresh memory holds, so that reading it by mistake shows.
@@ -33,6 +33,17 @@ pub struct Region {
     len: usize,
     is_read_only: bool,
     _storage: Vec<u8>,
+}
+
+impl Region {
+    pub fn admits_kernel(&self, writes: bool) -> bool {
+        !(writes && self.is_read_only) && (self.kind != Kind::Registered || takes_host_addresses())
+    }
+}
+
+/// Whether a device sees registered memory at the host's addresses.
+pub fn takes_host_addresses() -> bool {
+    settings::read(settings::HOST_ADDRESSES) != Some(0)
 }
 
 pub type Regions = BTreeMap<u64, Arc<Region>>;
@@ -55,7 +66,7 @@ impl Side {
         address
     }
 
-    fn pointer(self) -> *mut u8 {
+    pub fn pointer(self) -> *mut u8 {
         ptr::with_exposed_provenance_mut((self.address() & !OUT_OF_REACH) as usize)
     }
 }
@@ -130,15 +141,10 @@ impl State {
                 regions.extend(region);
             }
         }
-        let fails = self.faults.due_late();
+        let starts = self.late_gate();
         let queued = self.enqueue_work(stream, move || {
-            let lost = {
-                let mut state = state();
-                state.faults.lost |= fails;
-                state.counters.faults_injected += u64::from(fails);
-                state.faults.lost
-            };
-            for &(to, from, len) in copies.iter().rev().filter(|_| !lost) {
+            let runs = starts();
+            for &(to, from, len) in copies.iter().rev().filter(|_| runs) {
                 // SAFETY: `regions` keeps our ranges alive, and the driver's caller vouches for pageable ones.
                 unsafe { ptr::copy(from.pointer(), to.pointer(), len) };
             }
@@ -165,6 +171,17 @@ impl State {
         self.enqueue_work(stream, fill).map(drop)
     }
 
+    /// What a copy or a launch asks when its turn comes: whether the device still works.
+    pub(super) fn late_gate(&mut self) -> impl FnOnce() -> bool + use<> {
+        let fails = self.faults.due_late();
+        move || {
+            let mut state = state();
+            state.faults.lost |= fails;
+            state.counters.faults_injected += u64::from(fails);
+            !state.faults.lost
+        }
+    }
+
     fn admit_size(&mut self, len: usize) -> Outcome {
         self.streams.admit_unsafe_call()?;
         self.counters.zero_byte_calls += u64::from(len == 0);
@@ -189,7 +206,7 @@ impl State {
     }
 
     /// The region that holds a range, or `None` for pageable memory.
-    fn region(&self, side: Side, len: usize) -> Outcome<Option<Arc<Region>>> {
+    pub(super) fn region(&self, side: Side, len: usize) -> Outcome<Option<Arc<Region>>> {
         let start = side.address();
         let overlap = self.last_overlap(start, len);
         let holder = overlap

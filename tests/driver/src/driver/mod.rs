@@ -3,6 +3,7 @@
 mod exports;
 mod faults;
 mod free_bus;
+mod kernel;
 mod memory;
 pub(crate) mod settings;
 mod streams;
@@ -34,6 +35,7 @@ pub(crate) struct State {
     pub faults: faults::Faults,
     pub streams: streams::Streams,
     memory: memory::Regions,
+    modules: kernel::Modules,
     /// Each device with another whose memory it has been given access to.
     peers: HashSet<(usize, usize)>,
 }

@@ -4,6 +4,9 @@ pub const PEER_ACCESS: &str = "BUFFERRY_STAND_IN_PEER_ACCESS";
 pub const FREE_BUS: &str = "BUFFERRY_STAND_IN_FREE_BUS";
 /// Makes a free of unknown memory an error, not the end of the process, for a program that asks on purpose.
 pub const LENIENT: &str = "BUFFERRY_STAND_IN_LENIENT";
+pub const KERNELS: &str = "BUFFERRY_STAND_IN_KERNELS";
+pub const WRONG_KERNEL: &str = "BUFFERRY_STAND_IN_WRONG_KERNEL";
+pub const HOST_ADDRESSES: &str = "BUFFERRY_STAND_IN_HOST_ADDRESSES";
 pub const SEED: &str = "BUFFERRY_STAND_IN_SEED";
 pub const DRIVER_VERSION: &str = "BUFFERRY_STAND_IN_DRIVER_VERSION";
 

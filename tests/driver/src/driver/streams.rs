@@ -89,7 +89,7 @@ impl Streams {
         self.events.get_mut(&event.addr()).unwrap_or_else(|| violation("a dead event is used"))
     }
 
-    fn new_handle(&mut self) -> usize {
+    pub(super) fn new_handle(&mut self) -> usize {
         self.handles += 1;
         FIRST_HANDLE + self.handles
     }
@@ -178,7 +178,7 @@ impl State {
         Ok(runs)
     }
 
-    /// The same for copies and fills, which can be held and delayed.
+    /// The same for copies, fills and launches, which can be held and delayed.
     pub(super) fn enqueue_work(
         &mut self,
         stream: CUstream,
