@@ -20,10 +20,16 @@ pub(crate) struct Positions {
 #[derive(Clone, Copy)]
 pub(crate) struct Row<'a> {
     start: usize,
+    axis: Axis<'a>,
+    width: usize,
+}
+
+/// One dimension, at its current size.
+#[derive(Clone, Copy)]
+struct Axis<'a> {
+    size: usize,
     stride: isize,
     list: Option<&'a [usize]>,
-    length: usize,
-    width: usize,
 }
 
 impl Positions {
@@ -73,24 +79,40 @@ impl Positions {
 
     /// Every row, in order. A scalar is one row of one element.
     pub(crate) fn rows(&self) -> impl Iterator<Item = Row<'_>> {
-        let length = self.sizes.last().copied().unwrap_or(1);
-        let stride = self.strides.byte_strides().last().copied().unwrap_or(0);
-        let mut outer = SmallVec::<[usize; 4]>::from_elem(0, self.sizes.len().saturating_sub(1));
-        let list = self.strides.indices(outer.len()).map(|list| &**list);
-        let count = self.element_count() / length.max(1);
-        let mut offset = if count > 0 { self.strides.offset(&outer) } else { 0 };
-        (0..count).map(move |_| {
-            let start = self.strides.origin().wrapping_add_signed(offset);
-            for (dimension, index) in outer.iter_mut().enumerate().rev() {
-                offset = offset.wrapping_sub(self.strides.distance(dimension, *index));
-                *index = if *index + 1 < self.sizes[dimension] { *index + 1 } else { 0 };
-                offset = offset.wrapping_add(self.strides.distance(dimension, *index));
+        let (count, width) = (self.element_count(), self.width);
+        let mut outer: SmallVec<[_; 4]> =
+            (0..self.sizes.len()).map(|d| (0, self.axis(d))).collect();
+        let last = outer.pop().map_or(Axis { size: 1, stride: 0, list: None }, |(_, axis)| axis);
+        let firsts = outer.iter().filter(|_| count > 0).map(|(_, axis)| axis.distance(0));
+        let mut next = firsts.fold(self.strides.origin(), usize::wrapping_add);
+        (0..count / last.size.max(1)).map(move |_| {
+            let row = Row { start: next, axis: last, width };
+            for (index, axis) in outer.iter_mut().rev() {
+                next = next.wrapping_sub(axis.distance(*index));
+                *index = if *index + 1 < axis.size { *index + 1 } else { 0 };
+                next = next.wrapping_add(axis.distance(*index));
                 if *index > 0 {
                     break;
                 }
             }
-            Row { start, stride, list, length, width: self.width }
+            row
         })
+    }
+
+    fn axis(&self, dimension: usize) -> Axis<'_> {
+        Axis {
+            size: self.sizes[dimension],
+            stride: self.strides.byte_strides()[dimension],
+            list: self.strides.indices(dimension).map(|list| &**list),
+        }
+    }
+}
+
+impl Axis<'_> {
+    /// The bytes that an index adds to an element's place. Those of a negative stride wrap.
+    #[inline]
+    fn distance(self, index: usize) -> usize {
+        self.list.map_or(index, |list| list[index]).wrapping_mul(self.stride as usize)
     }
 }
 
@@ -98,9 +120,8 @@ impl Row<'_> {
     /// The bytes of each element.
     #[inline]
     pub(crate) fn elements(self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.length).map(move |index| {
-            let steps = self.list.map_or(index, |list| list[index]);
-            let start = self.start.wrapping_add(steps.wrapping_mul(self.stride as usize));
+        (0..self.axis.size).map(move |index| {
+            let start = self.start.wrapping_add(self.axis.distance(index));
             start..start + self.width
         })
     }
@@ -108,7 +129,8 @@ impl Row<'_> {
     /// The bytes of all elements, if they follow each other.
     #[inline]
     pub(crate) fn contiguous(self) -> Option<Range<usize>> {
-        (self.stride == self.width as isize && self.list.is_none())
-            .then(|| self.start..self.start + self.length * self.width)
+        let Axis { size, stride, list } = self.axis;
+        (stride == self.width as isize && list.is_none())
+            .then(|| self.start..self.start + size * self.width)
     }
 }

@@ -11,15 +11,17 @@ use smallvec::SmallVec;
 use super::Workers;
 use super::copy::Ends;
 use super::grid::{Cuboid, Grid};
-use super::kernels::LINE;
+use super::kernels::{LINE, prefetch_near};
 use super::nest::{Loops, Nest};
-use super::pass::Pass;
+use super::pass::{Direction, Pass};
 use super::runner::Runner;
 
 /// From this length, a run is worth all that a plain copy does to be fast.
 const LONG_RUN: usize = 32 * LINE;
 /// Blocks that interleave on the device are moved together, until they make runs of this length there.
-const DEVICE_RUN: usize = 4 * LINE;
+const DEVICE_RUN: usize = 16 * LINE;
+/// The hardware cannot guess a list, so the start of a block is fetched this many steps ahead.
+const STEPS_AHEAD: usize = 8;
 
 /// One loop of a cuboid. Strides are in bytes.
 #[derive(Clone, Copy)]
@@ -165,26 +167,48 @@ impl<'a> Listed<'a> {
         let (first, len) = (nest.ends, nest.bytes());
         // SAFETY: each step's block lies within the cuboid.
         unsafe {
-            let run = |len| move |Ends { src, dst }| copy_nonoverlapping(src, dst, len);
             match len {
-                _ if !nest.is_one_run() || len >= LONG_RUN => self.each(numbers, first, |ends| {
-                    nest.ends = ends;
-                    nest.copy(runner);
-                }),
-                1 => self.each(numbers, first, run(1)),
-                2 => self.each(numbers, first, run(2)),
-                4 => self.each(numbers, first, run(4)),
-                8 => self.each(numbers, first, run(8)),
-                _ => self.each(numbers, first, run(len)),
+                _ if !nest.is_one_run() || len >= LONG_RUN => {
+                    self.each(numbers, first, len, |ends| {
+                        nest.ends = ends;
+                        nest.copy(runner);
+                    })
+                }
+                1 => self.copy_runs(numbers, first, 1),
+                2 => self.copy_runs(numbers, first, 2),
+                4 => self.copy_runs(numbers, first, 4),
+                8 => self.copy_runs(numbers, first, 8),
+                _ => self.copy_runs(numbers, first, len),
             }
         }
     }
 
-    /// Calls `visit` with `first`, moved on to each step. It is inlined so that a length can be a constant.
+    /// Moves blocks that are `len` dense bytes. It is inlined so that the length can be a constant.
     #[inline(always)]
-    fn each(&self, numbers: Range<usize>, first: Ends, mut visit: impl FnMut(Ends)) {
+    unsafe fn copy_runs(&self, numbers: Range<usize>, first: Ends, len: usize) {
+        // SAFETY: each step's block lies within the cuboid.
+        self.each(numbers, first, len, |Ends { src, dst }| unsafe {
+            copy_nonoverlapping(src, dst, len)
+        });
+    }
+
+    /// Prefetches the host's first lines for a later step, whose block has `len` bytes.
+    #[inline(always)]
+    fn fetch_ahead(&self, steps: &Steps, step: usize, len: usize) {
+        if len >= LINE && step + STEPS_AHEAD < steps.count {
+            let block = self.pass.host.wrapping_offset(steps.at(step + STEPS_AHEAD).0);
+            (0..=len.min(4 * LINE))
+                .step_by(LINE)
+                .for_each(|at| prefetch_near(block.wrapping_add(at)));
+        }
+    }
+
+    /// Calls `visit` with `first`, moved on to each step's block of `len` bytes.
+    #[inline(always)]
+    fn each(&self, numbers: Range<usize>, first: Ends, len: usize, mut visit: impl FnMut(Ends)) {
         for steps in self.steps(numbers, usize::MAX) {
             for step in 0..steps.count {
+                self.fetch_ahead(&steps, step, len);
                 let (host, device) = steps.at(step);
                 let (src, dst) = self.pass.direction.order(host, device);
                 visit(first.offset(src, dst));
@@ -197,13 +221,12 @@ impl<'a> Listed<'a> {
     unsafe fn copy_interleaved(&self, numbers: Range<usize>, runner: Runner) {
         let inner = self.walk[0];
         let together = (DEVICE_RUN / inner.device as usize).min(inner.extent);
-        let most = (runner.tuning.block / together).max(self.pass.plan.width);
+        let most = (runner.tuning.unpacked / together).max(self.pass.plan.width);
         let most = most.min(self.len_of(&self.block));
         // An odd number of lines spreads the blocks over all sets of the cache.
         let pitch = (most.div_ceil(LINE) | 1) * LINE;
         let mut scratch = Box::<[u8]>::new_uninit_slice(together * pitch);
         let scratch = Scratch { start: scratch.as_mut_ptr().cast(), pitch, most };
-        let runner = Runner { bypass: false, ..runner };
         for steps in self.steps(numbers, together) {
             // SAFETY: the steps lie within the cuboid, and there is room for each.
             unsafe { self.copy_through(scratch, steps, self.block.clone(), runner) }
@@ -250,12 +273,14 @@ impl<'a> Listed<'a> {
         unsafe {
             let mut move_host = || {
                 for step in 0..steps.count {
+                    self.fetch_ahead(&steps, step, dense as usize);
                     let (src, dst) = pass.direction.order(steps.at(step).0, step as isize * pitch);
                     near.ends = first.offset(src, dst);
-                    near.copy(runner);
+                    near.copy(Runner { bypass: false, ..runner });
                 }
             };
-            let mut move_device = || far.copy(runner);
+            let bypass = runner.bypass && pass.direction == Direction::Encode;
+            let mut move_device = || far.copy(Runner { bypass, ..runner });
             let (fill, drain) =
                 pass.direction.order::<&mut dyn FnMut()>(&mut move_host, &mut move_device);
             fill();

@@ -16,8 +16,8 @@ pub(super) struct Tuning {
     pub task: usize,
     /// The size from which an array would push itself out of the cache, so writes bypass it.
     pub bypass_from: usize,
-    /// How many sub-byte elements are held unpacked between reordering and packing. A transpose
-    /// may hold four times as many.
+    /// How many bytes of host elements are held between two steps, such as reordering and packing.
+    /// A transpose may hold four times as many.
     pub unpacked: usize,
 }
 
