@@ -37,6 +37,7 @@ pub(crate) fn of(error: &Error) -> Codes {
         | Error::DynamicSize { .. }
         | Error::WrongDevice { .. }
         | Error::Range { .. }
+        | Error::Region { .. }
         | Error::InvalidUse(_) => INVALID,
         Error::Undefined { .. }
         | Error::Taken { .. }

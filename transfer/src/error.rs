@@ -8,8 +8,8 @@ use std::sync::Arc;
 use bufferry_backend::runtime::{Mutex, WorkQueue};
 use bufferry_backend::{Device, DeviceError, Fault, OutOfMemory, SubmitError};
 use bufferry_literal::LiteralError;
-use bufferry_literal::relayout::RelayoutError;
-use bufferry_shape::{ParseError, Shape, ShapeError, ShapeIndex};
+use bufferry_literal::relayout::{RelayoutError, is_castable};
+use bufferry_shape::{ParseError, RegionError, Shape, ShapeError, ShapeIndex};
 
 /// The result of anything that bufferry does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -74,7 +74,7 @@ pub enum Error {
     },
     /// A leaf was read, or written in part, before anything wrote it.
     #[error(
-        "nothing has written {} yet; write all of it before you read it or write a part of it",
+        "nothing has written {} yet; write all of it, or allocate it zeroed, before you read it or write a part of it",
         named(index)
     )]
     Undefined {
@@ -110,6 +110,14 @@ pub enum Error {
         range: Range<usize>,
         /// The bytes that there are. A tuple has none.
         len: usize,
+    },
+    /// A region does not fit its leaf, cannot be written, or overlaps another that is used with it.
+    #[error("{}{cause}", if index.is_empty() { String::new() } else { format!("at leaf {index}, ") })]
+    Region {
+        /// What the region was asked of.
+        index: ShapeIndex,
+        /// The region, and what is wrong with it.
+        cause: Box<RegionError>,
     },
     /// A leaf cannot be donated while an [`Export`](crate::Export) of it lasts.
     #[error("{} cannot be donated while it is exported; drop the export first", named(index))]
@@ -151,7 +159,7 @@ pub enum Error {
         /// What the pool said.
         cause: DeviceError,
     },
-    /// The device failed a copy. Whatever depends on the leaf gets this error until the leaf is overwritten.
+    /// The device failed a copy. Whatever reads the bytes that it was to write gets this error, until they are overwritten.
     #[error("the copy {} failed: {cause}", copied(index))]
     Copy {
         /// The leaf, or the first of the leaves that travelled together.
@@ -294,7 +302,13 @@ fn copied(first: &ShapeIndex) -> String {
 fn difference(from: &Shape, to: &Shape) -> (&'static str, &'static str) {
     match from.as_array().zip(to.as_array()) {
         Some((from, to)) if from.element_type() != to.element_type() => {
-            ("the element types", "a transfer does not convert, so give both sides one type")
+            let advice = match is_castable(from.element_type()) && is_castable(to.element_type()) {
+                true => {
+                    "a transfer does not convert unless it is asked to cast to the destination's type"
+                }
+                false => "a transfer does not convert these, so give both sides one type",
+            };
+            ("the element types", advice)
         }
         Some((from, to)) if from.dimensions() != to.dimensions() => {
             ("the dimensions", "a transfer does not reshape, so give both sides the same")

@@ -19,6 +19,7 @@
 //! | describe a value | [`Shape`], [`Layout`] |
 //! | lend or own host memory | [`Literal`], [`LiteralMut`], [`OwnedLiteral`], [`Source`], [`Destination`], [`Scope`] |
 //! | move it | [`TransferManager`], [`Prepared`], [`DeviceCopy`], [`Producer`], [`Infeed`] |
+//! | use a part of it | [`Region`], [`BufferView::region`], [`BufferViewMut::split`] |
 //! | run a kernel on it | [`Launch`] |
 //! | wait for it | [`Transfer`], [`DefinitionEvent`] |
 //! | share a device with other code | [`Device`], [`Export`], [`TransferManager::import`] |
@@ -50,9 +51,9 @@ pub mod backend {
     pub use bufferry_backend::testing;
     pub use bufferry_backend::{
         Address, AddressSpace, Allocator, Backend, Block, DeviceInfo, EnqueueFault, Event,
-        ExportedEvent, Fault, FaultKind, Frontier, HostBackend, HostFn, MemoryKind, MemoryPool,
-        MemoryStats, Op, Priority, RawEvent, RawStream, Stream, StreamId, StreamLease, StreamPool,
-        StreamPoolStats, SubmitError, nvtx,
+        ExportedEvent, Fault, FaultKind, Float, Frontier, HostBackend, HostFn, Kernels, Loop,
+        MemoryKind, MemoryPool, MemoryStats, Op, Priority, RawEvent, RawStream, Stream, StreamId,
+        StreamLease, StreamPool, StreamPoolStats, SubmitError, Transform, Unit, nvtx,
     };
 }
 
@@ -62,8 +63,8 @@ pub use bufferry_backend::{
 #[cfg(feature = "proto")]
 pub use bufferry_literal::LiteralProtoError;
 pub use bufferry_literal::{
-    Element, HostMemory, Leaf, LeafError, LeafMut, Literal, LiteralDisplay, LiteralError,
-    LiteralMut, OwnedLiteral, Strides, relayout,
+    Complex, Element, HostMemory, Leaf, LeafError, LeafMut, Literal, LiteralDisplay, LiteralError,
+    LiteralMut, OwnedLiteral, Strides, bf16, f8e4m3fn, f8e5m2, f16, relayout,
 };
 #[cfg(feature = "safetensors")]
 pub use bufferry_literal::{Safetensors, SafetensorsError};
@@ -73,8 +74,9 @@ pub use bufferry_literal::{StoredLiteral, StoredLiteralError};
 pub use bufferry_shape::ShapeProtoError;
 pub use bufferry_shape::{
     ArrayShape, Dimension, Layout, MAX_DEPTH, MAX_NODES, MAX_RANK, MAX_TEXT_BYTES, MAX_TILE_LEVELS,
-    ParseError, ParseErrorKind, PrimitiveType, Shape, ShapeError, ShapeIndex, ShapeKind,
-    ShapeMismatch, ShapeTree, SplitConfig, Tile, TileDimension, Untransferable,
+    ParseError, ParseErrorKind, PrimitiveType, Region, RegionError, RegionProblem, Shape,
+    ShapeError, ShapeIndex, ShapeKind, ShapeMismatch, ShapeTree, SplitConfig, Tile, TileDimension,
+    Untransferable,
 };
 
 pub use self::api::{

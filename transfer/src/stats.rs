@@ -38,6 +38,8 @@ pub enum Route {
     Relayed,
     /// By a [registered function](crate::TransferManager::register_copy).
     Registered,
+    /// By the device's kernel, which changes the layout, gathers, scatters or casts.
+    Kernel,
 }
 
 impl Operation {
@@ -56,6 +58,7 @@ impl Route {
         Self::Peer,
         Self::Relayed,
         Self::Registered,
+        Self::Kernel,
     ];
 }
 
@@ -80,6 +83,7 @@ impl fmt::Display for Route {
             Self::Peer => "peer",
             Self::Relayed => "relayed",
             Self::Registered => "registered",
+            Self::Kernel => "kernel",
         })
     }
 }
@@ -91,7 +95,8 @@ type Table<T> = [[T; ROUTES]; Operation::ALL.len()];
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Bytes in the device's form, with the padding between packed leaves.
+    /// Bytes in the device's form, with the padding between packed leaves. The kernel counts those that cross the bus.
+    /// Zeros that the device writes itself do not count.
     pub bytes: u64,
     /// Operations on a stream, or passes of the CPU.
     pub copies: u64,

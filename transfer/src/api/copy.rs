@@ -4,18 +4,20 @@ use std::fmt;
 use std::sync::Arc;
 
 use bufferry_backend::{Device, Event, Fault, Stream};
+use bufferry_shape::{PrimitiveType, Region};
 
 use super::TransferManager;
 use crate::Result;
 use crate::buffer::{BufferView, BufferViewMut, ShapedBuffer};
-use crate::engine::{Call, CopyRange, Request, WhenFull, check_stream};
+use crate::engine::{Call, CopyChoices, CopyRange, Request, WhenFull, check_stream};
 use crate::order::Transfer;
-use crate::plan::check_copyable;
+use crate::plan::{Casts, check_copyable};
 
 /// A copy of a whole tree to another buffer, which [`to`](Self::to) or [`over`](Self::over) starts. It never blocks.
 ///
 /// Leaves go by a copy on the device where both sides are its own or a peer's, and otherwise through the host in
-/// bounded, overlapped chunks. A leaf whose layout changes passes through the host whole.
+/// bounded, overlapped chunks. The destination's kernel changes a layout or a type; without one, that leaf passes
+/// through the host whole.
 ///
 /// ```
 /// use bufferry::{Device, Literal, Platform, TransferManager};
@@ -33,14 +35,36 @@ use crate::plan::check_copyable;
 pub struct DeviceCopy<'a> {
     manager: &'a TransferManager,
     from: BufferView<'a>,
-    stream: Option<&'a Stream>,
-    relayed: bool,
+    choices: CopyChoices<'a>,
 }
 
 impl TransferManager {
     /// Prepares a copy of one of this device's buffers.
     pub fn copy<'a>(&'a self, from: impl Into<BufferView<'a>>) -> DeviceCopy<'a> {
-        DeviceCopy { manager: self, from: from.into(), stream: None, relayed: false }
+        DeviceCopy { manager: self, from: from.into(), choices: CopyChoices::default() }
+    }
+
+    /// Copies one region of an array over another of the same array, which shares no byte with it. It never blocks.
+    ///
+    /// For a cast or a stream of your own, [split](BufferViewMut::split) the array and [`copy`](Self::copy) one part.
+    ///
+    /// ```
+    /// use bufferry::{Device, Literal, Region, TransferManager};
+    ///
+    /// let manager = TransferManager::new(Device::open_default()?);
+    /// let mut pages = manager.to_device(Literal::array(&[1u8, 2, 3, 4], [4, 1])?)?;
+    /// manager.copy_within(&mut pages, &Region::indices(0, [2, 2]), &Region::indices(0, [3, 0]))?;
+    /// assert_eq!(manager.from_device(&pages)?.to_vec::<u8>(&[])?, [3, 2, 3, 3]);
+    /// # Ok::<(), bufferry::Error>(())
+    /// ```
+    pub fn copy_within<'b>(
+        &self,
+        array: impl Into<BufferViewMut<'b>>,
+        from: &Region,
+        to: &Region,
+    ) -> Result<Transfer> {
+        let (from, to) = array.into().split_for_copy(from, to)?;
+        self.copy(from).over(self, to)
     }
 
     /// Makes `function` do this manager's copies from another device of the [platform](crate::DeviceInfo::platform)
@@ -70,20 +94,29 @@ impl TransferManager {
 impl<'a> DeviceCopy<'a> {
     /// Runs the device's copies on this stream, which is either device's. By default the destination's manager
     /// picks one by its policy.
-    pub fn on(self, stream: &'a Stream) -> Self {
-        Self { stream: Some(stream), ..self }
+    pub fn on(mut self, stream: &'a Stream) -> Self {
+        self.choices.stream = Some(stream);
+        self
     }
 
     /// Goes through the host even where the devices could copy directly.
-    pub fn relayed(self) -> Self {
-        Self { relayed: true, ..self }
+    pub fn relayed(mut self) -> Self {
+        self.choices.relayed = true;
+        self
+    }
+
+    /// Casts floating-point leaves to this type, as [`Source::cast`](crate::Source::cast) does.
+    pub fn cast(mut self, to: PrimitiveType) -> Self {
+        self.choices.casts = Casts::To(to);
+        self
     }
 
     /// Copies to a new buffer of the same shape on `manager`'s device, which may be the source's.
     pub fn to(self, manager: &TransferManager) -> Result<ShapedBuffer> {
         check_copyable(&self.from, manager.device())?;
         manager.engine.check()?;
-        let mut buffer = manager.engine.allocate(self.from.shape(), WhenFull::TakeBusy)?;
+        let shape = self.choices.casts.apply(self.from.shape().clone())?;
+        let mut buffer = manager.engine.allocate(&shape, WhenFull::TakeBusy)?;
         self.over(manager, &mut buffer)?;
         Ok(buffer)
     }
@@ -100,13 +133,11 @@ impl<'a> DeviceCopy<'a> {
             (&self.manager.engine, &manager.engine, &self.from, to.into());
         source.check_for(from)?;
         target.check_for(&to.as_view())?;
-        if let Some(stream) = self.stream.filter(|stream| !source.device.owns(stream)) {
+        if let Some(stream) = self.choices.stream.filter(|stream| !source.device.owns(stream)) {
             check_stream(&target.device, stream)?;
         }
-        source.start(
-            Request::copy((source, from), (target, &mut to), self.stream, self.relayed)?,
-            Call::default(),
-        )
+        source
+            .start(Request::copy((source, from), (target, &mut to), self.choices)?, Call::default())
     }
 }
 
@@ -114,7 +145,7 @@ impl fmt::Debug for DeviceCopy<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DeviceCopy")
             .field("from", &self.from)
-            .field("relayed", &self.relayed)
+            .field("relayed", &self.choices.relayed)
             .finish_non_exhaustive()
     }
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use bufferry_backend::Released;
 use bufferry_literal::{LiteralMut, OwnedLiteral};
+use bufferry_shape::{PrimitiveType, Region};
 
 use super::TransferManager;
-use crate::Result;
 use crate::buffer::BufferView;
 use crate::engine::{Call, HostHold, PlanRef, Readback, Request};
 use crate::order::{Delivery, Transfer, Value};
-use crate::plan::Plan;
+use crate::plan::{Casts, Plan};
+use crate::{Error, Result};
 
 /// The host memory of a [download](TransferManager::download), which gives a `T`. It mirrors
 /// [`Source`](crate::Source).
@@ -41,6 +42,14 @@ use crate::plan::Plan;
 pub struct Destination<'a, T = ()> {
     memory: Memory<'a>,
     value: Value<T>,
+    choices: Choices,
+}
+
+#[derive(Default)]
+struct Choices {
+    /// Each is a region of the one before it.
+    regions: Vec<Region>,
+    casts: Casts,
 }
 
 enum Memory<'a> {
@@ -63,10 +72,7 @@ impl<'a> Destination<'a> {
         literal: LiteralMut<'a>,
         release: impl FnOnce(Released) + Send + 'static,
     ) -> Self {
-        Self {
-            memory: Memory::Given(literal, Some(HostHold::calling(release))),
-            value: Value::Here(Some(())),
-        }
+        Self::new(Memory::Given(literal, Some(HostHold::calling(release))), Value::Here(Some(())))
     }
 }
 
@@ -74,13 +80,13 @@ impl Destination<'_, OwnedLiteral> {
     /// A new literal in the device's dimension order. It takes no memory while the download waits for a promise.
     pub fn allocated() -> Self {
         let delivery = Delivery::default();
-        Self { memory: Memory::Allocated(Arc::clone(&delivery)), value: Value::Delivered(delivery) }
+        Self::new(Memory::Allocated(Arc::clone(&delivery)), Value::Delivered(delivery))
     }
 }
 
 impl<'a> From<LiteralMut<'a>> for Destination<'a> {
     fn from(literal: LiteralMut<'a>) -> Self {
-        Self { memory: Memory::Given(literal, None), value: Value::Here(Some(())) }
+        Self::new(Memory::Given(literal, None), Value::Here(Some(())))
     }
 }
 
@@ -93,14 +99,31 @@ impl<'a> From<&'a mut OwnedLiteral> for Destination<'a> {
 impl From<OwnedLiteral> for Destination<'_, OwnedLiteral> {
     fn from(literal: OwnedLiteral) -> Self {
         let delivery = Delivery::default();
-        Self {
-            memory: Memory::Owned(literal, Arc::clone(&delivery)),
-            value: Value::Delivered(delivery),
-        }
+        Self::new(Memory::Owned(literal, Arc::clone(&delivery)), Value::Delivered(delivery))
     }
 }
 
-impl<T> Destination<'_, T> {
+impl<'a, T> Destination<'a, T> {
+    #[inline]
+    fn new(memory: Memory<'a>, value: Value<T>) -> Self {
+        Self { memory, value, choices: Choices::default() }
+    }
+
+    /// Writes only a [region](LiteralMut::region) of the literal. An owned one still comes back whole. A region that
+    /// does not fit is refused when the download starts.
+    #[must_use]
+    pub fn region(mut self, region: &Region) -> Self {
+        self.choices.regions.push(region.clone());
+        self
+    }
+
+    /// Casts floating-point leaves to this type, as [`Source::cast`](crate::Source::cast) does.
+    #[must_use]
+    pub fn cast(mut self, to: PrimitiveType) -> Self {
+        self.choices.casts = Casts::To(to);
+        self
+    }
+
     /// Lets borrowed memory be written after its download's call has returned.
     ///
     /// # Safety
@@ -121,7 +144,7 @@ impl<T> Destination<'_, T> {
         call: Call<'_>,
         allowed: Result<()>,
     ) -> Transfer<T> {
-        let started = self.memory.start(manager, from, call, allowed);
+        let started = self.memory.start(manager, from, self.choices, call, allowed);
         started.unwrap_or_else(|error| Transfer::refused(manager.device(), error)).with(self.value)
     }
 
@@ -132,7 +155,7 @@ impl<T> Destination<'_, T> {
         from: &BufferView<'_>,
         call: Call<'_>,
     ) -> Result<Transfer<T>> {
-        Ok(self.memory.start(manager, from, call, Ok(()))?.with(self.value))
+        Ok(self.memory.start(manager, from, self.choices, call, Ok(()))?.with(self.value))
     }
 }
 
@@ -141,19 +164,32 @@ impl Memory<'_> {
         self,
         manager: &TransferManager,
         from: &BufferView<'_>,
+        Choices { regions, casts }: Choices,
         call: Call<'_>,
         allowed: Result<()>,
     ) -> Result<Transfer> {
         let engine = &manager.engine;
+        let plan_for = |literal: LiteralMut<'_>| {
+            manager.plan_download(
+                from,
+                &mut regions.iter().try_fold(literal, LiteralMut::region)?,
+                casts,
+            )
+        };
         let (plan, hold) = match self {
-            Self::Given(mut literal, hold) => (manager.plan_download(from, &mut literal), hold),
+            Self::Given(literal, hold) => (plan_for(literal), hold),
             Self::Owned(mut literal, delivery) => {
-                let plan = manager.plan_download(from, &mut literal.as_literal_mut());
-                (plan, Some(HostHold::delivering(literal, delivery, true)))
+                let plan = plan_for(literal.as_literal_mut());
+                (plan, Some(HostHold::delivering(literal, delivery, Some(regions))))
             }
             Self::Allocated(delivery) => {
                 allowed.and(engine.check_for(from))?;
-                let mut readback = Readback::new(engine, from, delivery)?;
+                if let Some(region) = regions.first() {
+                    return Err(Error::InvalidUse(format!(
+                        "a new literal is written whole, so {region} cannot be taken from it; take a region of the buffer"
+                    )));
+                }
+                let mut readback = Readback::new(engine, from, delivery, casts)?;
                 // SAFETY: it was made for this view just now.
                 let request = unsafe { Request::readback(from, &mut readback) };
                 return Ok(engine.start::<Transfer>(request, call)?.cancelled_on_drop());
@@ -173,10 +209,11 @@ impl TransferManager {
         &self,
         from: &BufferView<'_>,
         to: &mut LiteralMut<'_>,
+        casts: Casts,
     ) -> Result<Plan> {
         self.engine.check_for(from)?;
         let (shape, leaves) = to.shape_and_leaves_mut();
-        Plan::download(&self.engine.plans, shape, leaves, &from.side())
+        Plan::download(self.engine.planning(casts), shape, leaves, &from.side())
     }
 }
 

@@ -15,7 +15,7 @@ use super::{Destination, Source};
 use crate::buffer::{BufferView, BufferViewMut, ShapedBuffer};
 use crate::engine::{Call, Engine, Handle, PlanRef, Request, Wait, WhenFull, check_stream};
 use crate::order::Transfer;
-use crate::plan::{Plan, check_transferable};
+use crate::plan::{Casts, Plan, check_transferable};
 use crate::{Error, Result, TransferOptions, TransferStats};
 
 /// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
@@ -120,6 +120,17 @@ impl TransferManager {
         self.engine.allocate(shape, WhenFull::Wait(self.deadline))
     }
 
+    /// [`allocate`](Self::allocate), and then every byte is set to zero, by the device where it has its own memory.
+    /// This is how a cache or an arena starts, since a [region](BufferViewMut::region) needs a leaf that has been written.
+    pub fn allocate_zeroed(&self, shape: &Shape) -> Result<ShapedBuffer> {
+        let mut buffer = self.allocate(shape)?;
+        let (mut plan, mut to) = (Plan::zeros(&buffer.as_view().side()), (&mut buffer).into());
+        // SAFETY: the plan was made for this buffer, and has no host side.
+        let request = unsafe { Request::upload(PlanRef::Own(&mut plan), None, &mut to) };
+        self.engine.start::<()>(request, self.call())?;
+        Ok(buffer)
+    }
+
     /// A buffer over memory that already holds, or by `ready` will hold, a value of exactly this shape.
     ///
     /// `blocks` has one block for each leaf that has bytes, in order; see [`Device::import_memory`]. Each is given
@@ -184,7 +195,11 @@ impl TransferManager {
         when_full: WhenFull,
     ) -> Result<ShapedBuffer> {
         self.engine.check()?;
-        self.engine.allocate(&self.device_shape(source.literal().shape())?, when_full)
+        let shape = match (source.literal().shape(), source.casts) {
+            (shape, Casts::None) => self.device_shape(shape),
+            (shape, casts) => self.device_shape(&casts.apply(shape.clone())?),
+        };
+        self.engine.allocate(&shape?, when_full)
     }
 
     #[inline(always)]
@@ -196,8 +211,12 @@ impl TransferManager {
     ) -> Result<H> {
         let (literal, view) = (source.literal(), to.as_view());
         self.engine.check_for(&view)?;
-        let mut plan =
-            Plan::upload(&self.engine.plans, literal.shape(), literal.leaves(), &view.side())?;
+        let mut plan = Plan::upload(
+            self.engine.planning(source.casts),
+            literal.shape(),
+            literal.leaves(),
+            &view.side(),
+        )?;
         // SAFETY: a source's memory is kept by its hold, or else borrowed for all of this call.
         self.engine.start(
             unsafe { Request::upload(PlanRef::Own(&mut plan), source.take_hold(), &mut to) },
@@ -230,7 +249,8 @@ impl TransferManager {
         let shape = side.shape.to_host_shape();
         let mut literal =
             engine.allocate_literal(MemoryKind::UnpinnedHost, &shape, false, self.deadline)?;
-        let mut plan = Plan::download(&engine.plans, &shape, literal.leaves_mut(), &side)?;
+        let mut plan =
+            Plan::download(engine.planning(Casts::None), &shape, literal.leaves_mut(), &side)?;
         // SAFETY: the literal is ours until this returns.
         let request = unsafe { Request::download(&from, PlanRef::Own(&mut plan), None) };
         engine.start::<()>(request, self.call())?;
@@ -248,7 +268,7 @@ impl TransferManager {
         to: &mut LiteralMut<'_>,
     ) -> Result<()> {
         let from = from.into();
-        let mut plan = self.plan_download(&from, to)?;
+        let mut plan = self.plan_download(&from, to, Casts::None)?;
         // SAFETY: we borrow `to` exclusively until this returns.
         self.engine
             .start(unsafe { Request::download(&from, PlanRef::Own(&mut plan), None) }, self.call())

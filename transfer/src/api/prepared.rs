@@ -13,7 +13,7 @@ use crate::buffer::{BufferSide, BufferView, BufferViewMut, LeafMemory};
 use crate::engine::{HostHold, PlanRef, Request};
 use crate::error::leaf_index;
 use crate::order::Transfer;
-use crate::plan::{Direction, Plan};
+use crate::plan::{Casts, Direction, Plan};
 use crate::{Error, Result};
 
 /// Uploads and downloads between one host shape and one device shape, with every check and relayout plan made
@@ -56,6 +56,21 @@ impl TransferManager {
     /// Plans transfers between dense host memory of one static shape and buffers of another. The two may differ in
     /// layout alone.
     pub fn prepare(&self, host_shape: &Shape, device_shape: &Shape) -> Result<Prepared> {
+        self.prepare_with(host_shape, device_shape, Casts::None)
+    }
+
+    /// [`prepare`](Self::prepare) for shapes that may also differ in their floating-point types, which are then
+    /// [cast](crate::Source::cast) each way.
+    pub fn prepare_cast(&self, host_shape: &Shape, device_shape: &Shape) -> Result<Prepared> {
+        self.prepare_with(host_shape, device_shape, Casts::Any)
+    }
+
+    fn prepare_with(
+        &self,
+        host_shape: &Shape,
+        device_shape: &Shape,
+        casts: Casts,
+    ) -> Result<Prepared> {
         device_shape.check_transferable()?;
         // This refuses the layouts that host memory cannot have.
         OwnedLiteral::byte_size_for(host_shape)?;
@@ -72,10 +87,11 @@ impl TransferManager {
             index: &ShapeIndex::root(),
             first_leaf: 0,
             memory: &vec![LeafMemory::default(); device_shape.leaf_count()],
-            offset: 0,
-            alignment: 1,
+            region: None,
+            device: None,
         };
-        let template = Plan::template(Direction::ToDevice, &self.engine.plans, &host_shape, &side)?;
+        let template =
+            Plan::template(Direction::ToDevice, self.engine.planning(casts), &host_shape, &side)?;
         let size = |leaf: &Shape| leaf.as_array().map_or(0, ArrayShape::host_byte_size);
         let planned = Planned {
             leaf_sizes: host_shape.leaves().iter().map(size).collect(),
@@ -121,7 +137,7 @@ impl Prepared {
     ) -> Result<()> {
         let (manager, mut to) = (&self.manager, to.into());
         let host = leaves.into_iter().map(|leaf| (Address::of_host(leaf.as_ptr()), leaf.len()));
-        self.with_plan(|plan| {
+        self.with_plan(to.as_view().is_contiguous(), |plan| {
             self.bind(plan, host, &to.as_view())?;
             // SAFETY: the slices outlive this call.
             let request = unsafe { Request::upload(PlanRef::Shared(plan), None, &mut to) };
@@ -137,7 +153,7 @@ impl Prepared {
         leaves: impl IntoIterator<Item = &'a mut [u8]>,
     ) -> Result<()> {
         let (manager, from) = (&self.manager, from.into());
-        self.with_plan(|plan| {
+        self.with_plan(from.is_contiguous(), |plan| {
             self.bind(plan, leaves.into_iter().map(destination), &from)?;
             // SAFETY: we borrow the slices exclusively until this returns.
             let request = unsafe { Request::download(&from, PlanRef::Shared(plan), None) };
@@ -163,7 +179,15 @@ impl Prepared {
     }
 
     #[inline]
-    fn with_plan(&self, run: impl FnOnce(&mut Plan) -> Result<()>) -> Result<()> {
+    fn with_plan(
+        &self,
+        is_contiguous: bool,
+        run: impl FnOnce(&mut Plan) -> Result<()>,
+    ) -> Result<()> {
+        if !is_contiguous {
+            // Its gaps would stay in the spare.
+            return run(&mut self.planned.template.clone());
+        }
         let (mut spare, mut own);
         let plan = match self.planned.spare.try_lock() {
             Err(TryLockError::WouldBlock) => {

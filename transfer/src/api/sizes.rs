@@ -10,7 +10,7 @@ use crate::Result;
 use crate::buffer::BufferView;
 use crate::engine::{HostHold, PlanRef, Request};
 use crate::order::{Delivery, Transfer, Value};
-use crate::plan::{Segment, check_sizes};
+use crate::plan::{check_sizes, sizes_segment};
 
 impl TransferManager {
     /// Reads only the run-time sizes of the dynamic leaves, and gives the static shape that they make.
@@ -36,9 +36,9 @@ impl TransferManager {
         let mut sizes = vec![0i32; dynamic.clone().map(|(_, _, array)| array.rank()).sum()];
         let mut next = Address::of_host(sizes.as_mut_ptr().cast());
         let segments = dynamic.map(|(leaf, memory, array)| {
-            let len = array.rank() * size_of::<i32>();
-            let segment = Segment::plain(leaf, next, memory, array.payload_byte_size(), len);
-            next = next.offset(len);
+            let segment =
+                sizes_segment(leaf, next, memory, of.leaf_region().map(Arc::as_ref), array);
+            next = next.offset(segment.len);
             segment
         });
         let mut plan = segments.collect();

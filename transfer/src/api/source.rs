@@ -7,9 +7,11 @@ use std::sync::Arc;
 
 use bufferry_backend::Released;
 use bufferry_literal::{Literal, OwnedLiteral};
+use bufferry_shape::{PrimitiveType, Region};
 
 use crate::Result;
 use crate::engine::{HostHold, has_users_memory};
+use crate::plan::Casts;
 
 /// The host memory of an upload. Every form is sound under `mem::forget` and panics.
 ///
@@ -29,6 +31,7 @@ pub struct Source<'a> {
     // Declared first, so that it is dropped before what it borrows from.
     view: View<'a>,
     hold: Option<HostHold>,
+    pub(super) casts: Casts,
 }
 
 enum View<'a> {
@@ -59,7 +62,7 @@ impl Source<'static> {
         let owner = Anchored::new(owner);
         // SAFETY: the owner stays where it is, untouched, until the hold drops it after the literal's last use.
         let view = unsafe { View::kept(view(owner.get())?) };
-        Ok(Self { view, hold: Some(HostHold::owning(true, owner)) })
+        Ok(Self::new(view, Some(HostHold::owning(true, owner))))
     }
 
     /// A literal whose memory the caller keeps until `release` says that it may stop.
@@ -74,14 +77,14 @@ impl Source<'static> {
         release: impl FnOnce(Released) + Send + 'static,
     ) -> Self {
         // SAFETY: the caller's promise.
-        Self { view: unsafe { View::kept(literal) }, hold: Some(HostHold::calling(release)) }
+        Self::new(unsafe { View::kept(literal) }, Some(HostHold::calling(release)))
     }
 
     fn holding(literal: impl Borrow<OwnedLiteral> + Send + 'static) -> Self {
         // SAFETY: moving an owned literal does not move its leaves, and nobody writes it while the hold has it.
         let view = unsafe { View::kept(literal.borrow().as_literal()) };
         let is_users = has_users_memory(literal.borrow());
-        Self { view, hold: Some(HostHold::owning(is_users, literal)) }
+        Self::new(view, Some(HostHold::owning(is_users, literal)))
     }
 }
 
@@ -96,7 +99,43 @@ impl View<'_> {
     }
 }
 
-impl Source<'_> {
+impl<'a> Source<'a> {
+    #[inline]
+    fn new(view: View<'a>, hold: Option<HostHold>) -> Self {
+        Self { view, hold, casts: Casts::None }
+    }
+
+    /// A [region](Literal::region) of the source, whose memory is kept as before. So some pages of a shared, pinned
+    /// literal go by direct DMA.
+    pub fn region(mut self, region: &Region) -> Result<Self> {
+        self.view = match &self.view {
+            View::Lent(literal) => View::Made(literal.region(region)?),
+            View::Made(literal) => View::Made(literal.region(region)?),
+            View::Kept(literal) => View::Kept(Anchored::new(literal.get().region(region)?)),
+        };
+        Ok(self)
+    }
+
+    /// Casts floating-point leaves to this type on the way, rounding to nearest even as `ml_dtypes` does.
+    ///
+    /// Casts are among `f32`, `f16`, `bf16`, `f8e4m3fn` and `f8e5m2`. New memory gets the type for every leaf that has
+    /// one of those. In memory that exists, each leaf has either this type or its source's.
+    ///
+    /// ```
+    /// use bufferry::{Device, Literal, PrimitiveType, Source, TransferManager, bf16};
+    ///
+    /// let manager = TransferManager::new(Device::open_default()?);
+    /// let source = Source::from(Literal::array(&[1.0f32, 257.0], [2])?);
+    /// let buffer = manager.to_device(source.cast(PrimitiveType::BF16))?;
+    /// assert_eq!(manager.from_device(&buffer)?.to_vec::<bf16>(&[])?, [1.0, 256.0].map(bf16::from_f32));
+    /// # Ok::<(), bufferry::Error>(())
+    /// ```
+    #[must_use]
+    pub fn cast(mut self, to: PrimitiveType) -> Self {
+        self.casts = Casts::To(to);
+        self
+    }
+
     /// The literal.
     #[inline]
     pub fn literal(&self) -> &Literal<'_> {
@@ -156,14 +195,14 @@ impl<T> Drop for Anchored<T> {
 impl<'a> From<&'a Literal<'a>> for Source<'a> {
     #[inline]
     fn from(literal: &'a Literal<'a>) -> Self {
-        Self { view: View::Lent(literal), hold: None }
+        Self::new(View::Lent(literal), None)
     }
 }
 
 impl<'a> From<Literal<'a>> for Source<'a> {
     #[inline]
     fn from(literal: Literal<'a>) -> Self {
-        Self { view: View::Made(literal), hold: None }
+        Self::new(View::Made(literal), None)
     }
 }
 

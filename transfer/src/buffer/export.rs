@@ -7,8 +7,8 @@ use bufferry_backend::{Address, Device, DeviceError, Event, Frontier, Stream, Su
 use bufferry_shape::Shape;
 
 use super::{Blocks, BufferView, slab};
-use crate::Result;
 use crate::order::{DefinitionEvent, Dependencies, Label, Promise, Work};
+use crate::{Error, Result};
 
 /// A hold on a buffer's memory, for code that reads it by address.
 ///
@@ -44,7 +44,15 @@ pub struct Export {
 
 impl BufferView<'_> {
     /// Lends the view's addresses under a hold. It does not wait: see [`Export::ready`].
+    ///
+    /// A region must be [contiguous](Self::is_contiguous), since its address and its shape could not say where it is.
     pub fn export(&self) -> Result<Export> {
+        if !self.is_contiguous() {
+            return Err(Error::InvalidUse(format!(
+                "the region {} is not one run of bytes, so it cannot be exported; export a slice that covers it, or a copy",
+                self.shape().brief()
+            )));
+        }
         self.add_read_dependencies(&mut Default::default())?;
         let promise = Promise::by_user(Label::new(Work::Export));
         self.note_read(promise.completion());

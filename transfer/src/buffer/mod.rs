@@ -4,27 +4,31 @@ mod allocate;
 mod export;
 mod hazards;
 mod import;
+mod region;
 mod slab;
 mod table;
 mod view;
+mod view_mut;
 
 use std::fmt;
 use std::sync::Arc;
 
 use bufferry_backend::runtime::Mutex;
 use bufferry_backend::{Address, Block, Device, MemoryKind};
-use bufferry_shape::Shape;
+use bufferry_shape::{Region, Shape};
 use smallvec::SmallVec;
 
 pub(crate) use self::allocate::{Allocation, Packing, storage_for};
 pub use self::allocate::{PINNED_HOST_SPACE, UNPINNED_HOST_SPACE};
 pub use self::export::Export;
 pub(crate) use self::export::end_unrecorded;
-pub(crate) use self::hazards::Definition;
-use self::hazards::Hazards;
+pub(crate) use self::hazards::PendingWrite;
+use self::hazards::{Definition, Hazards};
+pub(crate) use self::region::{Axis, Footprint, LeafRegion, Placement, Runs, displace, gcd};
 pub(crate) use self::table::OperandTable;
 pub(crate) use self::view::BufferSide;
-pub use self::view::{BufferView, BufferViewMut};
+pub use self::view::BufferView;
+pub use self::view_mut::BufferViewMut;
 use crate::error::leaf_index;
 use crate::order::{DefinitionEvent, Dependencies};
 use crate::{DynamicForm, Error, Result};
@@ -157,6 +161,33 @@ impl ShapedBuffer {
         BufferViewMut::from(self).view_mut(index)
     }
 
+    /// A region of a buffer that is one array, to read. For a leaf of a tuple, take a [`view`](Self::view) first.
+    pub fn region(&self, region: &Region) -> Result<BufferView<'_>> {
+        self.as_view().region(region)
+    }
+
+    /// A region of a buffer that is one array, to write. [`BufferViewMut::split`] gives several at once.
+    pub fn region_mut(&mut self, region: &Region) -> Result<BufferViewMut<'_>> {
+        BufferViewMut::from(self).region(region)
+    }
+
+    /// Gives a row-major array other dimensions, with no copy. Its work and its events stay.
+    pub fn reshape(&mut self, dimensions: impl AsRef<[usize]>) -> Result<()> {
+        self.set_shape(self.region(&Region::reshape(dimensions))?.shape().clone());
+        Ok(())
+    }
+
+    /// Makes an array one of any type and layout that has as many bytes, with no copy. Its work and its events stay.
+    pub fn bitcast(&mut self, shape: &Shape) -> Result<()> {
+        self.set_shape(self.region(&Region::bitcast(shape))?.shape().clone());
+        Ok(())
+    }
+
+    /// The shape must have as many bytes, in the same kind of memory.
+    pub(crate) fn set_shape(&mut self, shape: Shape) {
+        (self.shape, self.table) = (shape, Mutex::default());
+    }
+
     /// Moves the subtree at `index` into a buffer of its own, with its addresses and its events.
     /// This buffer keeps its shape, and using those leaves through it gives [`Error::Taken`].
     #[doc(alias = "TakeSubTree")]
@@ -212,12 +243,11 @@ impl ShapedBuffer {
 
     /// Lets go of one leaf's memory, and leaves all the work on it in `dependencies`.
     pub(crate) fn release_leaf(&mut self, leaf: usize, dependencies: &mut Dependencies) {
+        // A draft's leaves count as defined, and its process has been checked.
+        _ = self.as_view().leaf(leaf).add_read_dependencies(dependencies);
         let hazards =
             std::mem::replace(&mut self.hazards.get_mut()[leaf], Hazards::new(Definition::Taken));
-        if let Definition::By(producer) = &hazards.definition {
-            dependencies.reads(producer);
-        }
-        hazards.add_write_dependencies(dependencies);
+        hazards.add_write_dependencies(None, dependencies);
         // While the buffer holds the slab whole, cutting it would free nothing.
         if self.memory[leaf].block.as_ref().is_some_and(|block| !block.parts().is_empty()) {
             slab::separate(&mut self.memory, leaf..leaf + 1);

@@ -40,7 +40,7 @@ impl BufferView<'_> {
     /// Views share their buffer's table for as long as their own leaves have not moved, so that naming each of a
     /// tree's leaves in turn does not cost a whole table each time.
     pub(crate) fn operand_table(&self) -> (Arc<OperandTable>, ShapeIndex, usize) {
-        if !self.is_window() {
+        if self.leaf_region().is_none() {
             let (buffer, leaves) = (self.buffer(), self.leaves());
             let whole = || OperandTable::new(&buffer.as_view());
             let mut shared = buffer.table.lock();

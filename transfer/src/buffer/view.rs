@@ -1,47 +1,56 @@
-//! Parts of a buffer, borrowed to read or to write.
+//! Parts of a buffer, borrowed to read.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bufferry_backend::runtime::WorkQueue;
 use bufferry_backend::{Address, Device, Event, MemoryKind};
-use bufferry_shape::{PrimitiveType, Shape, ShapeIndex};
+use bufferry_shape::{ArrayShape, PrimitiveType, Region, RegionProblem, Shape, ShapeIndex};
 use smallvec::SmallVec;
 
 use super::allocate::memory_kind;
-use super::hazards::{Definition, Hazards};
-use super::{Blocks, LeafMemory, ShapedBuffer};
+use super::hazards::Definition;
+use super::{Blocks, Footprint, LeafMemory, LeafRegion, ShapedBuffer};
 use crate::error::leaf_index;
-use crate::order::{
-    Blame, Completion, DefinitionEvent, Dependencies, Issued, Label, Work, unregister_on_drop,
-};
+use crate::order::{Completion, DefinitionEvent, Dependencies};
 use crate::{Error, Result};
 
 /// Which part of a buffer a view covers.
 #[derive(Clone)]
-struct Part {
-    index: ShapeIndex,
-    leaves: Range<usize>,
-    window: Option<Box<Window>>,
-}
-
-/// Some of one leaf's bytes, seen as a `u8` array.
-#[derive(Clone)]
-struct Window {
-    start: usize,
-    shape: Shape,
-    len: usize,
+pub(super) struct Part {
+    pub index: ShapeIndex,
+    pub leaves: Range<usize>,
+    /// With this, there is one leaf.
+    pub region: Option<Arc<LeafRegion>>,
 }
 
 impl Part {
     #[inline]
-    fn whole(buffer: &ShapedBuffer) -> Self {
-        Self { index: ShapeIndex::root(), leaves: 0..buffer.memory.len(), window: None }
+    pub fn whole(buffer: &ShapedBuffer) -> Self {
+        Self { index: ShapeIndex::root(), leaves: 0..buffer.memory.len(), region: None }
+    }
+
+    /// Its bytes and the length of their leaf, unless it is whole leaves.
+    #[inline]
+    pub fn footprint(&self, buffer: &ShapedBuffer) -> Option<(&Footprint, usize)> {
+        let (region, len) = (self.region.as_ref()?, buffer.memory[self.leaves.start].len);
+        // A leaf that was taken has no bytes left.
+        (len > 0 && !region.footprint.is_all(len)).then_some((&region.footprint, len))
     }
 }
 
-/// A subtree of a [`ShapedBuffer`], or some bytes of one leaf, to read. `&ShapedBuffer` converts to a view of
+/// Runs the tasks that find out what a read of a region gets, for all of a device's buffers.
+struct Watcher(WorkQueue);
+
+impl Default for Watcher {
+    fn default() -> Self {
+        Self(WorkQueue::new("bufferry-watch"))
+    }
+}
+
+/// A subtree of a [`ShapedBuffer`], or a region of one leaf, to read. `&ShapedBuffer` converts to a view of
 /// the whole.
 ///
 /// ```
@@ -57,8 +66,8 @@ impl Part {
 /// ```
 #[derive(Clone)]
 pub struct BufferView<'a> {
-    buffer: &'a ShapedBuffer,
-    part: Cow<'a, Part>,
+    pub(super) buffer: &'a ShapedBuffer,
+    pub(super) part: Cow<'a, Part>,
 }
 
 /// What the planner needs to know of a view.
@@ -70,9 +79,17 @@ pub(crate) struct BufferSide<'a> {
     pub index: &'a ShapeIndex,
     pub first_leaf: usize,
     pub memory: &'a [LeafMemory],
+    pub region: Option<&'a Arc<LeafRegion>>,
+    /// `None` where its leaves are never merged, and never given to a kernel.
+    pub device: Option<&'a Device>,
+}
+
+impl BufferSide<'_> {
     /// Where the view starts within each leaf.
-    pub offset: usize,
-    pub alignment: usize,
+    #[inline]
+    pub fn offset(&self) -> usize {
+        self.region.map_or(0, |region| region.start)
+    }
 }
 
 impl<'a> BufferView<'a> {
@@ -83,26 +100,65 @@ impl<'a> BufferView<'a> {
         let first = self.part.leaves.start;
         let leaves = first + within.start..first + within.end;
         let part =
-            Part { index: self.part.index.join(index), leaves, window: self.part.window.clone() };
+            Part { index: self.part.index.join(index), leaves, region: self.part.region.clone() };
         Ok(Self { buffer: self.buffer, part: Cow::Owned(part) })
+    }
+
+    /// A region of an array, which every transfer, copy and launch takes as it does a leaf.
+    ///
+    /// Work on it waits only for work on the same bytes, and fails only if the last write of one of them did.
+    ///
+    /// ```
+    /// use bufferry::{Device, Literal, Region, TransferManager};
+    ///
+    /// let manager = TransferManager::new(Device::open_default()?);
+    /// let buffer = manager.to_device(Literal::array(&[1u8, 2, 3, 4, 5, 6], [3, 2])?)?;
+    ///
+    /// let rows = buffer.region(&Region::indices(0, [2, 0]))?;
+    /// let column = rows.region(&Region::slice(1, 1..2))?;
+    /// assert_eq!(manager.from_device(column)?.to_vec::<u8>(&[])?, [6, 2]);
+    /// # Ok::<(), bufferry::Error>(())
+    /// ```
+    pub fn region(&self, region: &Region) -> Result<Self> {
+        let leaf = self.tree().subshape(self.index())?;
+        let address = self.memory().first().map_or(0, |memory| memory.address.0);
+        let found = LeafRegion::new(region, self.part.region.as_deref(), leaf, address);
+        Ok(self.with_region(found.map_err(|problem| self.refusal(region, problem))?))
     }
 
     /// Some of an array's bytes as the device holds them, seen as a `u8` array. Any transfer takes it.
     #[doc(alias = "CopyRawToHost")]
     pub fn bytes(&self, range: Range<usize>) -> Result<Self> {
-        let index = self.part.index.clone();
-        let (offset, len) = match (&self.part.window, self.shape().as_array()) {
-            (Some(window), _) => (window.start, window.len),
-            (None, array) => (0, array.map_or(0, |array| array.device_byte_size())),
-        };
-        if range.start > range.end || range.end > len || self.shape().as_array().is_none() {
-            return Err(Error::Range { index, shape: self.shape().clone(), range, len });
+        let array = self.shape().as_array();
+        let len = array.map_or(0, ArrayShape::device_byte_size);
+        if range.start > range.end || range.end > len || array.is_none() {
+            let (index, shape) = (self.index().clone(), self.shape().clone());
+            return Err(Error::Range { index, shape, range, len });
         }
-        let shape = Shape::array(PrimitiveType::U8, [range.len()])?;
-        let window =
-            Some(Box::new(Window { start: offset + range.start, shape, len: range.len() }));
-        let part = Part { index, leaves: self.leaves(), window };
-        Ok(Self { buffer: self.buffer, part: Cow::Owned(part) })
+        let bytes = ArrayShape::new(PrimitiveType::U8, [range.len()])?;
+        if !self.is_contiguous() {
+            let region = Region::at(range.start, &bytes.into());
+            return Err(self.refusal(&region, RegionProblem::NotContiguous));
+        }
+        Ok(self.with_region(LeafRegion::contiguous(self.side().offset() + range.start, bytes)))
+    }
+
+    fn with_region(&self, region: LeafRegion) -> Self {
+        let (index, region) = (self.index().clone(), Some(Arc::new(region)));
+        Self {
+            buffer: self.buffer,
+            part: Cow::Owned(Part { index, leaves: self.leaves(), region }),
+        }
+    }
+
+    #[cold]
+    pub(crate) fn refusal(&self, region: &Region, problem: RegionProblem) -> Error {
+        Error::Region { index: self.index().clone(), cause: region.refusal(self.shape(), problem) }
+    }
+
+    /// Whether each leaf's bytes lie together, in its shape's layout. Only a region's may not.
+    pub fn is_contiguous(&self) -> bool {
+        self.leaf_region().is_none_or(|region| region.runs().is_none())
     }
 
     /// The device that holds it.
@@ -115,8 +171,8 @@ impl<'a> BufferView<'a> {
     #[inline]
     pub fn shape(&self) -> &Shape {
         let tree = self.tree();
-        match &self.part.window {
-            Some(window) => &window.shape,
+        match &self.part.region {
+            Some(region) => &region.shape,
             None => tree.subshape(&self.part.index).unwrap_or(tree),
         }
     }
@@ -124,11 +180,11 @@ impl<'a> BufferView<'a> {
     /// Where each leaf starts, in the order of [`Shape::leaves`]. A leaf that has no bytes, or was taken, is at 0.
     /// This orders nothing: it is for telling memory apart, not for using it.
     pub fn addresses(&self) -> impl ExactSizeIterator<Item = Address> + use<'a> {
-        let offset = self.offset();
+        let offset = self.leaf_region().map_or(0, |region| region.start);
         self.memory().iter().map(move |leaf| leaf.address.offset(offset))
     }
 
-    /// The kind of memory of each leaf, in the same order. A range of bytes has that of its leaf.
+    /// The kind of memory of each leaf, in the same order. A region has that of its leaf.
     pub fn memory_kinds(&self) -> impl ExactSizeIterator<Item = MemoryKind> + use<'a> {
         self.tree().leaves()[self.leaves()].iter().map(memory_kind)
     }
@@ -169,14 +225,15 @@ impl<'a> BufferView<'a> {
         self.part.leaves.clone()
     }
 
-    /// Where the view starts within each of its [`memory`](Self::memory).
     #[inline]
-    pub(crate) fn offset(&self) -> usize {
-        self.part.window.as_ref().map_or(0, |window| window.start)
+    pub(crate) fn leaf_region(&self) -> Option<&Arc<LeafRegion>> {
+        self.part.region.as_ref()
     }
 
-    pub(crate) fn is_window(&self) -> bool {
-        self.part.window.is_some()
+    /// The leaf at this position in the tree, for its hazards alone.
+    pub(super) fn leaf(&self, leaf: usize) -> Self {
+        let part = Part { index: ShapeIndex::root(), leaves: leaf..leaf + 1, region: None };
+        Self { buffer: self.buffer, part: Cow::Owned(part) }
     }
 
     #[inline]
@@ -197,8 +254,8 @@ impl<'a> BufferView<'a> {
             index: self.index(),
             first_leaf: self.part.leaves.start,
             memory: self.memory(),
-            offset: self.offset(),
-            alignment: self.device().info().alignment,
+            region: self.leaf_region(),
+            device: Some(self.device()),
         }
     }
 
@@ -239,22 +296,43 @@ impl<'a> BufferView<'a> {
     /// Makes later writes follow `read`. The borrow keeps writers away between taking its dependencies and this.
     pub(crate) fn note_read(&self, read: &Completion) {
         let hazards = &mut self.buffer.hazards.lock()[self.leaves()];
-        hazards.iter_mut().for_each(|hazards| hazards.note_read(read));
+        match self.part.footprint(self.buffer) {
+            Some((bytes, len)) => {
+                hazards[0].parts(len).into_iter().for_each(|parts| parts.note_read(bytes, read));
+            }
+            None => hazards.iter_mut().for_each(|hazards| hazards.note_read(read)),
+        }
     }
 
     #[inline(always)]
     fn for_each_producer(&self, mut visit: impl FnMut(&Completion)) -> Result<()> {
         self.device().check_process()?;
-        for (leaf, hazards) in self.leaves().zip(&self.buffer.hazards.lock()[self.leaves()]) {
+        let mut histories = Vec::new();
+        for (leaf, hazards) in self.leaves().zip(&mut self.buffer.hazards.lock()[self.leaves()]) {
             let index = || leaf_index(self.tree(), leaf);
-            match &hazards.definition {
+            match &mut hazards.definition {
                 Definition::Complete => {}
                 Definition::By(producer) => visit(producer),
+                Definition::InParts(parts) => {
+                    let all = parts.all();
+                    let bytes = self.leaf_region().map_or(&all, |region| &region.footprint);
+                    histories.push(parts.history(bytes));
+                }
                 Definition::Undefined => return Err(Error::Undefined { index: index() }),
                 Definition::Taken => return Err(Error::Taken { index: index() }),
             }
         }
+        for history in histories {
+            history.for_each_producer(|| self.device().shared::<Watcher>().0.clone(), &mut visit);
+        }
         Ok(())
+    }
+}
+
+impl<'a> From<&'a BufferView<'_>> for BufferView<'a> {
+    #[inline]
+    fn from(view: &'a BufferView<'_>) -> Self {
+        view.reborrow()
     }
 }
 
@@ -273,166 +351,5 @@ impl fmt::Debug for BufferView<'_> {
             write!(f, "{}{:#x}", if position == 0 { "" } else { ", " }, address.0)?;
         }
         f.write_str(if self.leaves().len() > SHOWN { ", ...]" } else { "]" })
-    }
-}
-
-/// A subtree of a [`ShapedBuffer`], or some bytes of one leaf, to write. `&mut ShapedBuffer` converts to a view
-/// of the whole.
-pub struct BufferViewMut<'a> {
-    buffer: &'a mut ShapedBuffer,
-    part: Part,
-}
-
-impl BufferViewMut<'_> {
-    /// The subtree at `index` within this one.
-    pub fn view_mut(self, index: impl AsRef<[usize]>) -> Result<Self> {
-        let part = self.as_view().view(index)?.part.into_owned();
-        Ok(Self { part, ..self })
-    }
-
-    /// Some of an array's bytes as the device holds them, seen as a `u8` array. Any transfer takes it.
-    ///
-    /// The other bytes keep their meaning, so unless the range is all of the leaf, the leaf must have been
-    /// written before, and stays failed if it had failed. To fill one piece by piece, see
-    /// [`TransferManager::promise`](crate::TransferManager::promise).
-    pub fn bytes(self, range: Range<usize>) -> Result<Self> {
-        let part = self.as_view().bytes(range)?.part.into_owned();
-        Ok(Self { part, ..self })
-    }
-
-    /// The same part, to read.
-    #[inline]
-    pub fn as_view(&self) -> BufferView<'_> {
-        BufferView { buffer: self.buffer, part: Cow::Borrowed(&self.part) }
-    }
-
-    /// Resolves once all work so far on the view, reads included, has reached its stream. A
-    /// [donation](crate::Launch::donate) then gets no [`Error::NotRecorded`].
-    pub fn recorded(&mut self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let mut dependencies = Dependencies::default();
-        let collected = self.as_view().device().check_process().map_err(Error::from);
-        let collected = collected.and_then(|()| self.add_write_dependencies(&mut dependencies));
-        async move {
-            collected?;
-            unregister_on_drop(dependencies.recorded()).await;
-            Ok(())
-        }
-    }
-
-    /// What a write of the view must wait for.
-    #[inline(always)]
-    pub(crate) fn add_write_dependencies(&mut self, dependencies: &mut Dependencies) -> Result<()> {
-        let leaves = self.part.leaves.clone();
-        if self
-            .part
-            .window
-            .as_ref()
-            .is_some_and(|window| window.len < self.buffer.memory[leaves.start].len)
-        {
-            self.as_view().add_read_dependencies(dependencies)?;
-        }
-        for (leaf, hazards) in leaves.clone().zip(&self.buffer.hazards.get_mut()[leaves]) {
-            if hazards.is_taken() {
-                return Err(Error::Taken { index: leaf_index(&self.buffer.shape, leaf) });
-            }
-            if hazards.is_frozen {
-                return Err(Error::ReadOnly { index: leaf_index(&self.buffer.shape, leaf) });
-            }
-            hazards.add_write_dependencies(dependencies);
-        }
-        Ok(())
-    }
-
-    /// Makes `producer` the definition of some leaves of the tree. It must follow all that a write had to.
-    pub(crate) fn define(&mut self, leaves: Range<usize>, producer: &Completion) {
-        let defined = || Hazards::new(Definition::By(producer.clone()));
-        self.buffer.hazards.get_mut()[leaves].fill_with(defined);
-    }
-
-    /// Makes an upload's one submission the definition of the whole view, and gives that. It must follow all that a
-    /// write had to.
-    ///
-    /// A definition that only these leaves hold is used again, so that uploads in a loop allocate nothing.
-    #[inline]
-    pub(crate) fn define_by_upload(&mut self, copy: &Event, first_leaf: usize) -> Completion {
-        let leaves = self.part.leaves.clone();
-        let hazards = &mut self.buffer.hazards.get_mut()[leaves.clone()];
-        if let Some(Hazards { definition: Definition::By(former), .. }) = hazards.first()
-            && former.has_only(hazards.len())
-            && hazards.iter().all(|leaf| leaf.is_defined_by(former))
-        {
-            let upload = former.clone();
-            upload.reissue(copy, &self.buffer.shape, first_leaf);
-            hazards.iter_mut().for_each(Hazards::forget_reads);
-            return upload;
-        }
-        let blame = Blame::Copy { tree: self.buffer.shape.clone(), leaf: first_leaf };
-        let upload =
-            Completion::issued(Label::new(Work::Upload), Issued { event: copy.clone(), blame });
-        self.define(leaves, &upload);
-        upload
-    }
-
-    /// Gives some leaves of the tree to a write that may yet be cancelled.
-    ///
-    /// For each run of leaves with the same history, `define` is told their old definition and all the work on them.
-    /// It gives their new definition, and what later writes must follow besides.
-    pub(crate) fn redefine(
-        &mut self,
-        leaves: Range<usize>,
-        mut define: impl FnMut(Definition, Dependencies) -> (Completion, SmallVec<[Completion; 2]>),
-    ) {
-        let mut run: Option<(_, Hazards)> = None;
-        for hazards in &mut self.buffer.hazards.get_mut()[leaves] {
-            hazards.forget_succeeded();
-            run.take_if(|(_, last)| !last.is(hazards));
-            let ((new, earlier), _) = run.get_or_insert_with(|| {
-                let (old, mut work) = (hazards.clone(), Dependencies::default());
-                old.add_write_dependencies(&mut work);
-                let definition = if self.buffer.is_draft {
-                    Definition::Undefined
-                } else {
-                    old.definition.clone()
-                };
-                (define(definition, work), old)
-            });
-            hazards.redefine(new, earlier);
-        }
-    }
-
-    /// Notes that the caller has just written the whole view, after all earlier work on it had stopped.
-    #[inline]
-    pub(crate) fn define_complete(&mut self) {
-        let hazards = &mut self.buffer.hazards.get_mut()[self.part.leaves.clone()];
-        hazards.iter_mut().for_each(Hazards::complete);
-    }
-
-    /// Fails if a leaf is exported.
-    pub(crate) fn check_unexported(&mut self) -> Result<()> {
-        let leaves = self.part.leaves.clone();
-        match self.buffer.hazards.get_mut()[leaves.clone()].iter().position(Hazards::is_exported) {
-            Some(leaf) => {
-                Err(Error::Exported { index: leaf_index(&self.buffer.shape, leaves.start + leaf) })
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// Moves the subtree out of its buffer.
-    pub(crate) fn take(self) -> Result<ShapedBuffer> {
-        self.buffer.take(&*self.part.index)
-    }
-}
-
-impl<'a> From<&'a mut ShapedBuffer> for BufferViewMut<'a> {
-    #[inline]
-    fn from(buffer: &'a mut ShapedBuffer) -> Self {
-        Self { part: Part::whole(buffer), buffer }
-    }
-}
-
-impl fmt::Debug for BufferViewMut<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_view().fmt(f)
     }
 }

@@ -3,40 +3,54 @@
 use std::sync::Arc;
 
 use bufferry_backend::runtime::{contain_panic, yield_now};
-use bufferry_backend::{Address, Fault, FaultKind, Frontier, Op, Stream};
+use bufferry_backend::{
+    Address, Device, Fault, FaultKind, Frontier, Kernels, MemoryKind, Op, Stream,
+};
 use bufferry_shape::Shape;
 
 use super::Engine;
 use super::download::Part;
 use super::job::Job;
-use super::leg::Leg;
+use super::leg::{Dma, Leg};
 use super::registry::{CopyFunction, CopyRange};
 use super::relay::relay;
 use super::start::{Buffers, Request, Task};
-use super::streams::Streams;
+use super::streams::{Borrowed, Streams};
 use crate::buffer::{BufferView, BufferViewMut};
 use crate::order::{Blame, Issued, Label, Promise, WaitMode, Work};
-use crate::plan::{CopyPlan, Direction, Plan, Reshaped, Run};
+use crate::plan::{
+    Casts, Commands, CopyPlan, Direction, MOST_RUNS, OnDevice, Plan, Reshaped, Run, Segment,
+};
 use crate::{Error, Operation, Result, Route};
+
+/// What a call chose for its copy.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct CopyChoices<'a> {
+    /// It is either device's.
+    pub stream: Option<&'a Stream>,
+    pub relayed: bool,
+    pub casts: Casts,
+}
 
 /// A copy whose job is started by the source's engine.
 pub(super) struct BufferCopy {
     plan: CopyPlan,
     target: Arc<Engine>,
     source_tree: Shape,
+    /// How bytes go between the devices' own memories.
+    route: Route,
     /// What copies the plan's direct runs: these operations, or else the function.
-    ops: Vec<Op>,
+    commands: Commands,
     function: Option<Arc<CopyFunction>>,
     stream: Option<Streams>,
 }
 
 impl<'r, 'b> Request<'r, 'b> {
-    /// A copy from a buffer of `source`'s device to one of `target`'s. `stream` is either device's.
+    /// A copy from a buffer of `source`'s device to one of `target`'s. The two share no byte.
     pub fn copy(
         (source, from): (&Engine, &'r BufferView<'r>),
         (target, to): (&Arc<Engine>, &'r mut BufferViewMut<'b>),
-        stream: Option<&Stream>,
-        relayed: bool,
+        CopyChoices { stream, relayed, casts }: CopyChoices<'_>,
     ) -> Result<Self> {
         let (here, there) = (&source.device, &target.device);
         let registered =
@@ -48,22 +62,19 @@ impl<'r, 'b> Request<'r, 'b> {
             None if here == there => Some(Route::OnDevice),
             None => there.can_copy_from(here).then_some(Route::Peer),
         };
-        let plan = CopyPlan::new(from, &to.as_view(), route)?;
-        let ops = plan.direct.iter().filter(|_| function.is_none()).map(|run| {
-            let CopyRange { from, to, len } = range(run);
-            let op = if here == there {
-                Some(Op::Copy { from, to, len })
-            } else {
-                there.peer_copy(here, from, to, len)
-            };
-            op.ok_or_else(|| Error::InvalidUse(format!("{there} has lost its access to {here}")))
-        });
+        let plan = CopyPlan::new(from, &to.as_view(), route, casts)?;
+        let ops = plan
+            .direct
+            .iter()
+            .filter(|_| function.is_none())
+            .map(|run| op(here, there, range(run)));
         let copy = BufferCopy {
-            ops: ops.collect::<Result<_>>()?,
-            function: function.filter(|_| !plan.direct.is_empty()),
+            commands: Commands { before: ops.collect::<Result<_>>()?, ..Commands::default() },
+            function: function.filter(|_| !plan.direct.is_empty() || plan.scattered.is_some()),
             plan,
             target: Arc::clone(target),
             source_tree: from.tree().clone(),
+            route: route.unwrap_or(Route::Relayed),
             stream: stream.cloned().map(Streams::Fixed),
         };
         Ok(Self { buffers: Buffers::Both(from, to), hold: None, task: Task::Copy(Box::new(copy)) })
@@ -72,6 +83,20 @@ impl<'r, 'b> Request<'r, 'b> {
 
 fn range(run: &Run) -> CopyRange {
     CopyRange { from: run.host(Address::default()), to: run.device, len: run.len }
+}
+
+/// The ranges of a region that has gaps, so many at a time.
+fn ranges_in_batches(segment: &Segment) -> impl Iterator<Item = Vec<CopyRange>> {
+    let pieces = segment.host_runs(0..segment.len).paired(segment.device_runs(0..segment.len));
+    let mut ranges = pieces.map(|(from, to, len)| CopyRange { from, to, len });
+    std::iter::from_fn(move || {
+        Some(Vec::from_iter(ranges.by_ref().take(MOST_RUNS))).filter(|it| !it.is_empty())
+    })
+}
+
+fn op(here: &Device, there: &Device, CopyRange { from, to, len }: CopyRange) -> Result<Op> {
+    let lost = || Error::InvalidUse(format!("{there} has lost its access to {here}"));
+    there.peer_copy(here, from, to, len).ok_or_else(lost)
 }
 
 impl BufferCopy {
@@ -86,9 +111,12 @@ impl BufferCopy {
     pub async fn run(mut self: Box<Self>, job: &mut Job) -> Result<()> {
         job.wait_for_records().await?;
         self.target.device.check()?;
+        let by_kernel = self.take_kernels(job).await;
         let needs_host =
             self.function.is_some() || !self.plan.reshaped.is_empty() || self.plan.relayed().0 > 0;
-        if needs_host || self.ops.is_empty() {
+        let needs_stream = self.commands.len() + by_kernel.len() > 0
+            || self.plan.scattered.is_some() && self.function.is_none();
+        if needs_host || !needs_stream {
             job.wait_for_dependencies().await?;
             job.dependencies.producers_outcome(job.mode).await?;
         }
@@ -98,36 +126,132 @@ impl BufferCopy {
             // Boxed, since its state would otherwise make up most of every job's.
             Box::pin(self.through_host(job)).await?;
         }
-        if !self.ops.is_empty() {
-            let streams = self.stream.as_ref().unwrap_or(&self.target.across);
-            let (stream, tree) =
-                (job.acquire_stream(streams, self.ops.len()).await?, job.tree.clone());
-            job.touch()?;
+        if self.commands.len() > 0 {
+            let stream = self.stream(job, self.commands.len()).await?;
             // SAFETY: the stream was acquired for this job, and both sides of each operation are in its buffers.
-            unsafe { job.submit(&stream, &self.ops, &tree, |op| self.plan.direct[op].leaf) }?;
+            unsafe { submit(job, &stream, &self.commands, |op| self.plan.direct[op].leaf) }?;
         }
-        if let Some(run) = self.plan.direct.first() {
+        if !self.plan.direct.is_empty() {
             let bytes = self.plan.direct.iter().map(|run| run.len).sum();
-            job.trace.count(
-                &job.engine,
-                Operation::DeviceToDevice,
-                run.route,
-                bytes,
-                self.plan.direct.len(),
-            );
+            count(job, self.route, bytes, self.plan.direct.len());
+        }
+        if let Some((segment, _)) = &self.plan.scattered {
+            Box::pin(self.copy_runs(job, segment)).await?;
+        }
+        if !by_kernel.is_empty() {
+            Box::pin(self.launch(job, by_kernel)).await?;
+        }
+        Ok(())
+    }
+
+    async fn stream(&self, job: &mut Job, entries: usize) -> Result<Borrowed> {
+        job.acquire_stream(self.stream.as_ref().unwrap_or(&self.target.across), entries).await
+    }
+
+    /// Takes the leaves that the destination's kernel will copy out of the plan. Each comes with the way through the
+    /// host, if it has one.
+    async fn take_kernels(&mut self, job: &mut Job) -> Vec<(OnDevice, Option<[Reshaped; 2]>)> {
+        let (plan, device) = (&mut self.plan, &self.target.device);
+        let is_wanted = plan.reshaped.iter().any(|(_, kernel)| kernel.is_some())
+            || matches!(plan.scattered, Some((_, Some(_))));
+        let is_theirs =
+            matches!(&self.stream, Some(Streams::Fixed(stream)) if !device.owns(stream));
+        if !is_wanted || is_theirs || job.load_kernels(device).await == Kernels::None {
+            return Vec::new();
+        }
+        let scattered = plan.scattered.take_if(|(_, kernel)| kernel.is_some());
+        let scattered = scattered.and_then(|(_, kernel)| Some((kernel?, None)));
+        let reshaped = plan.reshaped.extract_if(.., |(_, kernel)| kernel.is_some());
+        reshaped
+            .filter_map(|(sides, kernel)| Some((kernel?, Some(sides))))
+            .chain(scattered)
+            .collect()
+    }
+
+    /// Copies leaves with the destination's kernel. A peer's leaf is first fetched as it is, in long runs.
+    async fn launch(
+        &self,
+        job: &mut Job,
+        leaves: Vec<(OnDevice, Option<[Reshaped; 2]>)>,
+    ) -> Result<()> {
+        let (here, there) = (job.engine.device.clone(), &self.target.device);
+        let mut fetched = None;
+        if self.route == Route::Peer {
+            // Parked work holds no memory of its own.
+            job.wait_for_dependencies().await?;
+            let len = leaves.iter().map(|(kernel, _)| kernel.source.1).max().unwrap_or(0);
+            let Ok(block) = there.memory(MemoryKind::Device).allocate_at_once(len) else {
+                yield_now().await;
+                job.dependencies.producers_outcome(job.mode).await?;
+                for sides in leaves.iter().filter_map(|(_, sides)| sides.as_ref()) {
+                    self.reshape(job, sides).await?;
+                }
+                return Ok(());
+            };
+            fetched = Some(block);
+        }
+        let commands = leaves.iter().map(|(kernel, _)| {
+            let ((from, len), mut commands) = (kernel.source, Commands::default());
+            let to = fetched.as_ref().map(|block| block.address());
+            commands
+                .before
+                .extend(to.map(|to| op(&here, there, CopyRange { from, to, len })).transpose()?);
+            kernel.add_to(&mut commands, to.unwrap_or(from));
+            Ok(commands)
+        });
+        let commands: Vec<_> = commands.collect::<Result<_>>()?;
+        let stream = self.stream(job, commands.iter().map(Commands::entries).sum()).await?;
+        for ((OnDevice { target, .. }, _), commands) in leaves.iter().zip(&commands) {
+            // SAFETY: the stream was acquired for this job. Both sides are in its buffers, or in memory that the
+            // leaves use in turn and that is noted below.
+            let submitted = unsafe { submit(job, &stream, commands, |_| target.leaf as usize) };
+            fetched.iter().zip(job.last()).for_each(|(block, event)| block.note_use(event));
+            submitted?;
+            count(job, Route::Kernel, target.len, 1);
+        }
+        Ok(())
+    }
+
+    /// Copies a region that has gaps run by run, with at most two batches queued.
+    async fn copy_runs(&self, job: &mut Job, segment: &Segment) -> Result<()> {
+        let (here, there, leaf) =
+            (job.engine.device.clone(), &self.target.device, segment.leaf as usize);
+        let (mut stream, mut earlier) = (None, None);
+        for ranges in ranges_in_batches(segment) {
+            let (bytes, copies) = (ranges.iter().map(|range| range.len).sum(), ranges.len());
+            if let Some(function) = &self.function {
+                self.call(job, function, ranges, leaf).await?;
+            } else {
+                let before = ranges.into_iter().map(|range| op(&here, there, range));
+                let commands =
+                    Commands { before: before.collect::<Result<_>>()?, ..Commands::default() };
+                let stream = match &stream {
+                    Some(stream) => stream,
+                    None => stream.insert(self.stream(job, copies).await?),
+                };
+                if let Some(oldest) = std::mem::replace(&mut earlier, job.last().cloned()) {
+                    // A failure is reported with the job's other submissions.
+                    _ = job.mode.wait(&oldest).await;
+                }
+                // SAFETY: the stream was acquired for this job, and both sides of each run are in its buffers.
+                unsafe { submit(job, stream, &commands, |_| leaf) }?;
+            }
+            count(job, self.route, bytes, copies);
+            if copies == MOST_RUNS {
+                job.mode.yield_if_async().await;
+            }
         }
         Ok(())
     }
 
     /// Issues the leaves that need the host. The dependencies have stopped.
     async fn through_host(&mut self, job: &mut Job) -> Result<()> {
-        if let Some(function) = self.function.take() {
-            self.call(job, function).await?;
+        if let Some((function, first)) = self.function.as_ref().zip(self.plan.direct.first()) {
+            self.call(job, function, self.plan.direct.iter().map(range).collect(), first.leaf)
+                .await?;
         }
         let (source, tree) = (Arc::clone(&job.engine), job.tree.clone());
         let (bytes, copies) = self.plan.relayed();
-        // The job's buffers cover the pinned leaves that go by direct DMA, so these blocks need no keeping.
-        let mut pinned = Vec::new();
         if self.plan.downloads.bytes > 0 {
             // SAFETY: the host side is the destination's memory, which the job has to itself.
             let leg = unsafe {
@@ -136,17 +260,16 @@ impl BufferCopy {
                     Direction::FromDevice,
                     &self.source_tree,
                     std::mem::take(&mut self.plan.downloads),
+                    Dma::InBuffer,
                 )
             };
-            Leg { touches: true, ..uncounted(leg) }
-                .download(job, Part::OfCopy { pinned: Some(&mut pinned) })
-                .await?;
+            Leg { touches: true, ..uncounted(leg) }.download(job, Part::OfCopy).await?;
         }
         if self.plan.uploads.bytes > 0 {
             let plan = std::mem::take(&mut self.plan.uploads);
             // SAFETY: the host side is the source's memory, which the job's read keeps writers away from.
             let mut leg =
-                uncounted(unsafe { Leg::upload(&self.target, &tree, plan, Some(&mut pinned)) });
+                uncounted(unsafe { Leg::upload(&self.target, &tree, plan, Dma::InBuffer, job) });
             leg.acquire(job).await?;
             leg.send_part(job).await?;
         }
@@ -155,19 +278,24 @@ impl BufferCopy {
             // SAFETY: the plans were made for the job's two buffers.
             unsafe { relay(job, plans, &self.source_tree, &self.target) }.await?;
         }
-        job.trace.count(&source, Operation::DeviceToDevice, Route::Relayed, bytes, copies);
-        for leaf in &self.plan.reshaped {
-            self.reshape(job, leaf).await?;
+        count(job, Route::Relayed, bytes, copies);
+        for (sides, _) in &self.plan.reshaped {
+            self.reshape(job, sides).await?;
         }
         Ok(())
     }
 
     /// Runs a registered function on its own thread. That cannot be cancelled, so it holds the buffers' memory
     /// itself, and later work follows it even if the job has ended.
-    async fn call(&self, job: &mut Job, function: Arc<CopyFunction>) -> Result<()> {
+    async fn call(
+        &self,
+        job: &mut Job,
+        function: &Arc<CopyFunction>,
+        ranges: Vec<CopyRange>,
+        leaf: usize,
+    ) -> Result<()> {
         job.touch()?;
-        let ranges: Vec<_> = self.plan.direct.iter().map(range).collect();
-        let (tree, leaf) = (job.tree.clone(), self.plan.direct.first().map_or(0, |run| run.leaf));
+        let (function, tree) = (Arc::clone(function), job.tree.clone());
         let (source, target, blocks) =
             (Arc::clone(&job.engine), self.target.device.clone(), job.blocks());
         let promise = Promise::after(Label::new(Work::DeviceCopy), &[]);
@@ -199,17 +327,44 @@ impl BufferCopy {
             (Arc::clone(&job.engine), &self.target, from.side(), to.side());
         let shape = from.shape.to_host_shape();
         let mut literal = job.allocate_literal(&shape).await?;
-        let plan = Plan::download(&source.plans, &shape, literal.leaves_mut(), &from)?;
+        let plan =
+            Plan::download(source.planning(Casts::None), &shape, literal.leaves_mut(), &from)?;
         // SAFETY: the literal outlasts both legs, and is only staged.
-        unsafe { Leg::new(&source, Direction::FromDevice, from.tree, plan) }
-            .download(job, Part::OfCopy { pinned: None })
+        unsafe { Leg::new(&source, Direction::FromDevice, from.tree, plan, Dma::Never) }
+            .download(job, Part::OfCopy)
             .await?;
-        let plan = Plan::upload_again(&target.plans, &shape, literal.as_literal().leaves(), &to)?;
+        // The copy as a whole has been checked, and this leaf may be one that is not cast.
+        let plan = Plan::upload_again(
+            target.planning(Casts::Any),
+            &shape,
+            literal.as_literal().leaves(),
+            &to,
+        )?;
         // SAFETY: as above.
-        let mut leg = unsafe { Leg::upload(target, to.tree, plan, None) };
+        let mut leg = unsafe { Leg::upload(target, to.tree, plan, Dma::Never, job) };
         leg.acquire(job).await?;
         leg.send_part(job).await
     }
+}
+
+/// Writes the job's destination.
+///
+/// # Safety
+/// As [`Job::submit`].
+unsafe fn submit(
+    job: &mut Job,
+    stream: &Stream,
+    commands: &Commands,
+    blame: impl Fn(usize) -> usize,
+) -> Result<()> {
+    job.touch()?;
+    let tree = job.tree.clone();
+    // SAFETY: the caller's promise.
+    unsafe { job.submit(stream, commands, &tree, blame) }
+}
+
+fn count(job: &Job, route: Route, bytes: usize, copies: usize) {
+    job.trace.count(&job.engine, Operation::DeviceToDevice, route, bytes, copies);
 }
 
 pub(super) fn uncounted(leg: Leg) -> Leg {

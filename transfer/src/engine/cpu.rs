@@ -8,9 +8,11 @@ use bufferry_backend::Address;
 use bufferry_literal::LiteralError;
 use bufferry_literal::relayout::{self, RelayoutError, Workers};
 use bufferry_shape::Shape;
+use smallvec::SmallVec;
 
+use crate::buffer::Runs;
 use crate::error::leaf_index;
-use crate::plan::{Batch, Conversion, Direction, Segment};
+use crate::plan::{Batch, Direction, HostForm, Segment};
 use crate::{Error, Result};
 
 /// A part this long is shared among the workers by itself. Shorter ones are shared out whole.
@@ -24,13 +26,31 @@ static SERIAL: Workers = Workers::serial();
 struct Part<'a> {
     segment: &'a Segment,
     range: Range<usize>,
-    bytes: Address,
+    /// `None` if they are scattered in the buffer itself.
+    bytes: Option<Address>,
 }
 
 impl<'a> Part<'a> {
     #[inline]
     fn in_place(segment: &'a Segment) -> Self {
-        Self { segment, range: 0..segment.len, bytes: segment.device }
+        Self::in_buffer(segment, 0..segment.len)
+    }
+
+    #[inline]
+    fn in_buffer(segment: &'a Segment, range: Range<usize>) -> Self {
+        let bytes = segment.scatter().is_none().then(|| segment.device.offset(range.start));
+        Self { segment, range, bytes }
+    }
+
+    /// The same bytes, for a `range` within its own.
+    fn narrowed(&self, range: Range<usize>) -> Self {
+        let bytes = self.bytes.map(|bytes| bytes.offset(range.start - self.range.start));
+        Self { segment: self.segment, range, bytes }
+    }
+
+    fn runs(&self) -> Runs<'a> {
+        let scattered = || self.segment.device_runs(self.range.clone());
+        self.bytes.map_or_else(scattered, |bytes| Runs::one(bytes, self.range.len()))
     }
 }
 
@@ -75,9 +95,8 @@ impl<'a> Cpu<'a> {
     /// # Safety
     /// As [`in_place`](Self::in_place).
     pub unsafe fn part_in_place(self, segment: &Segment, range: Range<usize>) -> Result<()> {
-        let bytes = segment.device.offset(range.start);
         // SAFETY: the caller's promise.
-        unsafe { self.run(Part { segment, range, bytes }, self.workers) }
+        unsafe { self.run(Part::in_buffer(segment, range), self.workers) }
     }
 
     /// Fills or drains the slot of a batch that was cut from `segments`.
@@ -100,7 +119,11 @@ impl<'a> Cpu<'a> {
                     unsafe { end.as_ptr().write_bytes(0, (bytes.0 - end.0) as usize) };
                 }
                 end = bytes.offset(part.range.len());
-                let part = Part { segment: &segments[part.segment], range: part.range, bytes };
+                let part = Part {
+                    segment: &segments[part.segment],
+                    range: part.range,
+                    bytes: Some(bytes),
+                };
                 // SAFETY: the part lies in the slot, and the caller vouches for the rest.
                 unsafe { self.run(part, self.workers) }?;
             }
@@ -140,17 +163,30 @@ impl<'a> Cpu<'a> {
     /// The part's bytes and its segment's host side are initialised, disjoint, and free of conflicting use.
     #[inline]
     unsafe fn run(self, part: Part<'_>, workers: &Workers) -> Result<()> {
-        if let Some(conversion) = &part.segment.conversion {
+        let (None, Some(bytes)) = (&part.segment.conversion, part.bytes) else {
             // SAFETY: the caller's promise.
-            let converted = unsafe { self.convert(conversion, &part, workers) };
+            let converted = unsafe { self.convert(&part, workers) };
             return converted.map_err(|cause| self.refusal(part.segment.leaf as usize, cause));
-        }
-        let (host, len) = (part.segment.host.offset(part.range.start), part.range.len());
-        let (from, to) = match self.direction {
-            Direction::ToDevice => (host, part.bytes),
-            Direction::FromDevice => (part.bytes, host),
         };
         // SAFETY: the plan made both sides this long, and the caller vouches for them.
+        unsafe {
+            self.copy(
+                (part.segment.host.offset(part.range.start), bytes, part.range.len()),
+                workers,
+            )
+        };
+        Ok(())
+    }
+
+    /// # Safety
+    /// Both sides are initialised, disjoint, and free of conflicting use.
+    #[inline]
+    unsafe fn copy(self, (host, device, len): (Address, Address, usize), workers: &Workers) {
+        let (from, to) = match self.direction {
+            Direction::ToDevice => (host, device),
+            Direction::FromDevice => (device, host),
+        };
+        // SAFETY: the caller's promise.
         let (from, to) = unsafe {
             (slice::from_raw_parts(from.as_ptr(), len), slice::from_raw_parts_mut(to.as_ptr(), len))
         };
@@ -159,7 +195,6 @@ impl<'a> Cpu<'a> {
         } else {
             relayout::copy(to, from, workers)
         }
-        Ok(())
     }
 
     #[cold]
@@ -177,33 +212,84 @@ impl<'a> Cpu<'a> {
 
     /// # Safety
     /// As for [`run`](Self::run).
-    unsafe fn convert(
-        self,
-        conversion: &Conversion,
-        part: &Part<'_>,
-        workers: &Workers,
-    ) -> Result<(), RelayoutError> {
-        let (host, bytes, range) =
-            (part.segment.host.as_ptr(), part.bytes.as_ptr(), part.range.clone());
-        let len = range.len();
+    unsafe fn convert(self, part: &Part<'_>, workers: &Workers) -> Result<(), RelayoutError> {
+        let (segment, range, len) = (part.segment, part.range.clone(), part.range.len());
+        let Some(bytes) = part.bytes.map(Address::as_ptr) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.in_runs(part, workers) };
+        };
+        let host = |len: &usize| ptr::slice_from_raw_parts_mut(segment.host.as_ptr(), *len);
         // SAFETY: the plan took these lengths from the two sides, and the caller vouches for them. The host's is
         // no slice, since the gaps between its elements are not ours.
         unsafe {
-            match (conversion, self.direction) {
-                (Conversion::Relayout { plan, host_len, values }, Direction::ToDevice) => {
-                    let host = ptr::slice_from_raw_parts(host, *host_len);
+            match (segment.host_form(), self.direction) {
+                (HostForm::Same | HostForm::Runs(_), _) => self.in_runs(part, workers)?,
+                (HostForm::Relayout { plan, host_len, values, .. }, Direction::ToDevice) => {
                     let out = slice::from_raw_parts_mut(bytes, len);
-                    plan.encode_raw(host, range, out, *values, workers)?;
+                    plan.encode_raw(host(host_len), range, out, *values, workers)?;
                 }
-                (Conversion::Relayout { plan, host_len, .. }, Direction::FromDevice) => {
-                    let host = ptr::slice_from_raw_parts_mut(host, *host_len);
-                    plan.decode_raw(range, slice::from_raw_parts(bytes, len), host, workers)?;
+                (HostForm::Relayout { plan, host_len, .. }, Direction::FromDevice) => {
+                    plan.decode_raw(
+                        range,
+                        slice::from_raw_parts(bytes, len),
+                        host(host_len),
+                        workers,
+                    )?;
                 }
-                (Conversion::Zeros, _) => bytes.write_bytes(0, len),
-                (Conversion::Constant(constant), _) => {
+                (HostForm::Zeros, _) => bytes.write_bytes(0, len),
+                (HostForm::Constant(constant), _) => {
                     ptr::copy_nonoverlapping(constant[range].as_ptr(), bytes, len)
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// Runs a part that has gaps on either side, in shares.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn in_runs(self, part: &Part<'_>, workers: &Workers) -> Result<(), RelayoutError> {
+        let Range { start, end } = part.range;
+        let next = |&start: &usize| {
+            (start < end).then(|| part.segment.chunk_end(start, SHARE_STEP).min(end))
+        };
+        let cuts: SmallVec<[usize; 2]> = std::iter::successors(Some(start), next).collect();
+        let (workers, failure) =
+            (if end - start < SHARE_FROM { &SERIAL } else { workers }, OnceLock::new());
+        workers.for_each(cuts.len() - 1, &|share| {
+            // SAFETY: the caller's promise, and no two shares have a byte of the destination in common.
+            if let Err(error) =
+                unsafe { self.share_in_runs(&part.narrowed(cuts[share]..cuts[share + 1])) }
+            {
+                _ = failure.set(error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn share_in_runs(self, part: &Part<'_>) -> Result<(), RelayoutError> {
+        let (segment, range, len) = (part.segment, part.range.clone(), part.range.len());
+        // SAFETY: each run lies within its side, and the caller vouches for those.
+        let copy = |host: Runs<'_>| {
+            host.paired(part.runs()).for_each(|piece| unsafe { self.copy(piece, &SERIAL) })
+        };
+        if matches!(segment.host_form(), HostForm::Same | HostForm::Runs(_)) {
+            copy(segment.host_runs(range));
+            return Ok(());
+        }
+        // The relayout engine works on the compact form.
+        let mut compact = vec![0u8; len];
+        let start = Address::of_host(compact.as_mut_ptr());
+        if self.direction == Direction::FromDevice {
+            copy(Runs::one(start, len));
+        }
+        // SAFETY: the caller's promise, and the compact form is ours.
+        unsafe { self.convert(&Part { segment, range, bytes: Some(start) }, &SERIAL) }?;
+        if self.direction == Direction::ToDevice {
+            copy(Runs::one(start, len));
         }
         Ok(())
     }

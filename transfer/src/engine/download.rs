@@ -1,32 +1,33 @@
 //! Brings a plan from the device, into the caller's memory or the library's.
 
-use bufferry_backend::{Block, MemoryKind};
+use bufferry_backend::{Kernels, MemoryKind};
 use bufferry_literal::OwnedLiteral;
 use bufferry_shape::Shape;
 
 use super::job::Job;
 use super::lanes::Lanes;
-use super::leg::Leg;
+use super::leg::{Dma, Leg};
 use super::memory::literal_in;
 use super::start::{Buffers, PlanRef, Request, Task};
 use super::{Engine, HostHold};
 use crate::Result;
 use crate::buffer::BufferView;
 use crate::order::Delivery;
-use crate::plan::{Direction, Plan, check_transferable};
+use crate::plan::{Casts, Direction, Plan, check_transferable};
 
 const DOWN: Direction = Direction::FromDevice;
 static NO_PLAN: Plan = Plan::EMPTY;
 
-/// Which host memory a download may use directly, and whether it is all that its job reads.
-pub(super) enum Part<'a> {
+/// Whether a download is all that its job reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
     Whole,
-    OfCopy { pinned: Option<&'a mut Vec<Block>> },
+    OfCopy,
 }
 
 impl Leg {
     /// Waits for the dependencies, and returns once the host side has been written.
-    pub async fn download(&mut self, job: &mut Job, part: Part<'_>) -> Result<()> {
+    pub async fn download(&mut self, job: &mut Job, part: Part) -> Result<()> {
         job.wait_for_records().await?;
         // A caller who is blocked anyway does better to wait and copy once than to stage.
         if job.hold.is_none() && self.channel().host_addressable {
@@ -36,8 +37,9 @@ impl Leg {
         if let Some(dynamic) = &mut dynamic {
             let sizes = dynamic.plan_sizes();
             // SAFETY: the host side is in `dynamic`, which is left alone meanwhile and is not used directly.
-            let mut sizes = Box::new(unsafe { Self::new(&self.engine, DOWN, &self.tree, sizes) });
-            sizes.fetch(job, Part::OfCopy { pinned: None }).await?;
+            let mut sizes =
+                Box::new(unsafe { Self::new(&self.engine, DOWN, &self.tree, sizes, Dma::Never) });
+            sizes.fetch(job, Part::OfCopy).await?;
             drop(sizes);
             job.mode.yield_if_async().await;
             dynamic.plan_elements(&self.engine.plans, &self.tree, &mut self.plan)?;
@@ -48,12 +50,8 @@ impl Leg {
         Ok(())
     }
 
-    async fn fetch(&mut self, job: &mut Job, part: Part<'_>) -> Result<()> {
-        let (is_whole, pinned) = match part {
-            Part::Whole => (true, job.pinned()),
-            Part::OfCopy { pinned } => (false, pinned),
-        };
-        self.cut(pinned);
+    async fn fetch(&mut self, job: &mut Job, part: Part) -> Result<()> {
+        self.cut(job, Kernels::None);
         self.acquire(job).await?;
         if self.stream.is_none() || self.plan.has_host_leaves {
             job.dependencies.producers_outcome(job.mode).await?;
@@ -62,7 +60,7 @@ impl Leg {
         if self.stream.is_none() {
             return Ok(());
         }
-        Lanes::new(self, job, is_whole)?.run().await
+        Lanes::new(self, job, part == Part::Whole)?.run().await
     }
 }
 
@@ -107,11 +105,12 @@ impl Readback {
         engine: &Engine,
         from: &BufferView<'_>,
         delivery: Delivery<OwnedLiteral>,
+        casts: Casts,
     ) -> Result<Self> {
         let side = from.side();
         check_transferable(&side)?;
-        let shape = side.shape.to_host_shape();
-        let plan = Plan::template(DOWN, &engine.plans, &shape, &side)?;
+        let shape = casts.apply(side.shape.to_host_shape())?;
+        let plan = Plan::template(DOWN, engine.planning(casts), &shape, &side)?;
         Ok(Self { plan, shape, first_leaf: side.first_leaf, delivery: Some(delivery) })
     }
 
@@ -129,7 +128,7 @@ impl Readback {
     #[inline]
     fn bind(&mut self, mut literal: OwnedLiteral) -> HostHold {
         self.plan.bind_host(self.first_leaf, literal.leaves_mut());
-        HostHold::delivering(literal, self.delivery.take().unwrap_or_default(), false)
+        HostHold::delivering(literal, self.delivery.take().unwrap_or_default(), None)
     }
 
     pub(super) async fn run(mut self: Box<Self>, job: &mut Job) -> Result<()> {
@@ -142,7 +141,7 @@ impl Readback {
             job.hold = Some(self.bind(literal));
             let plan = std::mem::take(&mut self.plan);
             // SAFETY: the job holds the literal, and the buffer that the template was made for.
-            Box::new(unsafe { Leg::new(&job.engine, DOWN, &job.tree, plan) })
+            Box::new(unsafe { Leg::new(&job.engine, DOWN, &job.tree, plan, Dma::Held) })
         };
         leg.download(job, Part::Whole).await
     }

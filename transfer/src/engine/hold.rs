@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use bufferry_backend::{Block, Device, Event, Fault, FaultKind, Released};
-use bufferry_literal::OwnedLiteral;
+use bufferry_literal::{LiteralMut, OwnedLiteral};
+use bufferry_shape::Region;
 
 use super::memory::has_users_memory;
 use crate::order::Delivery;
@@ -83,14 +84,15 @@ impl HostHold {
         })
     }
 
-    /// Hands a download's literal to its handle. After a failure it does so only if that `is_callers`: a new one
-    /// would show an earlier block's bytes.
+    /// Hands a download's literal to its handle. After a failure it does so only if that is the caller's: a new one
+    /// would show an earlier block's bytes. `callers` then has the regions that lead to the part that is written.
     #[inline]
     pub fn delivering(
         mut literal: OwnedLiteral,
         delivery: Delivery<OwnedLiteral>,
-        is_callers: bool,
+        callers: Option<Vec<Region>>,
     ) -> Self {
+        let is_callers = callers.is_some();
         let is_private = !has_users_memory(&literal);
         let mut hold = Self::new(move |End { released, outcome, used_dma, device }| {
             let device = device.filter(|_| !is_private);
@@ -99,8 +101,14 @@ impl HostHold {
                 Released::Unused if outcome.is_err() && !is_callers => drop(literal),
                 Released::Unused => {
                     // A DMA engine does not ask whether the producer failed, and so may have brought stale bytes.
-                    if outcome.is_err() && used_dma {
-                        literal.leaves_mut().for_each(|leaf| leaf.into_parts().0.fill(0));
+                    if outcome.is_err()
+                        && used_dma
+                        && let Ok(mut written) = callers
+                            .iter()
+                            .flatten()
+                            .try_fold(literal.as_literal_mut(), LiteralMut::region)
+                    {
+                        written.fill_zeros();
                     }
                     *delivery.lock() = Some(literal);
                     if let Some(unclaimed) = Arc::into_inner(delivery) {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use bufferry_backend::{Block, Event, Frontier, Op, Stream, SubmitError};
+use bufferry_backend::{Block, Device, Event, Frontier, Kernels, Stream, SubmitError};
 use bufferry_shape::Shape;
 use smallvec::{SmallVec, smallvec};
 
@@ -19,11 +19,12 @@ use super::start::{Body, Buffers};
 use super::streams::{Borrowed, Streams};
 use super::trace::Trace;
 use super::{Engine, HostHold};
-use crate::buffer::{Blocks, BufferView, Definition};
+use crate::buffer::{Blocks, BufferView, PendingWrite};
 use crate::order::{
     Blame, CancelToken, Completion, DefinitionEvent, Dependencies, Issued, Label, Promise,
     Transfer, WaitMode, Work, block_until, unregister_on_drop,
 };
+use crate::plan::Commands;
 use crate::{Error, Result};
 
 pub(super) struct Job {
@@ -41,8 +42,8 @@ pub(super) struct Job {
     pub cancel: CancelToken,
     /// The whole job, and so also its read of a source. `None` once it has ended.
     done: Option<Promise>,
-    /// The definitions of the leaves that it has yet to issue, in order.
-    writes: VecDeque<Write>,
+    /// The definitions of the leaves that it has yet to issue, in order, each with the group that it is issued in.
+    writes: VecDeque<(usize, PendingWrite)>,
     /// Promises that stand for earlier work on the destination, which was not recorded when the job began.
     displaced: Vec<(Promise, Dependencies)>,
     /// It writes a buffer, and so ends when its copies are issued. A download waits for its own.
@@ -56,13 +57,6 @@ pub(super) struct Job {
     concluded: usize,
     /// Its entry with each manager whose buffers it uses. Those hold the buffers' memory.
     registrations: SmallVec<[Registration; 2]>,
-}
-
-/// Neighbouring leaves that are issued together, and had the same history.
-struct Write {
-    promise: Promise,
-    group: usize,
-    previous: Definition,
 }
 
 impl Job {
@@ -129,19 +123,18 @@ impl Job {
         self.defines = true;
         for (group, end) in group_ends.into_iter().enumerate() {
             let end = end.min(leaves.end);
-            to.redefine(std::mem::replace(&mut leaves.start, end)..end, |previous, work| {
-                let promise = Promise::after(label, done);
-                let completion = promise.completion().clone();
-                self.writes.push_back(Write { promise, group, previous });
+            to.redefine(
+                std::mem::replace(&mut leaves.start, end)..end,
                 // The job may end without having followed the leaves' earlier work, so that stays on them.
-                (completion, work.condense(&mut self.displaced))
-            });
+                |work| (Promise::after(label, done), work.condense(&mut self.displaced)),
+                |write| self.writes.push_back((group, write)),
+            );
         }
     }
 
     /// The user's handle. It is ready only when the leaves' own events are too.
     pub fn transfer(&self) -> Transfer {
-        let promises = self.done.iter().chain(self.writes.iter().map(|write| &write.promise));
+        let promises = self.done.iter().chain(self.writes.iter().map(|(_, write)| &write.promise));
         let completions = promises.map(Promise::completion).cloned().collect();
         let device = self.registrations.last().map_or(&self.engine.device, Registration::device);
         Transfer::new(DefinitionEvent::new(device, completions).of_job(&self.cancel))
@@ -248,6 +241,14 @@ impl Job {
         Ok(streams.borrow().await?)
     }
 
+    /// The device's kernels. Their first use may take long, so a task leaves its caller's thread for it.
+    pub async fn load_kernels(&mut self, device: &Device) -> Kernels {
+        if device.known_kernels().is_none() {
+            self.mode.yield_if_async().await;
+        }
+        device.kernels()
+    }
+
     /// Call this before each write of the destination. After it, a cancellation cannot leave the old value.
     pub fn touch(&mut self) -> Result<()> {
         if self.cancel.is_cancelled() {
@@ -266,7 +267,7 @@ impl Job {
     pub unsafe fn submit(
         &mut self,
         stream: &Stream,
-        ops: &[Op],
+        commands: &Commands,
         tree: &Shape,
         blame: impl Fn(usize) -> usize,
     ) -> Result<()> {
@@ -274,7 +275,7 @@ impl Job {
         let is_behind = self.last().is_some_and(|last| last.stream_id() == stream.id());
         let after = if is_behind { &Frontier::default() } else { &self.dependencies.points };
         // SAFETY: the caller's promise. `finish` notes the use of the buffers' memory.
-        let (event, outcome) = unsafe { submit(stream, after, ops, tree, &blame) };
+        let (event, outcome) = unsafe { submit(stream, after, commands, tree, &blame) };
         if let Some(event) = event {
             self.note(event, tree, blame(0));
         }
@@ -323,8 +324,8 @@ impl Job {
         let points =
             if self.issued.is_empty() { &self.dependencies.points } else { &self.own.points };
         let (producers, queue) = (self.dependencies.producers(), &self.engine.outcomes);
-        let count = self.writes.partition_point(|write| write.group <= last);
-        let mut promises = self.writes.drain(..count).map(|write| write.promise);
+        let count = self.writes.partition_point(|(group, _)| *group <= last);
+        let mut promises = self.writes.drain(..count).map(|(_, write)| write.keep());
         let Some(first) = promises.next() else { return };
         // The others take the first one's outcome, so that the producers are looked at once.
         let outcome = [first.completion().clone()];
@@ -374,16 +375,9 @@ impl Job {
         let restores =
             self.cancel.is_cancelled() && matches!(error, Error::Cancelled) && !self.touched;
         let queue = &self.engine.outcomes;
-        for Write { promise, previous, .. } in self.writes.drain(..) {
-            match previous {
-                Definition::Complete if restores => promise.settle(Ok(())),
-                Definition::By(producer) if restores => {
-                    let mut previous = Dependencies::default();
-                    previous.reads(&producer);
-                    promise.also_after(previous.promised());
-                    promise.end_with(previous, queue);
-                }
-                _ => promise.fail_after(error.clone(), self.own.clone(), queue),
+        for (_, write) in self.writes.drain(..) {
+            if let Err(promise) = if restores { write.withdraw(queue) } else { Err(write.keep()) } {
+                promise.fail_after(error.clone(), self.own.clone(), queue);
             }
         }
     }
@@ -403,15 +397,22 @@ impl Drop for Job {
 pub(super) unsafe fn submit(
     stream: &Stream,
     after: &Frontier,
-    ops: &[Op],
+    commands: &Commands,
     tree: &Shape,
     blame: impl Fn(usize) -> usize,
 ) -> (Option<Event>, Result<()>) {
+    let Commands { before, transforms, then } = commands;
     // SAFETY: the caller's promise.
-    match unsafe { stream.submit(after, ops) } {
+    let submitted = unsafe {
+        match transforms.is_empty() && then.is_empty() {
+            true => stream.submit(after, before),
+            false => stream.submit_transforms(after, before, transforms, then),
+        }
+    };
+    match submitted {
         Ok(event) => (Some(event), Ok(())),
         Err(SubmitError { cause, position, enqueued, .. }) => {
-            (enqueued, Err(Error::copy(tree, blame(position.min(ops.len() - 1)), cause)))
+            (enqueued, Err(Error::copy(tree, blame(position.min(commands.len() - 1)), cause)))
         }
     }
 }

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bufferry_backend::Block;
+use bufferry_backend::{Block, Kernels, MemoryKind};
 use bufferry_shape::Shape;
 use smallvec::SmallVec;
 
@@ -18,7 +18,7 @@ use super::ring::Slot;
 use super::streams::Borrowed;
 use super::{Channel, Engine};
 use crate::order::WaitMode;
-use crate::plan::{Batch, Batches, Direction, Plan, Segment, chunk_end};
+use crate::plan::{Batch, Batches, Direction, Plan, Segment};
 use crate::{Result, Route};
 
 /// Work in place stops for other tasks, and for a cancellation, after about this many chunks' worth.
@@ -31,8 +31,13 @@ pub(super) struct Leg {
     pub tree: Shape,
     pub plan: Plan,
     pub batches: Batches,
-    /// An upload's leaves that share a definition event.
+    /// The leaves that are issued together. Those of an upload share a definition event.
     pub groups: SmallVec<[Group; 1]>,
+    pub dma: Dma,
+    /// The memory on the device that all its batches use in turn, since they are on one stream.
+    pub scratch: Option<Block>,
+    /// The batches were cut with what the device turned out to have.
+    pub has_route: bool,
     /// False for a part of a copy, which is counted with the whole.
     pub is_counted: bool,
     /// It writes the job's destination buffer.
@@ -41,6 +46,16 @@ pub(super) struct Leg {
     pub stream: Option<Borrowed>,
     /// Slots for the batches that are still to be issued, if it took them all at once.
     pub reserved: VecDeque<Slot>,
+}
+
+/// Whether a DMA engine may be given the host side, where that is pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Dma {
+    Never,
+    /// If the job's hold allows it, which then keeps the pinned blocks.
+    Held,
+    /// The host side is in one of the job's buffers.
+    InBuffer,
 }
 
 pub(super) struct Group {
@@ -63,6 +78,7 @@ impl Leg {
         direction: Direction,
         tree: &Shape,
         plan: Plan,
+        dma: Dma,
     ) -> Self {
         let (engine, tree) = (Arc::clone(engine), tree.clone());
         let (batches, groups, reserved) = Default::default();
@@ -73,6 +89,9 @@ impl Leg {
             plan,
             batches,
             groups,
+            dma,
+            scratch: None,
+            has_route: false,
             is_counted: true,
             touches: direction == Direction::ToDevice,
             stream: None,
@@ -88,18 +107,54 @@ impl Leg {
         self.engine.cpu(self.direction, &self.tree, self.plan.bytes)
     }
 
-    /// Cuts all of the plan into batches. With `pinned`, it uses pinned host memory directly.
-    pub fn cut(&mut self, pinned: Option<&mut Vec<Block>>) {
-        let (segments, chunk_bytes) = (&self.plan.segments, self.engine.chunk_for(&self.plan));
-        self.engine.batcher(self.direction, chunk_bytes, pinned).cut(
-            segments,
-            0..segments.len(),
-            &mut self.batches,
-        );
+    /// Cuts all of the plan into batches, group by group if it has groups.
+    pub fn cut(&mut self, job: &mut Job, kernels: Kernels) {
+        let mut unkept = Vec::new();
+        let pinned = match self.dma {
+            Dma::Never => None,
+            Dma::Held => job.pinned(),
+            Dma::InBuffer => Some(&mut unkept),
+        };
+        let segments = &self.plan.segments;
+        let mut batcher =
+            self.engine.batcher(self.direction, self.engine.chunk_for(&self.plan), pinned);
+        batcher.kernels = kernels;
+        self.batches.clear();
+        if self.groups.is_empty() {
+            batcher.cut(segments, 0..segments.len(), &mut self.batches);
+        }
+        for group in &mut self.groups {
+            batcher.cut(segments, group.segments.clone(), &mut self.batches);
+            group.end_batch = self.batches.len();
+        }
+    }
+
+    /// Cuts the plan again for the device's kernel, if that would help and there is memory for it to work in.
+    fn choose_route(&mut self, job: &mut Job) {
+        if !self.plan.suits_kernel || std::mem::replace(&mut self.has_route, true) {
+            return;
+        }
+        self.cut(job, self.engine.device.kernels());
+        if let Some(len) =
+            self.batches.iter().map(|batch| batch.scratch).max().filter(|len| *len > 0)
+        {
+            self.scratch = self.engine.device.memory(MemoryKind::Device).allocate_at_once(len).ok();
+            if self.scratch.is_none() {
+                self.cut(job, Kernels::None);
+            }
+        }
     }
 
     /// Takes a stream, or decides to work in place, if that needs no waiting. The dependencies must be recorded.
-    pub fn try_acquire(&mut self, job: &Job) -> Result<bool> {
+    pub fn try_acquire(&mut self, job: &mut Job) -> Result<bool> {
+        let acquired = self.try_take_stream(job);
+        if !matches!(acquired, Ok(true)) {
+            (self.scratch, self.has_route) = (None, false);
+        }
+        acquired
+    }
+
+    fn try_take_stream(&mut self, job: &mut Job) -> Result<bool> {
         job.dependencies.check_producers()?;
         let (channel, plan) = (self.engine.channel(self.direction), &self.plan);
         let is_open = job.dependencies.points.refresh();
@@ -110,11 +165,13 @@ impl Leg {
         if !is_open && (plan.has_host_leaves || !plan.has_device_leaves) {
             return Ok(false);
         }
+        self.choose_route(job);
+        let channel = self.engine.channel(self.direction);
         let Some(stream) = channel.streams.try_borrow(&job.dependencies.points)? else {
             return Ok(false);
         };
         if !is_open {
-            let ops = self.batches.iter().map(|batch| batch.runs.len()).sum();
+            let ops = self.batches.iter().map(|batch| batch.entries).sum();
             let slots = match channel.streams.is_stalled(&stream) {
                 true => reserve(channel, &self.batches)?,
                 false => Some(VecDeque::new()),
@@ -131,10 +188,14 @@ impl Leg {
     /// [`try_acquire`](Self::try_acquire), waiting for as long as that says no.
     pub async fn acquire(&mut self, job: &mut Job) -> Result<()> {
         job.wait_for_records().await?;
+        if self.plan.suits_kernel {
+            job.load_kernels(&self.engine.device).await;
+        }
         if !self.try_acquire(job)? {
             job.wait_for_dependencies().await?;
             if !self.try_acquire(job)? {
                 self.stream = Some(self.channel().streams.borrow().await?);
+                self.choose_route(job);
             }
         }
         Ok(())
@@ -160,21 +221,23 @@ impl Leg {
                 while rest.get(count).is_some_and(|next| next.len <= longest - bytes) {
                     (count, bytes) = (count + 1, bytes + rest[count].len);
                 }
-                if count > 0 {
+                let moved = if count > 0 {
                     let whole = &rest[..count];
                     let converts = whole.iter().any(|segment| segment.conversion.is_some());
                     let _sample = self.channel().cost.sample(whole, bytes, converts);
                     // SAFETY: a leg's memory is valid, and it is acquired for such segments only once the
                     // dependencies have stopped.
                     unsafe { self.cpu().in_place(whole, bytes) }?;
+                    whole.iter().map(Segment::moved).sum()
                 } else {
-                    let end = chunk_end(first, start, longest);
+                    let end = first.chunk_end(start, longest);
                     // SAFETY: as above.
                     unsafe { self.cpu().part_in_place(first, start..end) }?;
                     (count, bytes, start) =
                         (usize::from(end == first.len), end - start, end % first.len);
-                }
-                self.count(job, Route::InPlace, bytes, count);
+                    bytes.min(first.moved())
+                };
+                self.count(job, Route::InPlace, moved, count);
                 rest = &rest[count..];
             }
         }
@@ -187,7 +250,8 @@ impl Leg {
 
     /// Counts a batch that has been issued.
     pub fn count_batch(&self, job: &Job, batch: &Batch) {
-        batch.runs.iter().for_each(|run| self.count(job, run.route, run.len, 1));
+        let runs = batch.runs.iter().filter(|run| run.is_traffic());
+        runs.for_each(|run| self.count(job, run.route, run.len, 1));
     }
 
     fn count(&self, job: &Job, route: Route, bytes: usize, copies: usize) {

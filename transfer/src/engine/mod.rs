@@ -27,10 +27,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bufferry_backend::runtime::{Mutex, WaitQueue, WorkQueue};
-use bufferry_backend::{Block, Device, Event, Stream, StreamPool};
+use bufferry_backend::{Block, Device, Event, Kernels, Stream, StreamPool};
 use bufferry_literal::relayout::{PlanCache, Workers};
 use bufferry_shape::Shape;
 
+pub(crate) use self::copy::CopyChoices;
 use self::cost::CostModel;
 use self::cpu::Cpu;
 pub(crate) use self::download::Readback;
@@ -48,7 +49,7 @@ pub(crate) use self::start::{Call, Handle, PlanRef, Request};
 use self::streams::Streams;
 use crate::buffer::{BufferView, Packing};
 use crate::order::block_until;
-use crate::plan::{Batcher, Direction, Plan};
+use crate::plan::{Batcher, Casts, Direction, MOST_RUNS, Plan, Planning};
 use crate::stats::Counters;
 use crate::{Error, Result, TransferOptions};
 
@@ -69,7 +70,7 @@ pub(crate) struct Engine {
     relays: Mutex<HashMap<usize, Arc<WaitQueue>>>,
     /// Runs tasks that only watch other work, which must not wait behind a long copy.
     pub outcomes: WorkQueue,
-    pub plans: PlanCache,
+    plans: PlanCache,
     workers: Workers,
     pub spill: SpillBudget,
     pub running: Running,
@@ -92,7 +93,9 @@ pub(crate) struct Channel {
 impl Channel {
     /// Whether copies can go behind unfinished work without the driver making the issuing thread wait for that work.
     fn may_queue(&self, stream: &Stream, ops: usize) -> bool {
-        stream.has_room_for(ops) && (self.host_addressable || self.ring.is_pinned())
+        ops <= MOST_RUNS
+            && stream.has_room_for(ops)
+            && (self.host_addressable || self.ring.is_pinned())
     }
 
     /// Whether the CPU can do all of a plan, once earlier work has stopped, without passing work on a fixed stream.
@@ -164,7 +167,22 @@ impl Engine {
         pinned: Option<&'a mut Vec<Block>>,
     ) -> Batcher<'a> {
         let (piece_bytes, small_leaf) = (self.sizes.piece, self.packing.small_leaf);
-        Batcher { device: &self.device, direction, chunk_bytes, piece_bytes, small_leaf, pinned }
+        let (device, kernels, scratch_bytes) = (&self.device, Kernels::None, self.sizes.scratch());
+        Batcher {
+            device,
+            direction,
+            chunk_bytes,
+            piece_bytes,
+            small_leaf,
+            kernels,
+            scratch_bytes,
+            pinned,
+        }
+    }
+
+    #[inline]
+    pub fn planning(&self, casts: Casts) -> Planning<'_> {
+        Planning { cache: &self.plans, casts }
     }
 
     #[inline]

@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bufferry_backend::Address;
 use bufferry_backend::runtime::WaitQueue;
 use bufferry_shape::Shape;
 
 use super::Engine;
 use super::copy::uncounted;
 use super::job::Job;
-use super::leg::Leg;
+use super::leg::{Dma, Leg};
 use super::ring::Slot;
 use crate::order::{Blame, Issued};
 use crate::plan::{Direction, Plan, Segment};
@@ -35,8 +36,8 @@ pub(super) async unsafe fn relay(
     // SAFETY: neither host side is used. Batches arrive in slots, and each goes on as a leg of its own.
     let (mut down, mut up) = unsafe {
         (
-            Leg::new(&job.engine, Direction::FromDevice, source_tree, sources),
-            Leg::new(target, Direction::ToDevice, &tree, targets),
+            Leg::new(&job.engine, Direction::FromDevice, source_tree, sources, Dma::Never),
+            Leg::new(target, Direction::ToDevice, &tree, targets, Dma::Never),
         )
     };
     let (segments, chunk_bytes) = (&down.plan.segments, down.channel().ring.chunk_bytes());
@@ -59,7 +60,8 @@ pub(super) async unsafe fn relay(
             Segment { host, device, len: part.range.len(), ..whole.clone() }
         });
         // SAFETY: the host side is the slot, which outlasts this leg and is only staged.
-        let mut onward = uncounted(unsafe { Leg::upload(target, &tree, onward.collect(), None) });
+        let mut onward =
+            uncounted(unsafe { Leg::upload(target, &tree, onward.collect(), Dma::Never, job) });
         if leaving.len() == most_leaving
             && let Some(oldest) = leaving.pop_front()
         {
@@ -95,10 +97,11 @@ impl Arriving {
                     None => break,
                 },
             };
-            let (ops, leaf) =
-                (batch.ops(leg.direction, slot.address()), |op: usize| batch.runs[op].leaf);
+            let (segments, leaf) = (&leg.plan.segments, |position| batch.blame(position));
+            let commands =
+                batch.commands(leg.direction, segments, slot.address(), Address::default());
             // SAFETY: the stream was acquired for this job, a leg's memory is valid, and the slot is noted below.
-            let submitted = unsafe { job.submit(stream, &ops, &leg.tree, leaf) };
+            let submitted = unsafe { job.submit(stream, &commands, &leg.tree, leaf) };
             let event = job.last().cloned();
             event.iter().for_each(|event| slot.note_use(event));
             submitted?;

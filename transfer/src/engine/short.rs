@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use bufferry_backend::{Event, Frontier, Stream};
+use bufferry_backend::{Address, Event, Frontier, Stream};
 use smallvec::SmallVec;
 
 use super::Engine;
@@ -17,12 +17,13 @@ use super::start::{Buffers, Handle, Request, Task};
 use super::streams::Borrowed;
 use super::trace::Trace;
 use super::unclaimed::Drain;
-use crate::Result;
 use crate::buffer::{BufferView, BufferViewMut};
-use crate::order::{
-    Blame, Completion, DefinitionEvent, Dependencies, Issued, Label, Promise, Transfer, Work,
-};
+use crate::order::{Completion, DefinitionEvent, Dependencies, Label, Promise, Transfer, Work};
 use crate::plan::{Batch, Batches, Direction, Plan, Segment};
+use crate::{Error, Result};
+
+/// A small region of more runs than this is left to a job, which may have a kernel for it.
+const MOST_ENTRIES: usize = 64;
 
 /// The event that follows whatever was enqueued, and whether that was all of it.
 type Submitted = (Option<Event>, Result<()>);
@@ -54,7 +55,9 @@ impl Engine {
         }
         let may_be_pinned = hold.as_mut().is_some_and(|hold| hold.pinned().is_some());
         let mut batch = match plan.segments.as_slice() {
-            [segment] if !may_be_pinned => Batch::of(segment, self.packing.small_leaf),
+            [segment] if !may_be_pinned && segment.scatter().is_none() && segment.moved() > 0 => {
+                Batch::of(segment, self.packing.small_leaf)
+            }
             segments => match self.one_staged_batch(direction, segments, may_be_pinned) {
                 Some(batch) => batch,
                 None => return Ok(None),
@@ -70,7 +73,7 @@ impl Engine {
         let Some(mut slot) = channel.ring.try_take(batch.staged, is_stalled)? else {
             return Ok(None);
         };
-        if !is_open && !channel.may_queue(&stream, batch.runs.len()) {
+        if !is_open && !channel.may_queue(&stream, batch.entries) {
             return Ok(None);
         }
         // Again, now that a shutdown would wait for the slot.
@@ -135,7 +138,10 @@ impl Engine {
             may_be_pinned.then_some(&mut pinned),
         );
         batcher.cut(segments, 0..segments.len(), &mut batches);
-        batches.pop().filter(|batch| batches.is_empty() && batch.direct == 0)
+        let is_few = |batch: &Batch| batch.entries <= MOST_ENTRIES.max(batch.runs.len());
+        batches
+            .pop()
+            .filter(|it| batches.is_empty() && it.direct == 0 && it.staged > 0 && is_few(it))
     }
 }
 
@@ -173,10 +179,8 @@ impl Short<'_> {
         event.iter().for_each(|event| view.note_use(event));
         self.trace.keep_until(self.engine, event.as_ref());
         Ok(match (&event, &submitted) {
-            (Some(copy), Ok(())) if self.dependencies.producers().is_empty() => {
-                to.define_by_upload(copy, self.batch.runs[0].leaf)
-            }
-            _ => self.define_by_promise(to, (event, submitted)),
+            (Some(copy), Ok(())) => to.define_by_upload(copy, self.batch.runs[0].leaf),
+            _ => self.define_as_failed(to, event, submitted.err().unwrap_or(Error::Abandoned)),
         })
     }
 
@@ -193,35 +197,21 @@ impl Short<'_> {
         (last, result)
     }
 
-    /// For an upload that has failed, or that fails if the rest of its leaf does.
+    /// For an upload that was refused by its stream.
     #[cold]
-    fn define_by_promise(
+    fn define_as_failed(
         &self,
         to: &mut BufferViewMut<'_>,
-        (event, submitted): Submitted,
+        event: Option<Event>,
+        error: Error,
     ) -> Completion {
-        let blame =
-            Blame::Copy { tree: to.as_view().tree().clone(), leaf: self.batch.runs[0].leaf };
-        let issued = event.map(|event| Issued { event, blame });
-        let (promise, queue) =
-            (Promise::after(Label::new(Work::Upload), &[]), &self.engine.outcomes);
+        let (promise, mut earlier) =
+            (Promise::after(Label::new(Work::Upload), &[]), Dependencies::default());
         let upload = promise.completion().clone();
-        to.define(to.as_view().leaves(), &upload);
         // Without a copy behind them, the dependencies are what later work must follow.
-        let points = issued.as_ref().map_or_else(
-            || self.dependencies.points.clone(),
-            |issued| Frontier::from(issued.event.clone()),
-        );
-        match submitted {
-            Ok(()) => {
-                promise.conclude(points, self.dependencies.producers(), issued.as_slice(), queue)
-            }
-            Err(error) => {
-                let mut earlier = Dependencies::default();
-                earlier.points = points;
-                promise.fail_after(error, earlier, queue);
-            }
-        }
+        earlier.points = event.map_or_else(|| self.dependencies.points.clone(), Frontier::from);
+        promise.fail_after(error, earlier, &self.engine.outcomes);
+        to.define(to.as_view().leaves(), &upload);
         upload
     }
 
@@ -304,12 +294,14 @@ impl Short<'_> {
         stream: &Stream,
         slot: &Slot,
     ) -> Submitted {
-        let (ops, runs) = (batch.ops(self.direction, slot.address()), &batch.runs);
+        let commands =
+            batch.commands(self.direction, &self.plan.segments, slot.address(), Address::default());
         // SAFETY: the stream follows all earlier work on the view, and our callers keep both sides until it is over.
+        // The batch was cut for no kernel, so it needs no scratch memory.
         let submitted = unsafe {
-            submit(stream, &self.dependencies.points, &ops, view.tree(), |op| runs[op].leaf)
+            submit(stream, &self.dependencies.points, &commands, view.tree(), |at| batch.blame(at))
         };
-        for run in runs.iter().filter(|_| submitted.1.is_ok()) {
+        for run in batch.runs.iter().filter(|run| submitted.1.is_ok() && run.is_traffic()) {
             self.trace.count(self.engine, self.direction.operation(), run.route, run.len, 1);
         }
         submitted

@@ -55,6 +55,11 @@ impl Sizes {
         power_of_two_below(chunk).clamp(self.shortest_chunk, self.longest_chunk)
     }
 
+    /// The most pinned memory that one kernel moves, and so the most scratch memory that a transfer has.
+    pub fn scratch(&self) -> usize {
+        power_of_two_below(self.piece.min(self.longest_chunk))
+    }
+
     /// The most pinned memory that one transfer has in flight.
     pub fn direct_in_flight(&self) -> usize {
         self.piece.saturating_mul(PIECES_IN_FLIGHT)

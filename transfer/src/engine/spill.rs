@@ -11,7 +11,7 @@ use bufferry_shape::{PrimitiveType, Shape};
 
 use super::HostHold;
 use super::job::Job;
-use super::leg::Leg;
+use super::leg::{Dma, Leg};
 use crate::order::check_may_block;
 use crate::plan::{Plan, Segment};
 use crate::{Error, Result};
@@ -88,8 +88,10 @@ impl Leg {
 
     /// Writes the device's form of every segment to the heap, if the budget and the heap have room.
     fn spill(&mut self, job: &mut Job, limit: usize) -> Result<bool> {
-        let Some(share) = self.engine.spill.take(self.plan.bytes, limit) else { return Ok(false) };
-        let span = |segment: &Segment| segment.len.next_multiple_of(ALIGNMENT);
+        let Some(share) = self.engine.spill.take(self.plan.moved(), limit) else {
+            return Ok(false);
+        };
+        let span = |segment: &Segment| segment.moved().next_multiple_of(ALIGNMENT);
         let shape = Shape::array(PrimitiveType::U8, [self.plan.segments.iter().map(span).sum()])?;
         let Ok(mut heap) = OwnedLiteral::zeroed(&shape) else { return Ok(false) };
         let start = heap.leaves_mut().next().map(|leaf| leaf.into_parts().0.as_mut_ptr());
@@ -97,15 +99,22 @@ impl Leg {
 
         let (mut encoding, mut spilled) = (Vec::new(), Vec::new());
         for segment in &self.plan.segments {
-            encoding.push(Segment { device: next, ..segment.clone() });
-            spilled.push(Segment { host: next, conversion: None, ..*segment });
+            if segment.moved() == 0 {
+                spilled.push(segment.clone());
+                continue;
+            }
+            let (first, second) = segment.by_way_of(next);
+            encoding.push(first);
+            spilled.push(second);
             next = next.offset(span(segment));
         }
         // SAFETY: a leg's host side is valid, and each segment has its own part of the heap.
-        unsafe { self.cpu().in_place(&encoding, self.plan.bytes) }?;
+        unsafe { self.cpu().in_place(&encoding, self.plan.moved()) }?;
         job.hold = Some(HostHold::owning(false, (heap, share)));
         // SAFETY: the device side is unchanged, and the job now holds the host side.
-        *self = unsafe { Self::upload(&self.engine, &self.tree, Plan::from_iter(spilled), None) };
+        *self = unsafe {
+            Self::upload(&self.engine, &self.tree, Plan::from_iter(spilled), Dma::Never, job)
+        };
         Ok(true)
     }
 }

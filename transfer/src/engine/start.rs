@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::copy::BufferCopy;
 use super::download::{Part, Readback};
 use super::job::Job;
-use super::leg::Leg;
+use super::leg::{Dma, Leg};
 use super::trace::{Subject, Trace};
 use super::{Engine, HostHold};
 use crate::buffer::{BufferView, BufferViewMut};
@@ -214,7 +214,7 @@ impl Engine {
                 self,
                 direction.operation(),
                 Route::InPlace,
-                plan.bytes,
+                plan.moved(),
                 plan.segments.len(),
             );
             if let Some(to) = request.buffers.destination() {
@@ -250,7 +250,7 @@ impl Engine {
         let (body, queue, starts_here) = match task {
             Task::Host(Direction::ToDevice, mut plan) => {
                 // SAFETY: the request vouches for the host side, and the job has taken on the buffer's.
-                let mut leg = unsafe { Leg::upload(self, &tree, plan.take(), job.pinned()) };
+                let mut leg = unsafe { Leg::upload(self, &tree, plan.take(), Dma::Held, &mut job) };
                 let blocks = job.hold.is_none() && !leg.acquire_or_spill(&mut job, deadline)?;
                 job.define(&mut buffers, leg.groups.iter().map(|group| group.end_leaf));
                 if blocks {
@@ -273,7 +273,8 @@ impl Engine {
                 let starts_here =
                     !starts_in_place || plan.dynamic.is_none() && self.down.cost.is_cheap(&plan);
                 // SAFETY: as for an upload.
-                let mut leg = unsafe { Leg::new(self, Direction::FromDevice, &tree, plan.take()) };
+                let mut leg =
+                    unsafe { Leg::new(self, Direction::FromDevice, &tree, plan.take(), Dma::Held) };
                 if job.hold.is_none() {
                     check_may_block(&self.device, || {
                         deadline.is_none() && job.dependencies.needs_user()

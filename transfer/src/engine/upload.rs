@@ -1,15 +1,14 @@
 //! Sends a plan to the device, and defines its leaves group by group.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use bufferry_backend::Block;
+use bufferry_backend::Kernels;
 use bufferry_shape::Shape;
 
 use super::Engine;
 use super::job::Job;
 use super::lanes::Lanes;
-use super::leg::{Group, Leg};
+use super::leg::{Dma, Group, Leg};
 use crate::Result;
 use crate::plan::{Direction, Plan};
 
@@ -18,7 +17,7 @@ use crate::plan::{Direction, Plan};
 const CHUNKS_PER_GROUP: usize = 2;
 
 impl Leg {
-    /// An upload, cut into groups and batches. With `pinned`, it uses pinned host memory directly.
+    /// An upload, cut into groups and batches.
     ///
     /// # Safety
     /// As [`Leg::new`].
@@ -26,17 +25,15 @@ impl Leg {
         engine: &Arc<Engine>,
         tree: &Shape,
         plan: Plan,
-        pinned: Option<&mut Vec<Block>>,
+        dma: Dma,
+        job: &mut Job,
     ) -> Self {
         // SAFETY: the caller's promise.
-        let mut leg = unsafe { Self::new(engine, Direction::ToDevice, tree, plan) };
-        let Self { plan, batches, groups, .. } = &mut leg;
-        let mut batcher = engine.batcher(Direction::ToDevice, engine.chunk_for(plan), pinned);
+        let mut leg = unsafe { Self::new(engine, Direction::ToDevice, tree, plan, dma) };
+        let Self { plan, groups, .. } = &mut leg;
         let group_bytes = CHUNKS_PER_GROUP * engine.up.ring.chunk_bytes();
-        let mut close = |end_leaf, segments: Range<usize>| {
-            batcher.cut(&plan.segments, segments.clone(), batches);
-            groups.push(Group { end_leaf, segments, end_batch: batches.len() });
-        };
+        let mut close =
+            |end_leaf, segments| groups.push(Group { end_leaf, segments, end_batch: 0 });
         let (mut first, mut bytes) = (0, 0);
         for (position, pair) in plan.segments.windows(2).enumerate() {
             bytes += pair[0].len;
@@ -46,6 +43,7 @@ impl Leg {
             }
         }
         close(usize::MAX, first..plan.segments.len());
+        leg.cut(job, Kernels::None);
         leg
     }
 

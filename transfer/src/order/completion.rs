@@ -201,6 +201,16 @@ impl Completion {
         if let Poll::Ready(outcome) = polled { Some(outcome) } else { None }
     }
 
+    /// Whether the host has seen it succeed. It asks the device nothing.
+    pub fn is_known_to_have_succeeded(&self) -> bool {
+        matches!(self.resolve(None, |_| Poll::Pending), Poll::Ready(Ok(())))
+    }
+
+    /// Whether the host has seen it fail. It asks the device nothing.
+    pub fn is_known_to_have_failed(&self) -> bool {
+        matches!(self.resolve(None, |_| Poll::Pending), Poll::Ready(Err(_)))
+    }
+
     /// Blocks in the driver for the outcome. It gives `None` if that is still up to a promise.
     #[inline]
     pub fn wait_for_submissions(&self) -> Option<Result<()>> {

@@ -1,109 +1,29 @@
 //! Cuts a plan's segments into batches. A batch is one slot of staging memory and one submission.
 //!
 //! Small leaves that lie side by side on the device do so in the slot too, and travel as one copy. A large leaf
-//! is cut into chunks. Pinned host memory needs no slot, and is cut into pieces.
+//! is cut into chunks. Pinned host memory needs no slot, and is cut into pieces. Where a side has many gaps, or pinned
+//! memory another layout, the device's kernel does that part.
 
 use std::ops::Range;
 
-use bufferry_backend::{Address, Block, Device, Op};
+use bufferry_backend::{Address, Block, Device, Kernels, Transform};
+use bufferry_shape::Pick;
 use smallvec::SmallVec;
 
-use super::{Conversion, Direction, Segment};
+use super::kernel::{SHORTEST_DIRECT_RUN, beats_copies};
+use super::run::{Commands, HostSide, Run, Units, Via};
+use super::{Direction, HostForm, MOST_RUNS, Segment};
 use crate::Route;
+use crate::buffer::{Axis, Placement, displace};
 
+/// Fewer zeros than this are staged, so that they travel with their neighbours.
+const SHORTEST_FILL: usize = 4 << 10;
+/// A kernel that reaches pinned memory in shorter runs wastes most of each packet on the bus.
+const SHORTEST_MAPPED_RUN: usize = 128;
 /// Up to this many small pinned leaves go directly. More are quicker packed than sent one by one.
 const MOST_SMALL_DIRECT: usize = 4;
 /// Runs start on a cache line of their own. It also holds the widest element.
 const RUN_ALIGNMENT: usize = 64;
-
-/// Part of a segment, and where it lies in the slot.
-#[derive(Clone, Debug)]
-pub(crate) struct Part {
-    /// The position in the plan's segments.
-    pub segment: usize,
-    /// Counted in the segment's device bytes.
-    pub range: Range<usize>,
-    pub offset: usize,
-}
-
-/// One operation on the stream.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Run {
-    host: HostSide,
-    pub device: Address,
-    pub len: usize,
-    /// The first leaf in it.
-    pub leaf: usize,
-    pub route: Route,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum HostSide {
-    /// It holds the bytes of `count` segments, the first of them from `start` on.
-    Slot { offset: usize, first: u32, count: u32, start: usize },
-    /// Pinned memory, or the source of a copy between buffers.
-    At(Address),
-}
-
-impl Run {
-    /// A segment that travels without staging.
-    #[inline]
-    pub(super) fn direct(segment: &Segment, route: Route) -> Self {
-        let (host, leaf) = (HostSide::At(segment.host), segment.leaf as usize);
-        Self { host, device: segment.device, len: segment.len, leaf, route }
-    }
-
-    /// Takes in the segment after its last, if only padding lies between them and it adds at most `room` bytes.
-    /// It says whether it did. This is the only place where neighbours are merged.
-    #[inline]
-    pub(super) fn merge(&mut self, segment: &Segment, room: usize) -> bool {
-        let gap = segment.device.0.wrapping_sub(self.device.offset(self.len).0) as usize;
-        let merges = segment.follows_padding && gap + segment.len <= room;
-        if merges {
-            self.len += gap + segment.len;
-        }
-        merges
-    }
-
-    /// The address of its other side.
-    #[inline]
-    pub fn host(&self, slot: Address) -> Address {
-        match self.host {
-            HostSide::Slot { offset, .. } => slot.offset(offset),
-            HostSide::At(address) => address,
-        }
-    }
-
-    /// What a staged run carries, in order. Only padding lies between two parts.
-    #[inline]
-    pub fn parts<'a>(&self, segments: &'a [Segment]) -> impl Iterator<Item = Part> + use<'a> {
-        let (offset, first, count, mut start) = match self.host {
-            HostSide::Slot { offset, first, count, start } => {
-                (offset, first as usize, count as usize, start)
-            }
-            HostSide::At(_) => Default::default(),
-        };
-        let Self { device, len, .. } = *self;
-        segments[first..first + count].iter().zip(first..).map(move |(whole, segment)| {
-            let start = std::mem::take(&mut start);
-            let within = whole.device.offset(start).0.wrapping_sub(device.0) as usize;
-            Part {
-                segment,
-                range: start..whole.len.min(start + len - within),
-                offset: offset + within,
-            }
-        })
-    }
-
-    #[inline]
-    pub fn op(&self, direction: Direction, slot: Address) -> Op {
-        let host = self.host(slot);
-        match direction {
-            Direction::ToDevice => Op::Upload { from: host, to: self.device, len: self.len },
-            Direction::FromDevice => Op::Download { from: self.device, to: host, len: self.len },
-        }
-    }
-}
 
 #[derive(Debug, Default)]
 pub(crate) struct Batch {
@@ -113,15 +33,26 @@ pub(crate) struct Batch {
     pub staged: usize,
     /// The bytes that need no slot.
     pub direct: usize,
+    /// The scratch memory that it needs on the device.
+    pub scratch: usize,
+    /// About how many entries it makes in a stream's queue.
+    pub entries: usize,
+    /// It zeroes padding among bytes that later batches write, so it must be issued before them.
+    pub goes_first: bool,
 }
 
 impl Batch {
-    /// All of a segment that fits a slot, and is a plan by itself.
+    #[inline]
+    fn staging(run: Run) -> Self {
+        let (staged, scratch) = (run.len, run.scratch());
+        Self { staged, direct: 0, scratch, entries: 1, goes_first: false, runs: [run].into() }
+    }
+
+    /// All of a segment that fits a slot, is one run on the device, and is a plan by itself.
     #[inline]
     pub fn of(segment: &Segment, small_leaf: usize) -> Self {
         let host = HostSide::Slot { offset: 0, first: 0, count: 1, start: 0 };
-        let run = Run { host, ..Run::direct(segment, staged_route(segment, small_leaf)) };
-        Self { staged: segment.len, direct: 0, runs: [run].into() }
+        Self::staging(Run { host, ..Run::direct(segment, staged_route(segment, small_leaf)) })
     }
 
     /// Cuts [such a batch](Self::of) of a plain segment into chunks, which keep their places in its slot.
@@ -131,16 +62,31 @@ impl Batch {
         (0..whole.len).step_by(chunk_bytes).map(move |start| {
             let host = HostSide::Slot { offset: start, first: 0, count: 1, start };
             let (device, len) = (whole.device.offset(start), chunk_bytes.min(whole.len - start));
-            Self { staged: len, direct: 0, runs: [Run { host, device, len, ..whole }].into() }
+            Self::staging(Run { host, device, len, ..whole })
         })
     }
 
+    /// What its stream is given, once it has a slot and scratch memory. It was cut from `segments`.
     #[inline]
-    pub fn ops(&self, direction: Direction, slot: Address) -> SmallVec<[Op; 1]> {
-        match self.runs.as_slice() {
-            [run] => [run.op(direction, slot)].into(),
-            runs => runs.iter().map(|run| run.op(direction, slot)).collect(),
+    pub fn commands(
+        &self,
+        direction: Direction,
+        segments: &[Segment],
+        slot: Address,
+        mut scratch: Address,
+    ) -> Commands {
+        let mut commands = Commands::default();
+        for run in &self.runs {
+            run.add_to(&mut commands, direction, segments, [slot, scratch]);
+            scratch = scratch.offset(run.scratch());
         }
+        commands
+    }
+
+    /// The leaf to name if the command at this position is refused.
+    pub fn blame(&self, position: usize) -> usize {
+        let is_one_each = self.runs.iter().all(|run| matches!(run.via, Via::Copy | Via::Fill));
+        self.runs[if is_one_each { position } else { 0 }].leaf
     }
 }
 
@@ -156,6 +102,9 @@ pub(crate) struct Batcher<'a> {
     /// The most that it sends directly.
     pub piece_bytes: usize,
     pub small_leaf: usize,
+    pub kernels: Kernels,
+    /// The most that it gives a kernel.
+    pub scratch_bytes: usize,
     /// Takes the pinned blocks that are used directly. `None` if the host memory is a safe borrow, which is never
     /// handed to a DMA engine.
     pub pinned: Option<&'a mut Vec<Block>>,
@@ -170,13 +119,45 @@ impl Batcher<'_> {
         while let Some((segment, later)) = segments[position..positions.end].split_first() {
             if segment.is_host_leaf() {
                 position += 1;
-            } else if self.is_direct(segment, few) {
-                open.direct(segment, self.piece_bytes);
+            } else if let Some(via) = self.direct_way(segment, few) {
+                self.add_direct(&mut open, position, segment, via);
+                position += 1;
+            } else if segment.scatter().is_some() {
+                self.stage_scattered(&mut open, position, segment);
                 position += 1;
             } else {
                 position += self.stage(&mut open, position, segment, later, few);
             }
         }
+    }
+
+    /// Stages a segment that has gaps on the device. It shares its batches with no other.
+    fn stage_scattered(&self, open: &mut Open<'_>, position: usize, segment: &Segment) {
+        let [_, mean_run] = segment.mean_runs();
+        let units = Units::of(segment, true).filter(|units| {
+            self.kernels != Kernels::None
+                && beats_copies(mean_run, segment.len)
+                && units.width <= self.chunk_bytes
+        });
+        let (via, route) = match units {
+            Some(_) => (Via::Scratch, Route::Kernel),
+            None => (Via::Pieces, staged_route(segment, self.small_leaf)),
+        };
+        let mut start = 0;
+        while start < segment.len {
+            let end = match &units {
+                Some(units) => units.chunk_end(start, self.chunk_bytes),
+                None => segment.chunk_end(start, self.chunk_bytes.min(MOST_RUNS * mean_run)),
+            };
+            let host = HostSide::Slot { offset: 0, first: position as u32, count: 1, start };
+            let (device, len) = (segment.device.offset(start), end - start);
+            let run = Run { host, via, device, len, ..Run::direct(segment, route) };
+            let entries =
+                units.as_ref().map_or(len.div_ceil(mean_run), |units| launches(units, len));
+            open.batches.push(Batch { entries, ..Batch::staging(run) });
+            start = end;
+        }
+        open.first = open.batches.len();
     }
 
     /// Stages a segment, and as many `later` ones as can travel with its last chunk. It returns how many that is in all.
@@ -193,14 +174,17 @@ impl Batcher<'_> {
         let (mut start, mut count) = (0, 1);
         open.batches.reserve(segment.len / self.chunk_bytes);
         while start < segment.len {
-            let len = chunk_end(segment, start, self.chunk_bytes) - start;
+            let len = segment.chunk_end(start, self.chunk_bytes) - start;
             let free = open.last().map(|batch| batch.staged.next_multiple_of(RUN_ALIGNMENT));
             let shared = free.filter(|free| free + len <= self.chunk_bytes);
             let (offset, device) = (shared.unwrap_or(0), segment.device.offset(start));
             let mut run = Run { device, len, ..Run::direct(segment, route) };
             let mut is_full = start + len < segment.len;
             for next in if is_full { &[] } else { later } {
-                if !next.follows_padding || next.is_host_leaf() || self.is_direct(next, few) {
+                if !next.follows_padding
+                    || next.is_host_leaf()
+                    || self.direct_way(next, few).is_some()
+                {
                     break;
                 }
                 is_full = !run.merge(next, self.chunk_bytes - offset - run.len);
@@ -214,10 +198,10 @@ impl Batcher<'_> {
                 HostSide::Slot { offset, first: position as u32, count: count as u32, start };
             match open.last().filter(|_| shared.is_some()) {
                 Some(batch) => {
-                    batch.staged = offset + run.len;
+                    (batch.staged, batch.entries) = (offset + run.len, batch.entries + 1);
                     batch.runs.push(run);
                 }
-                None => open.batches.push(Batch { staged: run.len, direct: 0, runs: [run].into() }),
+                None => open.batches.push(Batch::staging(run)),
             }
             if is_full {
                 open.first = open.batches.len();
@@ -227,27 +211,136 @@ impl Batcher<'_> {
         count
     }
 
+    /// How a segment travels, if it needs no slot.
     #[inline]
-    fn is_direct(&mut self, segment: &Segment, few: bool) -> bool {
-        self.pinned.is_some() && (few || segment.len > self.small_leaf) && self.hold_pinned(segment)
+    fn direct_way(&mut self, segment: &Segment, few: bool) -> Option<Via> {
+        let may_be_pinned = self.pinned.is_some() && (few || segment.len > self.small_leaf);
+        match segment.conversion {
+            None => {
+                (may_be_pinned && self.hold_pinned(segment.host, segment.len)).then_some(Via::Copy)
+            }
+            Some(_) => self.direct_way_converting(segment, may_be_pinned),
+        }
     }
 
-    fn hold_pinned(&mut self, segment: &Segment) -> bool {
-        let Some(held) = self.pinned.as_mut().filter(|_| segment.conversion.is_none()) else {
-            return false;
+    fn direct_way_converting(&mut self, segment: &Segment, may_be_pinned: bool) -> Option<Via> {
+        let (via, host) = match segment.host_form() {
+            HostForm::Zeros => return (segment.len >= SHORTEST_FILL).then_some(Via::Fill),
+            _ if !may_be_pinned => return None,
+            HostForm::Relayout { on_device: Some(it), .. } if self.kernels != Kernels::None => {
+                (Via::Scratch, it.host.reach())
+            }
+            HostForm::Same => (self.way_of_runs(segment, None)?, 0..segment.len as isize),
+            HostForm::Runs(runs) => (self.way_of_runs(segment, Some(runs))?, runs.reach()),
+            HostForm::Relayout { .. } | HostForm::Constant(_) => return None,
         };
+        self.hold_pinned(displace(segment.host, host.start), host.len()).then_some(via)
+    }
+
+    /// For pinned memory that has the device's bytes, when one side or both have gaps.
+    fn way_of_runs(&self, segment: &Segment, host: Option<&Placement>) -> Option<Via> {
+        let ([host_run, device_run], device) = (segment.mean_runs(), Units::of(segment, false));
+        let is_mappable = |host: &Placement| {
+            let has_same_units = |device: &Units<'_>| {
+                let (ours, theirs) = (host.axes.iter(), device.placement.axes.iter());
+                host.unit == device.width && ours.map(Axis::len).eq(theirs.map(Axis::len))
+            };
+            self.kernels == Kernels::AlsoPinnedMemory
+                && beats_copies(host_run, segment.len)
+                && (SHORTEST_MAPPED_RUN..=self.scratch_bytes).contains(&host.unit)
+                && device.as_ref().is_none_or(has_same_units)
+        };
+        if host.is_some_and(is_mappable) {
+            return Some(Via::Mapped);
+        }
+        let by_kernel = self.kernels != Kernels::None
+            && beats_copies(device_run, segment.len)
+            && device.is_some_and(|device| device.width <= self.scratch_bytes);
+        (host.is_none() || host_run >= SHORTEST_DIRECT_RUN).then_some(if by_kernel {
+            Via::Scratch
+        } else {
+            Via::Pieces
+        })
+    }
+
+    fn hold_pinned(&mut self, start: Address, len: usize) -> bool {
+        let Some(held) = self.pinned.as_mut() else { return false };
         let covers = |block: &Block| {
-            block.address() <= segment.host
-                && segment.host.offset(segment.len) <= block.address().offset(block.size())
+            block.address() <= start && start.offset(len) <= block.address().offset(block.size())
         };
         held.last().is_some_and(covers)
             || self
                 .device
-                .pinned_block(segment.host, segment.len)
+                .pinned_block(start, len)
                 .filter(|block| self.direction == Direction::ToDevice || !block.is_read_only())
                 .map(|block| held.push(block))
                 .is_some()
     }
+
+    /// Cuts a segment that needs no slot into pieces.
+    fn add_direct(&self, open: &mut Open<'_>, position: usize, segment: &Segment, via: Via) {
+        let whole = Run { via, ..Run::direct(segment, Route::Direct) };
+        if via == Via::Fill {
+            return self.add_piece(open, whole, 1, false);
+        }
+        let [mut host_run, device_run] = segment.mean_runs();
+        let (mut total, mut pads) = (segment.len, false);
+        let units = match (via, segment.host_form()) {
+            (Via::Mapped, HostForm::Runs(runs)) => Some(Units::bytes(runs, segment.host)),
+            (Via::Scratch, HostForm::Relayout { on_device: Some(it), .. }) => {
+                (total, host_run) = (it.host.len(), it.host.mean_run());
+                pads = it.has_padding && self.direction == Direction::ToDevice;
+                Units::of(segment, false)
+            }
+            _ => Units::of(segment, false).filter(|_| via == Via::Scratch),
+        };
+        let (shortest_run, mut start) = (host_run.min(device_run), 0);
+        while start < total {
+            let longest =
+                self.piece_bytes.min(MOST_RUNS.saturating_mul(shortest_run)).min(total - start);
+            let len = units
+                .as_ref()
+                .map_or(longest, |it| it.chunk_end(start, self.scratch_bytes) - start);
+            let host = match via {
+                Via::Copy => HostSide::At(segment.host.offset(start)),
+                _ => HostSide::Pinned { segment: position as u32, start },
+            };
+            let (route, entries) = match &units {
+                Some(units) if via == Via::Mapped => (Route::Kernel, launches(units, len)),
+                Some(units) => (Route::Kernel, launches(units, len) + len / host_run),
+                None => (Route::Direct, len.div_ceil(shortest_run)),
+            };
+            let run = Run { host, device: segment.device.offset(start), len, route, ..whole };
+            self.add_piece(open, run, entries, pads && start == 0);
+            start += len;
+        }
+    }
+
+    fn add_piece(&self, open: &mut Open<'_>, run: Run, entries: usize, goes_first: bool) {
+        let direct = if run.is_traffic() { run.len } else { 0 };
+        let has_room = |batch: &&mut Batch| {
+            direct <= self.piece_bytes - batch.direct
+                && batch.scratch + run.scratch() <= self.scratch_bytes
+                && batch.entries + entries <= MOST_RUNS
+        };
+        if open.last().filter(has_room).is_none() {
+            open.batches.push(Batch::default());
+        }
+        if let Some(batch) = open.last() {
+            batch.direct += direct;
+            batch.scratch += run.scratch();
+            batch.entries += entries;
+            batch.goes_first |= goes_first;
+            batch.runs.push(run);
+        }
+    }
+}
+
+/// About how many entries in a stream's queue a kernel takes for `len` bytes of these units.
+fn launches(units: &Units<'_>, len: usize) -> usize {
+    let lists = units.placement.axes.iter().filter(|axis| matches!(axis.pick, Pick::List(_)));
+    let blocks = lists.map(Axis::len).product::<usize>().min(len / units.width);
+    4 + blocks / Transform::BLOCKS_PER_LAUNCH
 }
 
 /// A list of batches whose last is still being filled, unless it comes before `first`.
@@ -261,37 +354,11 @@ impl Open<'_> {
     fn last(&mut self) -> Option<&mut Batch> {
         self.batches[self.first..].last_mut()
     }
-
-    fn direct(&mut self, segment: &Segment, piece_bytes: usize) {
-        for start in (0..segment.len).step_by(piece_bytes) {
-            let len = piece_bytes.min(segment.len - start);
-            let (host, device) =
-                (HostSide::At(segment.host.offset(start)), segment.device.offset(start));
-            let run = Run { host, device, len, ..Run::direct(segment, Route::Direct) };
-            match self.last().filter(|batch| len <= piece_bytes - batch.direct) {
-                Some(batch) => {
-                    batch.direct += len;
-                    batch.runs.push(run);
-                }
-                None => self.batches.push(Batch { staged: 0, direct: len, runs: [run].into() }),
-            }
-        }
-    }
 }
 
 #[inline]
 fn staged_route(segment: &Segment, small_leaf: usize) -> Route {
     if segment.len <= small_leaf { Route::Packed } else { Route::Chunked }
-}
-
-/// Where a chunk of `segment` that begins at `start` ends, if it is to be at most `longest` bytes.
-#[inline]
-pub(crate) fn chunk_end(segment: &Segment, start: usize, longest: usize) -> usize {
-    match segment.conversion.as_deref() {
-        _ if segment.len - start <= longest => segment.len,
-        Some(Conversion::Relayout { plan, .. }) => plan.chunk_end(start, longest),
-        _ => start + longest,
-    }
 }
 
 #[cfg(all(test, not(loom)))]
@@ -331,6 +398,8 @@ mod tests {
                 chunk_bytes,
                 piece_bytes,
                 small_leaf: 500,
+                kernels: Kernels::None,
+                scratch_bytes: 0,
                 pinned: Some(&mut held),
             };
             let cut = random.usize(..=segments.len());

@@ -1,10 +1,14 @@
 //! Sorts the leaves of a copy between buffers by the way that each can travel.
 
-use bufferry_backend::{Device, MemoryKind};
+use std::sync::Arc;
+
+use bufferry_backend::{Address, Device, MemoryKind, Unit};
 use bufferry_shape::{ArrayShape, Shape, ShapeIndex, ShapeKind};
 
-use super::{Padding, Plan, Run, Segment, check_compatible};
-use crate::buffer::{BufferSide, BufferView, LeafMemory};
+use super::kernel::{element_unit, has_padding, may_have_kernels, transforms};
+use super::run::zeros;
+use super::{Casts, Commands, HostForm, Padding, Plan, Run, Segment, check_fits};
+use crate::buffer::{BufferSide, BufferView, LeafMemory, LeafRegion, Placement};
 use crate::error::leaf_index;
 use crate::{Error, Result, Route};
 
@@ -13,14 +17,17 @@ pub(crate) struct CopyPlan {
     pub bytes: usize,
     /// Copies between the devices' own memories. The source is each one's host side.
     pub direct: Vec<Run>,
+    /// The same, for a region that has gaps on either side, and the kernel that could move it instead.
+    pub scattered: Option<(Segment, Option<OnDevice>)>,
     /// Leaves whose destination the CPU can reach, as a download from the source.
     pub downloads: Plan,
     /// Leaves whose source the CPU can reach, as an upload to the destination.
     pub uploads: Plan,
     /// Leaves that the CPU reaches on neither side: the same ones, as a download and as an upload.
     pub relay: [Plan; 2],
-    /// The source and the destination of each leaf whose bytes differ on the two sides.
-    pub reshaped: Vec<[Reshaped; 2]>,
+    /// The source and the destination of each leaf whose bytes differ on the two sides, and the kernel that could
+    /// keep it from passing through the host.
+    pub reshaped: Vec<([Reshaped; 2], Option<OnDevice>)>,
 }
 
 /// One side of a leaf that passes through a literal. It is planned when that literal is there.
@@ -30,29 +37,86 @@ pub(crate) struct Reshaped {
     index: ShapeIndex,
     leaf: usize,
     memory: LeafMemory,
-    offset: usize,
+    region: Option<Arc<LeafRegion>>,
 }
 
 impl Reshaped {
     fn new(side: &BufferSide<'_>, position: usize) -> Self {
         let (shape, leaf) = (side.shape.leaves()[position].clone(), side.first_leaf + position);
         let (index, memory) = (leaf_index(side.tree, leaf), side.memory[position].unowned());
-        Self { shape, tree: side.tree.clone(), index, leaf, memory, offset: side.offset }
+        Self { shape, tree: side.tree.clone(), index, leaf, memory, region: side.region.cloned() }
     }
 
     pub fn side(&self) -> BufferSide<'_> {
-        let Self { shape, tree, index, leaf, memory, offset } = self;
-        let memory = std::slice::from_ref(memory);
-        BufferSide { shape, tree, index, first_leaf: *leaf, memory, offset: *offset, alignment: 1 }
+        let Self { shape, tree, index, leaf, memory, region } = self;
+        let (memory, region) = (std::slice::from_ref(memory), region.as_ref());
+        BufferSide { shape, tree, index, first_leaf: *leaf, memory, region, device: None }
+    }
+}
+
+/// A leaf as the destination's kernel would copy it.
+pub(crate) struct OnDevice {
+    /// The source's bytes. A peer's are one run, and are fetched first.
+    pub source: (Address, usize),
+    /// The source's elements, counted from those bytes.
+    from: Placement,
+    /// The destination's elements, and from where they count.
+    to: (Address, Placement),
+    unit: Unit,
+    pub target: Segment,
+    has_padding: bool,
+}
+
+impl OnDevice {
+    fn new(sides: [&BufferSide<'_>; 2], position: usize, route: Route) -> Option<Self> {
+        let [from, to] = sides.map(|side| {
+            let array = side.shape.leaves()[position].as_array().filter(|it| it.is_static())?;
+            let memory = Some(&side.memory[position]).filter(|it| it.kind == MemoryKind::Device)?;
+            let region = side.region.map(Arc::as_ref);
+            (array.element_count() > 0)
+                .then(|| Some((array, memory, LeafRegion::elements(region, array)?)))?
+        });
+        let ((from_array, source, mut from), (to_array, target, to)) = from.zip(to)?;
+        let is_one_run = sides[0].region.is_none_or(|region| region.runs().is_none());
+        if route != Route::OnDevice && !(route == Route::Peer && is_one_run) {
+            return None;
+        }
+        from.origin -= sides[0].offset() as isize;
+        let (leaf, len) = (sides[1].first_leaf + position, to_array.device_byte_size());
+        Some(Self {
+            source: (source.address.offset(sides[0].offset()), from_array.device_byte_size()),
+            from,
+            to: (target.address, to),
+            unit: element_unit(from_array.element_type(), to_array.element_type())?,
+            target: Segment::of(leaf, Address::default(), target, sides[1].region, len),
+            has_padding: has_padding(to_array),
+        })
+    }
+
+    /// Adds the copy, whose [source](Self::source) is now at `source`.
+    pub fn add_to(&self, commands: &mut Commands, source: Address) {
+        if self.has_padding {
+            commands.before.extend(self.target.device_runs(0..self.target.len).map(zeros));
+        }
+        commands.transforms.extend(transforms(
+            (source, &self.from),
+            (self.to.0, &self.to.1),
+            self.unit,
+        ));
     }
 }
 
 impl CopyPlan {
     /// `direct` is the route between the two devices' own memories, if there is one.
-    pub fn new(from: &BufferView<'_>, to: &BufferView<'_>, direct: Option<Route>) -> Result<Self> {
+    pub fn new(
+        from: &BufferView<'_>,
+        to: &BufferView<'_>,
+        direct: Option<Route>,
+        casts: Casts,
+    ) -> Result<Self> {
         check_copyable(from, to.device())?;
         let (here, there, from, to) = (from.device(), to.device(), from.side(), to.side());
-        check_compatible(from.shape, to.shape, &to)?;
+        check_fits(from.shape, to.shape, casts, &to)?;
 
         let mut plan = Self::default();
         let [mut direct_from, mut downloads, mut relay_from] = [&from; 3].map(Padding::new);
@@ -61,39 +125,63 @@ impl CopyPlan {
             let arrays = [&from, &to].map(|side| side.shape.leaves()[position].as_array());
             let [Some(from_array), Some(to_array)] = arrays else { continue };
             let len = to_array.device_byte_size();
+            let on_device = || {
+                let route = direct.filter(|_| may_have_kernels(there))?;
+                OnDevice::new([&from, &to], position, route)
+            };
             plan.bytes += len;
             if !same_bytes(from_array, to_array)
                 || !from_array.is_static() && source.form != target.form
             {
-                plan.reshaped.push([&from, &to].map(|side| Reshaped::new(side, position)));
+                plan.reshaped
+                    .push(([&from, &to].map(|side| Reshaped::new(side, position)), on_device()));
                 continue;
             }
-            let (from_start, to_start) =
-                (source.address.offset(from.offset), target.address.offset(to.offset));
-            let download =
-                Segment::plain(from.first_leaf + position, to_start, source, from.offset, len);
-            let mut upload =
-                Segment::plain(to.first_leaf + position, from_start, target, to.offset, len);
+            let side = |side: &BufferSide<'_>, memory| {
+                Segment::of(
+                    side.first_leaf + position,
+                    Address::default(),
+                    memory,
+                    side.region,
+                    len,
+                )
+            };
+            let (source_side, target_side) = (side(&from, source), side(&to, target));
+            let download = || with_host_side(&source_side, &target_side);
+            let upload = || with_host_side(&target_side, &source_side);
             match (source.kind, target.kind, direct) {
                 _ if len == 0 => {}
                 (MemoryKind::Device, MemoryKind::Device, Some(route)) => {
-                    let gaps =
-                        (direct_from.before(&download, source), direct_to.before(&upload, target));
+                    let mut upload = upload();
+                    if upload.conversion.is_some() {
+                        let on_device =
+                            (route == Route::OnDevice && upload.suits_kernel()).then(on_device);
+                        plan.scattered = Some((upload, on_device.flatten()));
+                        continue;
+                    }
+                    let gaps = (
+                        direct_from.before(&source_side, source),
+                        direct_to.before(&upload, target),
+                    );
                     upload.follows_padding = gaps.0.is_some() && gaps.0 == gaps.1;
                     if !plan.direct.last_mut().is_some_and(|run| run.merge(&upload, usize::MAX)) {
                         plan.direct.push(Run::direct(&upload, route));
                     }
                 }
                 _ if is_reachable(there, target) => {
-                    downloads.push(&mut plan.downloads, download, source)
+                    downloads.push(&mut plan.downloads, download(), source)
                 }
-                _ if is_reachable(here, source) => uploads.push(&mut plan.uploads, upload, target),
+                _ if is_reachable(here, source) => {
+                    uploads.push(&mut plan.uploads, upload(), target)
+                }
                 _ => {
-                    relay_from.push(&mut plan.relay[0], download, source);
-                    relay_to.push(&mut plan.relay[1], upload, target);
+                    relay_from.push(&mut plan.relay[0], source_side, source);
+                    relay_to.push(&mut plan.relay[1], target_side, target);
                 }
             }
         }
+        // A relay's slots go from one device to the other as they are.
+        plan.relay.iter_mut().for_each(|plan| plan.suits_kernel = false);
         Ok(plan)
     }
 
@@ -107,15 +195,26 @@ impl CopyPlan {
     }
 }
 
+/// `segment`, with the device side of `other` as its host side.
+fn with_host_side(segment: &Segment, other: &Segment) -> Segment {
+    let segment = Segment { host: other.device, ..segment.clone() };
+    match other.scatter() {
+        Some(scatter) => segment.with_host_form(HostForm::Runs(Arc::clone(&scatter.runs))),
+        None => segment,
+    }
+}
+
 fn is_reachable(device: &Device, memory: &LeafMemory) -> bool {
     memory.kind != MemoryKind::Device || device.info().host_addressable
 }
 
-/// Whether two compatible arrays differ in nothing but their memory space.
+/// Whether two arrays differ in nothing but their memory space.
 fn same_bytes(from: &ArrayShape, to: &ArrayShape) -> bool {
     let layout = |array: &ArrayShape| array.layout().clone().with_memory_space(0);
     std::ptr::eq(from, to)
-        || from.dimension_kinds().eq(to.dimension_kinds()) && layout(from) == layout(to)
+        || from.element_type() == to.element_type()
+            && from.dimension_kinds().eq(to.dimension_kinds())
+            && layout(from) == layout(to)
 }
 
 /// An opaque value may be a pointer into its own device, so it goes nowhere.

@@ -1,13 +1,15 @@
 //! The half of a download's plan that has to wait until the dynamic sizes have come from the device.
 
+use std::sync::Arc;
+
 use bufferry_backend::Address;
 use bufferry_literal::relayout::{PlanCache, Values};
 use bufferry_shape::{ArrayShape, Shape};
 
 use super::leaf::{HostLeaf, LeafPlanner, Sizes, bounds};
 use super::{Direction, Plan, Segment};
-use crate::buffer::LeafMemory;
-use crate::{DynamicForm, Result};
+use crate::Result;
+use crate::buffer::{LeafMemory, LeafRegion};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct DynamicLeaves(Vec<DynamicLeaf>);
@@ -20,19 +22,20 @@ pub(super) struct DynamicLeaf {
     array: ArrayShape,
     /// Without its block, which the job holds.
     memory: LeafMemory,
+    region: Option<Arc<LeafRegion>>,
     /// The bounds, until the device's sizes arrive.
     sizes: Sizes,
 }
 
 impl DynamicLeaf {
     pub fn new(planner: &LeafPlanner<'_>, host: HostLeaf) -> Self {
-        let address = planner.memory.address.offset(planner.offset);
         Self {
             leaf: planner.leaf,
             host,
             host_array: planner.host_array.clone(),
             array: planner.array.clone(),
-            memory: LeafMemory { address, ..planner.memory.unowned() },
+            memory: planner.memory.unowned(),
+            region: planner.region.cloned(),
             sizes: bounds(planner.array),
         }
     }
@@ -57,17 +60,16 @@ impl DynamicLeaves {
     /// Segments that bring the sizes here. They point into `self`, which must not be touched while they run.
     pub fn plan_sizes(&mut self) -> Plan {
         let segments =
-            self.0.iter_mut().map(|DynamicLeaf { leaf, array, memory, sizes, .. }| {
-                let start = array.payload_byte_size();
+            self.0.iter_mut().map(|DynamicLeaf { leaf, array, memory, region, sizes, .. }| {
                 let host = Address::of_host(sizes.as_mut_ptr().cast());
-                Segment::plain(*leaf, host, memory, start, array.device_byte_size() - start)
+                sizes_segment(*leaf, host, memory, region.as_deref(), array)
             });
         segments.collect()
     }
 
     /// Checks the sizes that have come, and adds segments of just the bytes that hold valid elements.
     pub fn plan_elements(&self, cache: &PlanCache, tree: &Shape, plan: &mut Plan) -> Result<()> {
-        for DynamicLeaf { leaf, host, host_array, array, memory, sizes } in &self.0 {
+        for DynamicLeaf { leaf, host, host_array, array, memory, region, sizes } in &self.0 {
             let (direction, values, leaf) = (Direction::FromDevice, Values::Unchecked, *leaf);
             let planner = LeafPlanner {
                 direction,
@@ -78,16 +80,11 @@ impl DynamicLeaves {
                 host_array,
                 array,
                 memory,
-                offset: 0,
+                region: region.as_ref(),
+                device: None,
             };
             let dimensions = planner.check_sizes(sizes)?;
-            let mut segment = planner.dynamic_payload(host, &dimensions)?;
-            if memory.form == DynamicForm::Bounded {
-                segment.len = planner
-                    .relayout(host_array, host.strides(), array)?
-                    .device_len_within(&dimensions);
-            }
-            plan.push(segment);
+            plan.push(planner.dynamic_payload(host, &dimensions)?);
         }
         Ok(())
     }
@@ -106,4 +103,16 @@ impl DynamicLeaves {
             }
         }
     }
+}
+
+/// The sizes of `array`, which is a region of a leaf or else the leaf. A static array has none.
+pub(crate) fn sizes_segment(
+    leaf: usize,
+    host: Address,
+    memory: &LeafMemory,
+    region: Option<&LeafRegion>,
+    array: &ArrayShape,
+) -> Segment {
+    let (start, payload) = (region.map_or(0, |region| region.start), array.payload_byte_size());
+    Segment::plain(leaf, host, memory, start + payload, array.device_byte_size() - payload)
 }

@@ -3,26 +3,35 @@
 //! Planning changes nothing, so whatever it refuses leaves both sides as they were. It knows no streams or threads.
 
 mod batch;
+mod check;
 mod copy;
 mod dynamic;
+mod kernel;
 mod leaf;
+mod run;
+mod segment;
 
 use std::sync::Arc;
 
-use bufferry_backend::{Address, MemoryKind};
-use bufferry_literal::relayout::{self, PlanCache, Values};
+use bufferry_backend::Address;
+use bufferry_literal::relayout::{PlanCache, Values};
 use bufferry_literal::{Leaf, LeafMut, LiteralError};
-use bufferry_shape::{Shape, ShapeError};
+use bufferry_shape::Shape;
 use smallvec::SmallVec;
 
-pub(crate) use self::batch::{Batch, Batcher, Batches, Run, chunk_end};
-pub(crate) use self::copy::{CopyPlan, Reshaped, check_copyable};
+pub(crate) use self::batch::{Batch, Batcher, Batches};
+use self::check::check_fits;
+pub(crate) use self::check::{Casts, check_transferable};
+pub(crate) use self::copy::{CopyPlan, OnDevice, Reshaped, check_copyable};
 use self::dynamic::DynamicLeaves;
+pub(crate) use self::dynamic::sizes_segment;
 pub(crate) use self::leaf::check_sizes;
 use self::leaf::{HostLeaf, LeafPlanner};
+pub(crate) use self::run::{Commands, Run};
+pub(crate) use self::segment::{HostForm, MOST_RUNS, Segment};
 use crate::buffer::{BufferSide, LeafMemory, storage_for};
 use crate::error::leaf_index;
-use crate::{Error, Operation, Result};
+use crate::{Operation, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -40,57 +49,11 @@ impl Direction {
     }
 }
 
-/// One run of a buffer's bytes, and where they come from or go to on the host.
-#[derive(Clone, Debug)]
-pub(crate) struct Segment {
-    pub host: Address,
-    pub device: Address,
-    /// The length on the device.
-    pub len: usize,
-    /// `None` if both sides are the same bytes.
-    pub conversion: Option<Box<Conversion>>,
-    /// The position among the leaves of the whole buffer.
-    pub leaf: u32,
-    pub kind: MemoryKind,
-    /// Nothing but padding lies between the previous segment and this, so the two may travel as one.
-    pub follows_padding: bool,
-}
-
-// A tree may have a million, and the planner's speed is that of writing them.
-const _: () = assert!(size_of::<Segment>() <= 40);
-
-#[derive(Clone, Debug)]
-pub(crate) enum Conversion {
-    Relayout {
-        plan: Arc<relayout::Plan>,
-        host_len: usize,
-        values: Values,
-    },
-    /// The device gets zeros, and there is no host side.
-    Zeros,
-    /// The device gets these bytes, which the plan holds itself.
-    Constant(Box<[u8]>),
-}
-
-impl Segment {
-    #[inline]
-    pub fn plain(
-        leaf: usize,
-        host: Address,
-        memory: &LeafMemory,
-        offset: usize,
-        len: usize,
-    ) -> Self {
-        // A shape has fewer nodes than a `u32` can count.
-        let (device, leaf, kind) = (memory.address.offset(offset), leaf as u32, memory.kind);
-        Self { host, device, len, conversion: None, leaf, kind, follows_padding: false }
-    }
-
-    /// Whether only the CPU can reach the leaf, because it lives in host memory.
-    #[inline]
-    pub fn is_host_leaf(&self) -> bool {
-        self.kind != MemoryKind::Device
-    }
+/// What planning needs besides the two sides.
+#[derive(Clone, Copy)]
+pub(crate) struct Planning<'a> {
+    pub cache: &'a PlanCache,
+    pub casts: Casts,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -101,6 +64,8 @@ pub(crate) struct Plan {
     pub has_host_leaves: bool,
     pub has_device_leaves: bool,
     pub converts: bool,
+    /// The device's kernel could move some segment faster.
+    pub suits_kernel: bool,
     /// A download's leaves whose segments depend on sizes that are still on the device.
     pub dynamic: Option<Box<DynamicLeaves>>,
 }
@@ -115,12 +80,13 @@ struct Padding {
 impl Padding {
     #[inline]
     fn new(side: &BufferSide<'_>) -> Self {
-        Self { alignment: side.alignment, last: None }
+        Self { alignment: side.device.map_or(1, |device| device.info().alignment), last: None }
     }
 
     /// The padding between the last segment and this one, if nothing else lies there.
     ///
-    /// Leaves start on multiples of the alignment, so a shorter gap within one block holds no other leaf.
+    /// Leaves start on multiples of the alignment, so a shorter gap within one block holds no other leaf. The gaps
+    /// of a region are other data, but they lie within its one segment.
     #[inline(always)]
     fn before(&mut self, segment: &Segment, memory: &LeafMemory) -> Option<usize> {
         let block = Address::of_host(Arc::as_ptr(memory.block.as_ref()?).cast());
@@ -148,18 +114,19 @@ impl Plan {
         has_host_leaves: false,
         has_device_leaves: false,
         converts: false,
+        suits_kernel: false,
         dynamic: None,
     };
 
     #[inline]
     pub fn upload(
-        cache: &PlanCache,
+        planning: Planning<'_>,
         shape: &Shape,
         leaves: &[Leaf<'_>],
         to: &BufferSide<'_>,
     ) -> Result<Self> {
         let sources = leaves.iter().map(HostLeaf::source);
-        let plan = Self::new(Direction::ToDevice, Values::Checked, cache, shape, sources, to);
+        let plan = Self::new(Direction::ToDevice, Values::Checked, planning, shape, sources, to);
         if !shape.is_static() && plan.is_ok() {
             check_dynamic_values(shape, leaves, to)?;
         }
@@ -168,24 +135,34 @@ impl Plan {
 
     /// An upload of what came from a device, whose bytes are carried as they are.
     pub fn upload_again(
-        cache: &PlanCache,
+        planning: Planning<'_>,
         shape: &Shape,
         leaves: &[Leaf<'_>],
         to: &BufferSide<'_>,
     ) -> Result<Self> {
         let sources = leaves.iter().map(HostLeaf::source);
-        Self::new(Direction::ToDevice, Values::Unchecked, cache, shape, sources, to)
+        Self::new(Direction::ToDevice, Values::Unchecked, planning, shape, sources, to)
+    }
+
+    /// An upload that sets every byte of whole leaves to zero.
+    pub fn zeros(to: &BufferSide<'_>) -> Self {
+        let (mut plan, mut padding) = (Self::EMPTY, Padding::new(to));
+        for (leaf, memory) in (to.first_leaf..).zip(to.memory) {
+            let segment = Segment::plain(leaf, Address::default(), memory, 0, memory.len);
+            padding.push(&mut plan, segment.with_host_form(HostForm::Zeros), memory);
+        }
+        plan
     }
 
     #[inline]
     pub fn download<'a>(
-        cache: &PlanCache,
+        planning: Planning<'_>,
         shape: &Shape,
         leaves: impl Iterator<Item = LeafMut<'a>>,
         from: &BufferSide<'_>,
     ) -> Result<Self> {
         let leaves = leaves.map(HostLeaf::destination);
-        Self::new(Direction::FromDevice, Values::Unchecked, cache, shape, leaves, from)
+        Self::new(Direction::FromDevice, Values::Unchecked, planning, shape, leaves, from)
     }
 
     /// A plan for dense host memory of `shape` that is not there yet. [`bind_host`](Self::bind_host) or
@@ -193,32 +170,39 @@ impl Plan {
     #[inline]
     pub fn template(
         direction: Direction,
-        cache: &PlanCache,
+        planning: Planning<'_>,
         shape: &Shape,
         side: &BufferSide<'_>,
     ) -> Result<Self> {
         let values =
             if direction == Direction::ToDevice { Values::Checked } else { Values::Unchecked };
-        Self::new(direction, values, cache, shape, shape.leaves().iter().map(HostLeaf::dense), side)
+        Self::new(
+            direction,
+            values,
+            planning,
+            shape,
+            shape.leaves().iter().map(HostLeaf::dense),
+            side,
+        )
     }
 
     #[inline]
     fn new(
         direction: Direction,
         values: Values,
-        cache: &PlanCache,
+        Planning { cache, casts }: Planning<'_>,
         host_shape: &Shape,
         host_leaves: impl Iterator<Item = HostLeaf>,
         side: &BufferSide<'_>,
     ) -> Result<Self> {
         let checks_values = values == Values::Checked && host_shape.has_sub_byte_elements();
         let same_bytes = host_shape.ptr_eq(side.shape) && side.shape.is_plain() && !checks_values;
-        let BufferSide { shape, tree, first_leaf, offset, .. } = *side;
-        if !same_bytes {
+        let BufferSide { shape, tree, first_leaf, region, device, .. } = *side;
+        if !same_bytes || casts != Casts::None {
             check_transferable(side)?;
             match direction {
-                Direction::ToDevice => check_compatible(host_shape, shape, side)?,
-                Direction::FromDevice => check_compatible(shape, host_shape, side)?,
+                Direction::ToDevice => check_fits(host_shape, shape, casts, side)?,
+                Direction::FromDevice => check_fits(shape, host_shape, casts, side)?,
             }
         }
 
@@ -229,10 +213,10 @@ impl Plan {
         let mut padding = Padding::new(side);
         for (position, (host, memory)) in host_leaves.zip(side.memory).enumerate() {
             let leaf = first_leaf + position;
-            if same_bytes && host.extras.is_none() {
+            if same_bytes && host.extras.is_none() && region.is_none() {
                 padding.push(
                     &mut plan,
-                    Segment::plain(leaf, host.start, memory, offset, host.len),
+                    Segment::plain(leaf, host.start, memory, 0, host.len),
                     memory,
                 );
             } else if let Some((host_array, array)) =
@@ -247,7 +231,8 @@ impl Plan {
                     host_array,
                     array,
                     memory,
-                    offset,
+                    region,
+                    device,
                 };
                 planner.plan(host, &mut plan, &mut padding)?;
             }
@@ -269,6 +254,7 @@ impl Plan {
     }
 
     /// Points the template of a static shape at a buffer of that shape, and at the `host` address of each leaf.
+    /// It can be bound again, unless the buffer was a region that is not contiguous.
     #[inline]
     pub fn bind(
         &mut self,
@@ -281,12 +267,16 @@ impl Plan {
             let start = host(position)?;
             let has_bytes = storage_for(&side.shape.leaves()[position]).is_some();
             let Some(segment) = has_bytes.then(|| segments.next()).flatten() else { continue };
-            let bound =
-                Segment::plain(side.first_leaf + position, start, memory, side.offset, segment.len);
+            let bound = Segment::plain(side.first_leaf + position, start, memory, 0, segment.len);
             let follows_padding = padding.before(&bound, memory).is_some();
             *segment = Segment { conversion: segment.conversion.take(), follows_padding, ..bound };
             self.has_host_leaves |= segment.is_host_leaf();
             self.has_device_leaves |= !segment.is_host_leaf();
+            if let Some(region) = side.region {
+                segment.move_to(region);
+                self.converts |= segment.conversion.is_some();
+                self.suits_kernel = segment.scatter().is_some() && segment.suits_kernel();
+            }
         }
         Ok(())
     }
@@ -294,11 +284,17 @@ impl Plan {
     /// The shortest chunk that all its changes of layout are quick with.
     pub fn efficient_chunk(&self) -> usize {
         let converting = self.segments.iter().take_while(|_| self.converts);
-        let lens = converting.map(|segment| match segment.conversion.as_deref() {
-            Some(Conversion::Relayout { plan, .. }) => plan.efficient_chunk_len(),
+        let lens = converting.map(|segment| match segment.host_form() {
+            HostForm::Relayout { plan, .. } => plan.efficient_chunk_len(),
             _ => 0,
         });
         lens.max().unwrap_or(0)
+    }
+
+    /// Its bytes, but for the zeros.
+    #[inline]
+    pub fn moved(&self) -> usize {
+        if self.converts { self.segments.iter().map(Segment::moved).sum() } else { self.bytes }
     }
 
     /// The most that it may move, whatever the dynamic sizes turn out to be.
@@ -315,7 +311,10 @@ impl Plan {
         self.bytes += segment.len;
         self.has_host_leaves |= segment.is_host_leaf();
         self.has_device_leaves |= !segment.is_host_leaf();
-        self.converts |= segment.conversion.is_some();
+        if segment.conversion.is_some() {
+            self.converts = true;
+            self.suits_kernel |= segment.suits_kernel();
+        }
         self.segments.push(segment);
     }
 }
@@ -326,15 +325,6 @@ impl FromIterator<Segment> for Plan {
         segments.into_iter().for_each(|segment| plan.push(segment));
         plan
     }
-}
-
-pub(crate) fn check_transferable(side: &BufferSide<'_>) -> Result<()> {
-    side.shape.check_transferable().map_err(|error| match error {
-        ShapeError::Untransferable { index, shape, reason } => {
-            ShapeError::Untransferable { index: side.index.join(&index), shape, reason }.into()
-        }
-        error => error.into(),
-    })
 }
 
 /// Other leaves are checked as they are encoded. A dynamic one is encoded whole, and may hold anything past its sizes.
@@ -348,13 +338,4 @@ fn check_dynamic_values(shape: &Shape, leaves: &[Leaf<'_>], to: &BufferSide<'_>)
         }
     }
     Ok(())
-}
-
-/// Names a difference by its index in `side`'s buffer.
-fn check_compatible(from: &Shape, to: &Shape, side: &BufferSide<'_>) -> Result<()> {
-    from.check_compatible(to).map_err(|mismatch| Error::Mismatch {
-        index: side.index.join(&mismatch.index),
-        from: mismatch.left,
-        to: mismatch.right,
-    })
 }

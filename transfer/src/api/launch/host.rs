@@ -4,20 +4,64 @@ use std::ptr::{self, NonNull};
 
 use bufferry_backend::runtime::block_on;
 use bufferry_backend::{Address, Frontier, MemoryKind};
+use bufferry_literal::OwnedLiteral;
+use bufferry_shape::{PrimitiveType, Shape};
 
-use super::{Launch, Operand, Role};
-use crate::buffer::{ShapedBuffer, storage_for};
+use super::{Launch, Named, Operand, Role};
+use crate::buffer::{Runs, ShapedBuffer, storage_for};
 use crate::error::HandedBack;
 use crate::order::WaitMode;
 use crate::{Error, Result};
 
 /// A leaf as the CPU finds it.
-#[derive(Clone, Copy)]
-struct HostBytes(Address, usize);
+struct HostBytes {
+    start: Address,
+    len: usize,
+    role: Role,
+    /// A region with gaps, and the memory in which the closure sees it without them.
+    scattered: Option<(Operand, OwnedLiteral)>,
+}
 
 impl HostBytes {
-    fn as_ptr(self) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(self.0.as_ptr(), self.1)
+    /// The bytes that the closure is given, with what it should find there.
+    ///
+    /// # Safety
+    /// The leaf's memory is initialised, and the launch has it for its role.
+    unsafe fn open(&mut self) -> *mut [u8] {
+        let start = self.compact();
+        // SAFETY: the caller's promise, and the compact form is ours.
+        unsafe {
+            match self.role {
+                // What the kernel leaves unwritten must not show an earlier buffer's bytes.
+                Role::Output | Role::Overwritten => start.as_ptr().write_bytes(0, self.len),
+                _ => self.pieces(start).for_each(|(run, compact, len)| {
+                    ptr::copy_nonoverlapping(run.as_ptr(), compact.as_ptr(), len);
+                }),
+            }
+        }
+        ptr::slice_from_raw_parts_mut(start.as_ptr(), self.len)
+    }
+
+    /// Gives a region with gaps what the closure has written.
+    ///
+    /// # Safety
+    /// As [`open`](Self::open), for a leaf that is written.
+    unsafe fn close(&mut self) {
+        let start = self.compact();
+        for (run, compact, len) in self.pieces(start) {
+            // SAFETY: the caller's promise, and the compact form is ours.
+            unsafe { ptr::copy_nonoverlapping(compact.as_ptr(), run.as_ptr(), len) };
+        }
+    }
+
+    fn compact(&mut self) -> Address {
+        let own = self.scattered.as_mut().and_then(|(_, compact)| compact.leaves_mut().next());
+        own.map_or(self.start, |leaf| Address::of_host(leaf.into_bytes().as_mut_ptr()))
+    }
+
+    fn pieces(&self, compact: Address) -> impl Iterator<Item = (Address, Address, usize)> {
+        let runs = self.scattered.iter().map(|(operand, _)| operand.runs_from(self.start));
+        runs.flat_map(move |runs| runs.paired(Runs::one(compact, self.len)))
     }
 }
 
@@ -41,9 +85,10 @@ impl Launch {
     /// Commits with a closure as the kernel, on a host device. It runs on the stream, and a panic in it fails the
     /// outputs. It does not run if an input has failed.
     ///
-    /// It is given the bytes of every leaf of the inputs, and of the outputs, in the order that they were added.
-    /// They are aligned for any element type, except in [ranges](crate::BufferView::bytes) and imported memory.
-    /// A new output starts as zeros.
+    /// It is given the bytes of every leaf of the inputs, and of all that it writes, in the order that they were added.
+    /// They are aligned for any element type, except in imported memory and in regions, which are aligned for their own.
+    /// A region with gaps comes as a copy without them. A new output starts as zeros, and so does what is
+    /// [overwritten](Self::overwrite).
     ///
     /// # Errors
     /// [`Error::InvalidUse`] on a GPU. The launch has then been [cancelled](Self::cancel). If it had donated inputs,
@@ -54,14 +99,11 @@ impl Launch {
     ) -> Result<Vec<ShapedBuffer>> {
         let [inputs, outputs] = self.operands().map(|operands| self.host_bytes(operands));
         let bytes = inputs.and_then(|inputs| Ok((inputs, outputs?)));
-        let (inputs, outputs) = match bytes {
+        let (mut inputs, mut outputs) = match bytes {
             Ok(bytes) => bytes,
             Err(cause) => return Err(cause.handing_back(self.cancel())),
         };
-        let is_new = self.operands.iter().filter(|(_, role)| *role != Role::Input).flat_map(
-            |(operand, role)| std::iter::repeat_n(*role == Role::Output, operand.addresses().len()),
-        );
-        let (is_new, dependencies) = (Vec::from_iter(is_new), self.dependencies.clone());
+        let dependencies = self.dependencies.clone();
         let recorded = self.stream.run_on_host(&Frontier::default(), move || {
             // The producers' work is behind us on the stream, so only their verdicts can be outstanding.
             if block_on(dependencies.producers_outcome(WaitMode::InHostFn)).is_err() {
@@ -69,44 +111,46 @@ impl Launch {
             }
             // SAFETY: the launch's event keeps the memory alive and other writers away until this returns. Host
             // memory is always initialised.
-            let inputs: Vec<_> = inputs.iter().map(|leaf| unsafe { &*leaf.as_ptr() }).collect();
-            // SAFETY: likewise for readers. No output is also an input: a launch cannot wait for itself, so it can
-            // neither read its own output nor donate what it reads.
-            let mut outputs: Vec<_> =
-                outputs.iter().map(|leaf| unsafe { &mut *leaf.as_ptr() }).collect();
-            // What the kernel leaves unwritten must not show an earlier buffer's bytes.
-            outputs
-                .iter_mut()
-                .zip(is_new)
-                .filter(|(_, is_new)| *is_new)
-                .for_each(|(leaf, _)| leaf.fill(0));
-            kernel(&inputs, &mut outputs);
+            let read: Vec<_> = inputs.iter_mut().map(|leaf| unsafe { &*leaf.open() }).collect();
+            // SAFETY: likewise for readers. No written byte is named twice, since a launch cannot wait for itself.
+            let mut written: Vec<_> =
+                outputs.iter_mut().map(|leaf| unsafe { &mut *leaf.open() }).collect();
+            kernel(&read, &mut written);
+            // SAFETY: as above.
+            outputs.iter_mut().for_each(|leaf| unsafe { leaf.close() });
         });
         self.end(recorded, Ok(()))
     }
 
-    fn host_bytes<'a>(
-        &self,
-        operands: impl Iterator<Item = &'a Operand>,
-    ) -> Result<Vec<HostBytes>> {
+    fn host_bytes<'a>(&self, operands: impl Iterator<Item = &'a Named>) -> Result<Vec<HostBytes>> {
         let device = self.manager.device();
-        let no_view = || {
-            Error::InvalidUse(format!(
-                "{device} cannot run a closure as a kernel; use Launch::commit"
-            ))
+        let host_view = |address| {
+            device.host_view(address).map(|start| Address::of_host(start)).ok_or_else(|| {
+                Error::InvalidUse(format!(
+                    "{device} cannot run a closure as a kernel; use Launch::commit"
+                ))
+            })
         };
-        device.host_view(Address::default()).ok_or_else(no_view)?;
-        let leaves =
-            operands.flat_map(|operand| operand.shape().leaves().iter().zip(operand.addresses()));
-        let bytes = leaves.map(|(leaf, &address)| match storage_for(leaf) {
-            None => {
-                Some(HostBytes(Address::of_host(NonNull::<u128>::dangling().as_ptr().cast()), 0))
+        host_view(Address::default())?;
+        let mut leaves = Vec::new();
+        for &Named { ref operand, role, kind } in operands {
+            for (leaf, &address) in operand.shape().leaves().iter().zip(operand.addresses()) {
+                let (start, len) =
+                    match storage_for(leaf).map(|(len, own)| (len, kind.unwrap_or(own))) {
+                        None => (Address::of_host(NonNull::<u128>::dangling().as_ptr().cast()), 0),
+                        Some((len, MemoryKind::Device)) => (host_view(address)?, len),
+                        Some((len, _)) => (address, len),
+                    };
+                let scattered = match operand.is_contiguous() {
+                    true => None,
+                    false => Some((
+                        operand.clone(),
+                        OwnedLiteral::zeroed(&Shape::array(PrimitiveType::U8, [len])?)?,
+                    )),
+                };
+                leaves.push(HostBytes { start, len, role, scattered });
             }
-            Some((len, MemoryKind::Device)) => {
-                Some(HostBytes(Address::of_host(device.host_view(address)?), len))
-            }
-            Some((len, _)) => Some(HostBytes(address, len)),
-        });
-        bytes.collect::<Option<_>>().ok_or_else(no_view)
+        }
+        Ok(leaves)
     }
 }

@@ -3,20 +3,23 @@
 //! A launch holds no lock. Until it ends, its reads and outputs are promises, behind which other work parks.
 
 mod host;
+mod in_place;
 mod operand;
 
 use std::fmt;
 use std::sync::atomic::Ordering;
 
 use bufferry_backend::runtime::contain_panic;
-use bufferry_backend::{Address, Event, Frontier, Stream, SubmitError, nvtx};
+use bufferry_backend::{Address, Event, Frontier, MemoryKind, Stream, SubmitError, nvtx};
 use bufferry_literal::Literal;
 use bufferry_shape::{PrimitiveType, Shape};
 use tracing::Span;
 
 pub use self::operand::Operand;
 use super::TransferManager;
-use crate::buffer::{Blocks, BufferView, BufferViewMut, ShapedBuffer, end_unrecorded};
+use crate::buffer::{
+    Blocks, BufferView, BufferViewMut, PendingWrite, ShapedBuffer, end_unrecorded,
+};
 use crate::engine::check_stream;
 use crate::error::Cause;
 use crate::order::{Blame, DefinitionEvent, Dependencies, Issued, Label, Promise, Work};
@@ -25,7 +28,7 @@ use crate::{Error, Result};
 /// Work that a runtime is about to put on its own stream.
 ///
 /// Name the operands, enqueue the kernel on [`Stream::raw`], and [`commit`](Self::commit). Dropping the launch
-/// instead fails its outputs and donated inputs.
+/// instead fails its outputs, its donated inputs and what it was to write in place.
 ///
 /// ```
 /// use bufferry::{Device, Literal, Priority, TransferManager};
@@ -53,10 +56,21 @@ pub struct Launch {
     /// What the stream has been made to wait for.
     dependencies: Dependencies,
     memory: Blocks,
-    operands: Vec<(Operand, Role)>,
+    operands: Vec<Named>,
     /// Each is `None` once it has been taken. Until then a donated one keeps its old definition.
     outputs: Vec<Option<ShapedBuffer>>,
+    /// The position among those, and the old shape, of each that was donated with another.
+    reshaped: Vec<(usize, Shape)>,
+    /// The definitions of what it writes in place.
+    writes: Vec<PendingWrite>,
     watchers: Option<Box<Watchers>>,
+}
+
+struct Named {
+    operand: Operand,
+    role: Role,
+    /// A region's kind of memory, which the shape of a range of bytes does not say.
+    kind: Option<MemoryKind>,
 }
 
 /// The launch's span and NVTX range, which end when this is dropped.
@@ -75,6 +89,8 @@ enum Role {
     Input,
     Output,
     Donated,
+    Overwritten,
+    Updated,
 }
 
 impl TransferManager {
@@ -96,6 +112,8 @@ impl TransferManager {
             memory: Blocks::new(),
             operands: Vec::new(),
             outputs: Vec::new(),
+            reshaped: Vec::new(),
+            writes: Vec::new(),
             watchers: (!span.is_disabled() || nvtx::is_active())
                 .then(|| Box::new(Watchers(span, range))),
         })
@@ -112,9 +130,9 @@ impl Launch {
     /// [`Error::NotRecorded`] if the input depends on a promised buffer or on a launch that has not ended, and the
     /// producer's error if that is known to have failed. Either way the launch is unchanged.
     pub fn read<'b>(&mut self, input: impl Into<BufferView<'b>>) -> Result<Operand> {
-        let operand = self.wait_to_read(&input.into())?;
-        self.operands.push((operand.clone(), Role::Input));
-        Ok(operand)
+        let input = input.into();
+        self.wait_to_read(&input)?;
+        Ok(self.name(&input, Role::Input, None))
     }
 
     /// Adds an output of exactly this shape, in new memory.
@@ -126,6 +144,9 @@ impl Launch {
     /// Adds an output that takes over an input's memory, and starts with its contents, once its readers are done.
     /// The input's leaves are then [taken](Error::Taken), unless [`cancel`](Self::cancel) gives them back.
     ///
+    /// A [reshape](crate::Region::reshape) or a [bitcast](crate::Region::bitcast) of a leaf gives the output that shape.
+    /// A part of a leaf cannot move, and is [updated](Self::update) instead.
+    ///
     /// # Errors
     /// As [`read`](Self::read), also for the readers (see [`BufferViewMut::recorded`]), and [`Error::Exported`] while
     /// others hold a leaf. [`Error::InvalidUse`] if this launch also reads a leaf: a donated input can be read
@@ -133,17 +154,19 @@ impl Launch {
     pub fn donate<'b>(&mut self, input: impl Into<BufferViewMut<'b>>) -> Result<Operand> {
         let mut input = input.into();
         self.manager.engine.check_for(&input.as_view())?;
-        if input.as_view().is_window() {
-            return Err(Error::InvalidUse(
-                "a range of bytes cannot be donated; donate its whole leaf".into(),
-            ));
-        }
-        input.check_unexported()?;
+        input.check_donatable()?;
         let mut dependencies = Dependencies::default();
         input.as_view().add_read_dependencies(&mut dependencies)?;
         input.add_write_dependencies(&mut dependencies)?;
         self.follow(&mut dependencies)?;
-        Ok(self.add_output(input.take()?, Role::Donated))
+        let (shape, is_region) =
+            (input.as_view().shape().clone(), input.as_view().leaf_region().is_some());
+        let mut buffer = input.take()?;
+        if is_region {
+            self.reshaped.push((self.outputs.len(), buffer.shape().clone()));
+            buffer.set_shape(shape);
+        }
+        Ok(self.add_output(buffer, Role::Donated))
     }
 
     /// The address from which compiled code walks an operand of this launch: an array's own, or a tuple's index
@@ -152,6 +175,12 @@ impl Launch {
     /// A buffer's tables are written the first time that they are asked for. The stream waits for them.
     #[doc(alias = "WriteTupleIndexTables", alias = "root_buffer")]
     pub fn root_address(&mut self, operand: &Operand) -> Result<Address> {
+        if !operand.is_contiguous() {
+            return Err(Error::InvalidUse(format!(
+                "the region {} is not one run of bytes, so one address cannot say where it is; give the kernel its strides or its runs",
+                operand.shape().brief()
+            )));
+        }
         let Some((table, index)) = operand.table() else { return Ok(operand.address()) };
         self.manager.engine.check()?;
         let tables = table.index_tables(
@@ -194,8 +223,9 @@ impl Launch {
     /// the operands stay in use until the library next uses the stream after the capture.
     ///
     /// # Safety
-    /// The work enqueued on the stream since the operands were named writes every byte of each new output. It reads
-    /// only operands, and writes only outputs.
+    /// The work enqueued on the stream since the operands were named writes every byte of each new output, and of
+    /// each that is [overwritten](Self::overwrite). It reads only operands, and writes only outputs and what it writes in
+    /// place. The gaps of a region are no part of it.
     pub unsafe fn commit(mut self) -> Result<Vec<ShapedBuffer>> {
         let recorded = self.stream.record_foreign_work();
         self.end(recorded, Ok(()))
@@ -209,20 +239,32 @@ impl Launch {
     }
 
     /// Ends a launch that has enqueued nothing, and gives back the donated inputs as they were, in order.
-    /// [`ShapedBuffer::swap`] puts one back in its tree.
+    /// [`ShapedBuffer::swap`] puts one back in its tree. What it was to write in place keeps its old value.
     pub fn cancel(mut self) -> Vec<ShapedBuffer> {
-        let roles = self.operands.iter().map(|(_, role)| *role).filter(|role| *role != Role::Input);
-        let donated = self.outputs.iter_mut().zip(roles).filter(|(_, role)| *role == Role::Donated);
+        self.withdraw_writes();
+        for (position, shape) in self.reshaped.drain(..) {
+            self.outputs[position].iter_mut().for_each(|buffer| buffer.set_shape(shape.clone()));
+        }
+        let roles = self.operands.iter().filter(|named| named.operand.output.is_some());
+        let donated = self.outputs.iter_mut().zip(roles).filter(|(_, it)| it.role == Role::Donated);
         donated.filter_map(|(buffer, _)| buffer.take()).collect()
     }
 
-    /// Its inputs, and its outputs.
-    fn operands(&self) -> [impl Iterator<Item = &Operand>; 2] {
+    /// What it only reads, and what it writes.
+    fn operands(&self) -> [impl Iterator<Item = &Named>; 2] {
         [true, false].map(|is_input| {
-            let wanted =
-                self.operands.iter().filter(move |(_, role)| (*role == Role::Input) == is_input);
-            wanted.map(|(operand, _)| operand)
+            self.operands.iter().filter(move |it| (it.role == Role::Input) == is_input)
         })
+    }
+
+    /// Adds an operand. `output` is its position among the outputs, if it is one.
+    #[inline]
+    fn name(&mut self, view: &BufferView<'_>, role: Role, output: Option<usize>) -> Operand {
+        let mut operand = Operand::of(view);
+        operand.output = self.label().zip(output);
+        let kind = view.leaf_region().and_then(|_| view.memory_kinds().next());
+        self.operands.push(Named { operand: operand.clone(), role, kind });
+        operand
     }
 
     fn label(&self) -> Option<Label> {
@@ -230,14 +272,14 @@ impl Launch {
     }
 
     #[inline]
-    fn wait_to_read(&mut self, input: &BufferView<'_>) -> Result<Operand> {
+    fn wait_to_read(&mut self, input: &BufferView<'_>) -> Result<()> {
         self.manager.engine.check_for(input)?;
         let mut dependencies = Dependencies::default();
         input.add_read_dependencies(&mut dependencies)?;
         self.follow(&mut dependencies)?;
         self.promise.iter().for_each(|promise| input.note_read(promise.completion()));
         input.retain(&mut self.memory);
-        Ok(Operand::of(input))
+        Ok(())
     }
 
     #[inline]
@@ -245,11 +287,10 @@ impl Launch {
         if dependencies.is_empty() {
             return Ok(self.stream.wait_for(&Frontier::default())?);
         }
-        let is_ours = |earlier| self.promise.iter().any(|promise| promise.completion().is(earlier));
-        if dependencies.promised().iter().any(is_ours) {
+        if dependencies.promised().iter().any(|earlier| Some(earlier.label()) == self.label()) {
             return Err(Error::InvalidUse(
-                "a launch cannot wait for itself, so it can neither read its own output nor donate a leaf that it \
-                 reads; name the leaf once, and read a donated one through its output".into(),
+                "a launch cannot wait for itself, so no byte that it writes may be in another of its operands; name \
+                 each leaf or region once, and read what is donated or updated through that operand".into(),
             ));
         }
         dependencies.hold_back(&self.stream, self.manager.deadline)?;
@@ -259,12 +300,8 @@ impl Launch {
 
     #[inline]
     fn add_output(&mut self, buffer: ShapedBuffer, role: Role) -> Operand {
-        let (view, output) =
-            (buffer.as_view(), self.label().map(|launch| (launch, self.outputs.len())));
-        let mut operand = Operand::of(&view);
-        operand.output = output;
-        view.retain(&mut self.memory);
-        self.operands.push((operand.clone(), role));
+        let operand = self.name(&buffer.as_view(), role, Some(self.outputs.len()));
+        buffer.as_view().retain(&mut self.memory);
         self.outputs.push(Some(buffer));
         operand
     }
@@ -277,6 +314,22 @@ impl Launch {
     ) -> Result<Vec<ShapedBuffer>> {
         self.manager.device().check_process()?;
         let promise = self.promise.take().ok_or(Error::Abandoned)?;
+        if self.writes.is_empty() {
+            return self.resolve(promise, recorded, verdict);
+        }
+        let launch = promise.completion().clone();
+        let outputs = self.resolve(promise, recorded, verdict);
+        self.end_writes(&launch, outputs.as_ref().err());
+        outputs
+    }
+
+    #[inline]
+    fn resolve(
+        &mut self,
+        promise: Promise,
+        recorded: Result<Event, SubmitError>,
+        verdict: Result<()>,
+    ) -> Result<Vec<ShapedBuffer>> {
         self.outputs.iter_mut().flatten().for_each(|buffer| define(buffer, &promise));
         // Unlike `flatten`, this keeps the list's memory.
         #[expect(clippy::filter_map_identity)]
@@ -323,6 +376,10 @@ fn define(output: &mut ShapedBuffer, launch: &Promise) {
 
 impl Drop for Launch {
     fn drop(&mut self) {
+        if self.manager.device().check_process().is_err() {
+            // In a forked child, a thread that is gone may hold their locks.
+            std::mem::forget(std::mem::take(&mut self.writes));
+        }
         if self.promise.is_some() {
             // A kernel may have been enqueued all the same.
             let recorded = self.stream.record_foreign_work();
@@ -333,7 +390,8 @@ impl Drop for Launch {
 
 impl fmt::Debug for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [inputs, outputs] = self.operands().map(Vec::from_iter);
+        let [inputs, outputs] =
+            self.operands().map(|named| Vec::from_iter(named.map(|it| &it.operand)));
         f.debug_struct("Launch")
             .field("stream", &self.stream)
             .field("inputs", &inputs)

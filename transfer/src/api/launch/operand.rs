@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bufferry_backend::Address;
 use bufferry_shape::{Shape, ShapeIndex};
 
-use crate::buffer::{BufferView, OperandTable};
+use crate::buffer::{BufferView, LeafRegion, OperandTable, Runs};
 use crate::order::Label;
 
 /// Where an input or an output of a [`Launch`](crate::Launch) is. It borrows nothing and keeps nothing alive.
@@ -24,6 +24,8 @@ enum Place {
     /// One leaf needs no table.
     Leaf(Address),
     Tuple(Arc<Tuple>),
+    /// A region with gaps, and the address of its first byte.
+    Scattered(Arc<LeafRegion>, Address),
 }
 
 struct Tuple {
@@ -43,7 +45,11 @@ impl Operand {
                 leaves: first..first + view.leaves().len(),
             }))
         } else {
-            Place::Leaf(view.addresses().next().unwrap_or_default())
+            let address = view.addresses().next().unwrap_or_default();
+            match view.leaf_region().filter(|region| region.runs().is_some()) {
+                Some(region) => Place::Scattered(Arc::clone(region), address),
+                None => Place::Leaf(address),
+            }
         };
         Self { shape: view.shape().clone(), place, output: None }
     }
@@ -56,7 +62,7 @@ impl Operand {
     /// Where each leaf starts, in the order of [`Shape::leaves`]. A leaf that has no bytes is at 0.
     pub fn addresses(&self) -> &[Address] {
         match &self.place {
-            Place::Leaf(address) => std::slice::from_ref(address),
+            Place::Leaf(address) | Place::Scattered(_, address) => std::slice::from_ref(address),
             Place::Tuple(tuple) => &tuple.table.leaves[tuple.leaves.clone()],
         }
     }
@@ -65,6 +71,39 @@ impl Operand {
     /// [`Launch::root_address`](crate::Launch::root_address).
     pub fn address(&self) -> Address {
         self.addresses().first().copied().unwrap_or_default()
+    }
+
+    /// Whether each leaf's bytes lie together, in its shape's layout. A region's may not, and then a kernel needs its
+    /// [`byte_strides`](Self::byte_strides) or its [`runs`](Self::runs).
+    pub fn is_contiguous(&self) -> bool {
+        !matches!(self.place, Place::Scattered(..))
+    }
+
+    /// For an array, the distance in bytes between neighbours on each axis, from its [`address`](Self::address).
+    /// `None` where there is no such distance, as for tiles, packed elements and most lists of indices.
+    pub fn byte_strides(&self) -> Option<Vec<isize>> {
+        let array = self.shape.as_array()?;
+        if array.element_count() == 0 {
+            return Some(vec![0; array.rank()]);
+        }
+        let region =
+            if let Place::Scattered(region, _) = &self.place { Some(&**region) } else { None };
+        LeafRegion::elements(region, array)?.axes.iter().map(|axis| axis.even_stride()).collect()
+    }
+
+    /// The start and the length of each run of an array's bytes. One after another, they are an array of its shape.
+    /// A tuple has none.
+    pub fn runs(&self) -> impl Iterator<Item = (Address, usize)> {
+        self.runs_from(self.address())
+    }
+
+    /// [`runs`](Self::runs), for a view of the memory that has its first byte at `first`.
+    pub(super) fn runs_from(&self, first: Address) -> Runs<'_> {
+        let len = self.shape.as_array().map_or(0, |array| array.device_byte_size());
+        match &self.place {
+            Place::Scattered(region, _) => region.runs_from(first),
+            _ => Runs::one(first, len),
+        }
     }
 
     /// A tuple's table, and its index in that.

@@ -54,7 +54,10 @@ impl<'a> Lanes<'a> {
         let stream = Stream::clone(leg.stream.as_ref().ok_or(Error::Abandoned)?);
         job.check_issued(&stream)?;
         let staged = leg.batches.iter().map(|batch| batch.staged).sum();
-        let vacancies = AtomicUsize::new(leg.engine.sizes.lanes_for(staged) - 1);
+        // One lane issues its batches in order.
+        let is_ordered = leg.batches.iter().any(|batch| batch.goes_first);
+        let vacancies =
+            AtomicUsize::new(if is_ordered { 0 } else { leg.engine.sizes.lanes_for(staged) - 1 });
         // SAFETY: `drop` stops it and reports the rest, while the leg and the job are still borrowed.
         let pipeline = unsafe { Pipeline::new(leg, stream, job) };
         let shared = Arc::new(Shared { pipeline, vacancies });
@@ -177,6 +180,9 @@ impl Drop for Lanes<'_> {
             if let Some(submission) = self.shared.pipeline.take_submission(position) {
                 self.note(position, submission);
             }
+        }
+        if let Some(scratch) = self.leg.scratch.take() {
+            self.job.own.points.iter().for_each(|event| scratch.note_use(event));
         }
     }
 }

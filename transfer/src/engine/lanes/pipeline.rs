@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bufferry_backend::runtime::atomic::{AtomicU64, Ordering};
 use bufferry_backend::runtime::{Condvar, Mutex, MutexGuard, Wakers, poll_for};
-use bufferry_backend::{Address, BusUser, Event, Frontier, Stream};
+use bufferry_backend::{Address, Block, BusUser, Event, Frontier, Stream};
 use bufferry_shape::Shape;
 
 use crate::engine::cpu::Cpu;
@@ -34,6 +34,7 @@ pub(super) struct Pipeline {
     tree: Shape,
     plan: Plan,
     pub batches: Batches,
+    scratch: Address,
     stream: Stream,
     after: Frontier,
     cancel: CancelToken,
@@ -197,6 +198,7 @@ impl Pipeline {
             tree: leg.tree.clone(),
             plan: std::mem::take(&mut leg.plan),
             batches: std::mem::take(&mut leg.batches),
+            scratch: leg.scratch.as_ref().map_or(Address::default(), Block::address),
             stream,
             after: job.dependencies.points.clone(),
             cancel: job.cancel.clone(),
@@ -346,11 +348,11 @@ impl Pipeline {
         }
 
         let after = if is_behind { &Frontier::default() } else { &self.after };
-        let ops = batch.ops(self.direction, address);
+        let commands = batch.commands(self.direction, &self.plan.segments, address, self.scratch);
         // SAFETY: the stream can follow the job's dependencies. The slot is noted below, and the job keeps the rest
-        // until the submissions that it is given have stopped.
+        // until the submissions that it is given have stopped. Each uses the scratch memory alone, and they run in turn.
         let (event, result) =
-            unsafe { submit(&self.stream, after, &ops, &self.tree, |op| batch.runs[op].leaf) };
+            unsafe { submit(&self.stream, after, &commands, &self.tree, |at| batch.blame(at)) };
         slot.iter_mut().zip(&event).for_each(|(slot, event)| slot.note_use(event));
         let (is_whole, slot) = (result.is_ok(), slot.filter(|_| !fills));
         busy.end(result, |state| {

@@ -1,9 +1,20 @@
 //! What must come before the next use of one leaf.
 //!
-//! A read follows the definition. A write also follows every read, and replaces them all.
+//! A read follows the definition. A write also follows every read, and replaces them all. A leaf that is only used
+//! whole has one definition and one list of reads. Once a part of it is used, it has a log of [`Parts`], until all of it
+//! is written again or that log is empty.
+
+mod index;
+mod parts;
+mod pending;
 
 use smallvec::SmallVec;
 
+pub(super) use self::index::Index;
+use self::parts::Parts;
+pub(crate) use self::pending::PendingWrite;
+pub(super) use self::pending::Previous;
+use super::Footprint;
 use crate::order::{Completion, Dependencies, Work};
 
 #[derive(Clone, Debug)]
@@ -15,6 +26,8 @@ pub(crate) enum Definition {
     /// The data is there.
     Complete,
     By(Completion),
+    /// It has the reads too.
+    InParts(Box<Parts>),
 }
 
 #[derive(Clone, Debug)]
@@ -55,13 +68,18 @@ impl Hazards {
     /// Drops the work that is known to have succeeded.
     #[inline]
     pub fn forget_succeeded(&mut self) {
-        if matches!(&self.definition, Definition::By(producer) if producer.has_succeeded()) {
+        let has_succeeded = match &mut self.definition {
+            Definition::By(producer) => producer.has_succeeded(),
+            Definition::InParts(parts) => parts.is_settled(),
+            _ => false,
+        };
+        if has_succeeded {
             self.definition = Definition::Complete;
         }
         self.reads.retain(|read| !read.has_succeeded());
     }
 
-    /// Whether both leaves have the same definition and the same reads.
+    /// Whether both leaves, which are not in parts, have the same definition and the same reads.
     #[inline]
     pub fn is(&self, other: &Self) -> bool {
         let same_definition = match (&self.definition, &other.definition) {
@@ -79,31 +97,68 @@ impl Hazards {
     }
 
     pub fn is_exported(&self) -> bool {
-        self.reads.iter().any(|read| read.label().work == Work::Export && read.needs_user())
+        let is_export = |read: &Completion| read.label().work == Work::Export && read.needs_user();
+        match &self.definition {
+            Definition::InParts(parts) => parts.reads().any(is_export),
+            _ => self.reads.iter().any(is_export),
+        }
     }
 
     /// The leaf has been written, and all earlier work on it is over.
     #[inline]
     pub fn complete(&mut self) {
-        if !matches!(self.definition, Definition::Complete) || !self.reads.is_empty() {
+        if !self.is_idle() {
             *self = Self::new(Definition::Complete);
         }
     }
 
+    /// Whether it holds its data, and no work on it is left.
     #[inline]
-    pub fn add_write_dependencies(&self, dependencies: &mut Dependencies) {
-        if let Definition::By(producer) = &self.definition {
-            dependencies.after(producer);
+    pub fn is_idle(&self) -> bool {
+        matches!(self.definition, Definition::Complete) && self.reads.is_empty()
+    }
+
+    /// What a write of `bytes`, or else of the whole leaf, must follow.
+    #[inline]
+    pub fn add_write_dependencies(
+        &self,
+        bytes: Option<&Footprint>,
+        dependencies: &mut Dependencies,
+    ) {
+        match &self.definition {
+            Definition::By(producer) => dependencies.after(producer),
+            Definition::InParts(parts) => {
+                parts.add_write_dependencies(bytes.unwrap_or(&parts.all()), dependencies);
+            }
+            _ => {}
         }
         self.reads.iter().for_each(|read| dependencies.after(read));
     }
 
+    /// Notes a read of the whole leaf.
     pub fn note_read(&mut self, read: &Completion) {
+        if let Definition::InParts(parts) = &mut self.definition {
+            return parts.note_read(&parts.all(), read);
+        }
         // Pruning only when full, and leaving room behind, keeps a long queue of readers linear.
         if self.reads.len() == self.reads.capacity() {
             self.reads.retain(|read| !read.is_reached());
             self.reads.reserve(self.reads.len());
         }
         self.reads.push(read.clone());
+    }
+
+    /// Its log, which a leaf of `len` bytes gets now if it has none. `None` unless it has been written.
+    pub fn parts(&mut self, len: usize) -> Option<&mut Parts> {
+        let producer = match &self.definition {
+            Definition::Complete => Some(None),
+            Definition::By(producer) => Some(Some(producer.clone())),
+            _ => None,
+        };
+        if let Some(producer) = producer {
+            let parts = Parts::new(len, producer, &std::mem::take(&mut self.reads));
+            self.definition = Definition::InParts(Box::new(parts));
+        }
+        if let Definition::InParts(parts) = &mut self.definition { Some(parts) } else { None }
     }
 }

@@ -1,0 +1,330 @@
+//! The hazards of a leaf whose parts have different histories.
+//!
+//! It is a log of the unfinished reads, and of the writes that are unfinished or have failed, each with its bytes.
+//! Later writes lie over earlier ones. A read gets the outcome of each write that shows through in its bytes, and bytes
+//! with no write hold good data.
+
+use std::sync::Arc;
+
+use bufferry_backend::runtime::{Mutex, WorkQueue};
+use smallvec::SmallVec;
+
+use super::Index;
+use crate::buffer::Footprint;
+use crate::order::{Completion, Dependencies, Label, Promise, Work};
+
+/// What is left of a failed write is written out as ranges, unless there are more than this.
+const MOST_RANGES: usize = 1 << 16;
+/// The entries that may be passed before the first pruning.
+const SLACK: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Parts {
+    /// The leaf's bytes.
+    len: usize,
+    writes: Index<Write>,
+    reads: Index<Completion>,
+    entries_made: u64,
+    /// How many more entries may be added or passed before the next pruning, whose cost they pay for.
+    credit: usize,
+}
+
+#[derive(Clone, Debug)]
+struct Write {
+    /// A later write has a higher one.
+    number: u64,
+    bytes: Footprint,
+    /// `None` if it succeeded at once.
+    done: Option<Completion>,
+    /// `None` if it is known to be final.
+    fate: Option<Arc<Mutex<Fate>>>,
+}
+
+/// Whether a write takes effect. Until that is known, it keeps the earlier writes that it hides completely.
+#[derive(Debug)]
+enum Fate {
+    Open(Hidden),
+    Withdrawn(Hidden),
+    Final,
+}
+
+#[derive(Debug, Default)]
+struct Hidden(Vec<Write>);
+
+impl Drop for Hidden {
+    /// A long chain of withdrawn writes would overflow the stack.
+    fn drop(&mut self) {
+        while let Some(write) = self.0.pop() {
+            if let Some(mut fate) = write.fate.and_then(Arc::into_inner)
+                && let Fate::Open(hidden) | Fate::Withdrawn(hidden) = fate.get_mut()
+            {
+                self.0.append(&mut hidden.0);
+            }
+        }
+    }
+}
+
+/// The right to withdraw a write that has touched nothing. Dropping it makes the write final.
+/// Either comes before the write's completion is recorded.
+#[derive(Debug)]
+pub(crate) struct Undo(Arc<Mutex<Fate>>);
+
+impl Undo {
+    pub fn withdraw(self) {
+        let mut fate = self.0.lock();
+        if let Fate::Open(hidden) = &mut *fate {
+            *fate = Fate::Withdrawn(std::mem::take(hidden));
+        }
+    }
+}
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        let mut fate = self.0.lock();
+        if matches!(*fate, Fate::Open(_)) {
+            let hidden = std::mem::replace(&mut *fate, Fate::Final);
+            drop((fate, hidden));
+        }
+    }
+}
+
+impl Write {
+    /// Only for a write that [`standing`] gave.
+    fn is_harmless(&self) -> bool {
+        self.fate.is_none() && self.done.as_ref().is_none_or(Completion::is_known_to_have_succeeded)
+    }
+
+    fn has_failed(&self) -> bool {
+        self.fate.is_none() && self.done.as_ref().is_some_and(Completion::is_known_to_have_failed)
+    }
+
+    fn hides_any(&self) -> bool {
+        self.fate.as_ref().is_some_and(|fate| match &*fate.lock() {
+            Fate::Open(hidden) | Fate::Withdrawn(hidden) => !hidden.0.is_empty(),
+            Fate::Final => false,
+        })
+    }
+}
+
+/// The writes as they stand now: a withdrawn one gives way to those that it hid, and a final one has no fate.
+fn standing(mut writes: Vec<Write>) -> Vec<Write> {
+    let mut position = 0;
+    while let Some(write) = writes.get_mut(position) {
+        let fate = write.fate.clone();
+        match fate.as_ref().map(|fate| fate.lock()).as_deref() {
+            Some(Fate::Withdrawn(hidden)) => {
+                writes.swap_remove(position);
+                writes.extend_from_slice(&hidden.0);
+                continue;
+            }
+            Some(Fate::Final) => write.fate = None,
+            Some(Fate::Open(_)) | None => {}
+        }
+        position += 1;
+    }
+    writes
+}
+
+fn indexed<'a>(writes: impl IntoIterator<Item = &'a Write>) -> Index<&'a Write> {
+    let mut index = Index::default();
+    writes.into_iter().for_each(|write| index.insert(write.number, write.bytes.clone(), write));
+    index
+}
+
+/// The bytes of the writes in `index` that lie over `write`.
+fn over<'a>(index: &'a Index<&Write>, write: &Write) -> Vec<&'a Footprint> {
+    let later = index.near(&write.bytes).filter(|(_, _, other)| other.number > write.number);
+    later.map(|(_, bytes, _)| bytes).filter(|bytes| bytes.overlaps(&write.bytes)).collect()
+}
+
+impl Parts {
+    /// For a leaf of `len` bytes that has so far been used whole.
+    pub fn new(len: usize, definition: Option<Completion>, reads: &[Completion]) -> Self {
+        let mut parts = Self { len, credit: SLACK, ..Self::default() };
+        let all = parts.all();
+        if definition.is_some() {
+            parts.write(&all, definition);
+        }
+        reads.iter().for_each(|read| parts.note_read(&all, read));
+        parts
+    }
+
+    pub fn all(&self) -> Footprint {
+        Footprint::solid(0..self.len)
+    }
+
+    /// Whether all work on the leaf is known to be over, and to have gone well.
+    pub fn is_settled(&mut self) -> bool {
+        self.spend(1);
+        self.writes.len() + self.reads.len() == 0
+    }
+
+    pub fn reads(&self) -> impl Iterator<Item = &Completion> {
+        self.reads.values()
+    }
+
+    pub fn note_read(&mut self, bytes: &Footprint, read: &Completion) {
+        self.entries_made += 1;
+        self.reads.insert(self.entries_made, bytes.clone(), read.clone());
+        self.spend(1);
+    }
+
+    /// The writes that decide a read of `bytes`.
+    pub fn history(&mut self, bytes: &Footprint) -> History {
+        let (mut passed, near) = (0, self.writes.near(bytes));
+        let near = near.inspect(|_| passed += 1).filter(|(_, other, _)| other.overlaps(bytes));
+        let writes = near.map(|(_, _, write)| write.clone()).collect();
+        self.spend(passed);
+        History { bytes: bytes.clone(), writes }
+    }
+
+    /// A write that was hidden left its order among the reads, so it need not be looked for.
+    pub fn add_write_dependencies(&self, bytes: &Footprint, dependencies: &mut Dependencies) {
+        let writes = self.writes.overlapping(bytes).filter_map(|(_, _, write)| write.done.as_ref());
+        let reads = self.reads.overlapping(bytes).map(|(_, _, read)| read);
+        writes.chain(reads).for_each(|earlier| dependencies.after(earlier));
+    }
+
+    /// Lays a final write over `bytes`. It follows all that a write had to.
+    pub fn write(&mut self, bytes: &Footprint, done: Option<Completion>) {
+        self.lay(bytes, done, &[], |_| None);
+    }
+
+    /// [`write`](Self::write), for one that may yet be withdrawn. It is `earlier` that follows all that it had to.
+    pub fn begin_write(
+        &mut self,
+        bytes: &Footprint,
+        done: Completion,
+        earlier: &[Completion],
+    ) -> Undo {
+        let undo = Undo(Arc::new(Mutex::new(Fate::Final)));
+        self.lay(bytes, Some(done), earlier, |hidden| {
+            *undo.0.lock() = Fate::Open(hidden);
+            Some(Arc::clone(&undo.0))
+        });
+        undo
+    }
+
+    fn lay(
+        &mut self,
+        bytes: &Footprint,
+        done: Option<Completion>,
+        earlier: &[Completion],
+        fate: impl FnOnce(Hidden) -> Option<Arc<Mutex<Fate>>>,
+    ) {
+        let hidden = Hidden(standing(take_contained(&mut self.writes, bytes)));
+        take_contained(&mut self.reads, bytes);
+        let is_alone = self.writes.overlapping(bytes).next().is_none();
+        let is_clean = is_alone && hidden.0.iter().all(Write::is_harmless);
+        let fate = fate(if is_clean { Hidden::default() } else { hidden });
+        if done.is_some() || !is_alone {
+            self.entries_made += 1;
+            let write = Write { number: self.entries_made, bytes: bytes.clone(), done, fate };
+            self.writes.insert(write.number, bytes.clone(), write);
+        }
+        earlier.iter().for_each(|earlier| self.note_read(bytes, earlier));
+        self.spend(1);
+    }
+
+    fn spend(&mut self, entries: usize) {
+        self.credit = self.credit.saturating_sub(entries);
+        if self.credit == 0 {
+            self.prune();
+            self.credit = SLACK + self.writes.len() + self.reads.len();
+        }
+    }
+
+    /// Drops the work that is over, but for what is left of failures, and for successes that lie over other work.
+    fn prune(&mut self) {
+        self.reads.retain(|read| !read.is_reached());
+        let writes = standing(self.writes.values().cloned().collect());
+        let finals = indexed(writes.iter().filter(|write| write.fate.is_none()));
+        let (mut kept, mut harmless) = (Index::default(), Vec::new());
+        for write in &writes {
+            let mut write = write.clone();
+            if write.is_harmless() {
+                harmless.push(write);
+                continue;
+            }
+            if write.has_failed()
+                && let later = over(&finals, &write)
+                && !later.is_empty()
+                && let rest = write.bytes.shared_outside(&write.bytes, &later)
+                && let rest = Vec::from_iter(rest.take(MOST_RANGES))
+                && rest.len() < MOST_RANGES
+            {
+                write.bytes = Footprint::of_ranges(rest);
+            }
+            kept.insert(write.number, write.bytes.clone(), write);
+        }
+        harmless.retain(|write| {
+            // A later write that is withdrawn may bring back an older one.
+            let may_be_older = |other: &Write| other.number < write.number || other.hides_any();
+            let mut near = kept.near(&write.bytes);
+            near.any(|(_, bytes, other)| may_be_older(other) && bytes.overlaps(&write.bytes))
+        });
+        harmless
+            .into_iter()
+            .for_each(|write| kept.insert(write.number, write.bytes.clone(), write));
+        self.writes = kept;
+    }
+}
+
+fn take_contained<T>(index: &mut Index<T>, bytes: &Footprint) -> Vec<T> {
+    let contained = index.near(bytes).filter(|(_, other, _)| bytes.contains(other));
+    let keys: SmallVec<[_; 4]> = contained.map(|(key, _, _)| *key).collect();
+    keys.iter().filter_map(|key| index.remove(key)).map(|(_, value)| value).collect()
+}
+
+/// The writes that overlap a read. It is worked out away from the buffer's lock.
+pub(crate) struct History {
+    bytes: Footprint,
+    writes: Vec<Write>,
+}
+
+impl History {
+    /// Visits the work whose output the read gets. `queue` is asked for only if that is not settled yet.
+    pub fn for_each_producer(
+        mut self,
+        queue: impl FnOnce() -> WorkQueue,
+        mut visit: impl FnMut(&Completion),
+    ) {
+        self.showing(|_, done| visit(done));
+        let open = || self.writes.iter().filter(|write| write.fate.is_some());
+        let live = self.writes.iter().filter(|write| !write.is_harmless());
+        if open().next().is_none() || live.count() == 1 && !open().any(Write::hides_any) {
+            return;
+        }
+        // A write that is withdrawn uncovers others, so some of the producers are found later.
+        let all: Vec<_> = self.writes.iter().filter_map(|write| write.done.clone()).collect();
+        let (promise, queue) = (Promise::after(Label::new(Work::EarlierUse), &all), queue());
+        visit(promise.completion());
+        queue.clone().spawn(async move {
+            loop {
+                let (mut producers, mut is_settled) = (Dependencies::default(), true);
+                self.showing(|write, done| {
+                    is_settled &= write.fate.is_none();
+                    producers.reads(done);
+                });
+                if is_settled {
+                    return promise.end_with(producers, &queue);
+                }
+                producers.recorded().await;
+            }
+        });
+    }
+
+    /// Brings the writes up to date, and visits those that show through and are not known to have succeeded.
+    fn showing(&mut self, mut visit: impl FnMut(&Write, &Completion)) {
+        self.writes = standing(std::mem::take(&mut self.writes));
+        self.writes.retain(|write| write.bytes.overlaps(&self.bytes));
+        let index = if self.writes.len() > 1 { indexed(&self.writes) } else { Index::default() };
+        for write in self.writes.iter().filter(|write| !write.is_harmless()) {
+            let later = over(&index, write);
+            let shows = later.is_empty()
+                || !later.iter().any(|bytes| bytes.contains(&self.bytes))
+                    && write.bytes.shared_outside(&self.bytes, &later).next().is_some();
+            write.done.iter().filter(|_| shows).for_each(|done| visit(write, done));
+        }
+    }
+}
