@@ -14,7 +14,7 @@ use std::{env, fs, thread};
 
 use bufferry_backend::cuda::{self, CudaBackend, Unavailable};
 use bufferry_backend::{
-    Address, Backend, Device, FaultKind, MemoryKind, Op, Platform, RawEvent, RawStream,
+    Address, Backend, Device, FaultKind, Kernels, MemoryKind, Op, Platform, RawEvent, RawStream,
 };
 use cuda_support::in_fork;
 use stand_in::rerun;
@@ -118,6 +118,15 @@ fn a_missing_symbol_is_named() {
     with_driver("// cuEventQuery()", || {
         assert_unavailable(Unavailable::MissingSymbol { symbol: "cuEventQuery" }, "`cuEventQuery`");
         assert_default_is_refused("BUFFERRY_BACKEND=host");
+    });
+}
+
+#[test]
+fn a_driver_without_modules_has_no_kernels() {
+    with_driver("", || {
+        let device = Device::open_default().unwrap();
+        assert_eq!((device.kernels(), device.check().is_ok()), (Kernels::None, true));
+        assert!(device.kernel_failure().unwrap().to_string().contains("`cuModuleLoadData`"));
     });
 }
 

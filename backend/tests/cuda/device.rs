@@ -18,7 +18,7 @@ use crate::{bind, current_context, with_driver, with_stand_in};
 pub const LEN: usize = 4096;
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-fn open(ordinal: usize) -> Device {
+pub fn open(ordinal: usize) -> Device {
     Device::open(Platform::Cuda, ordinal).unwrap()
 }
 

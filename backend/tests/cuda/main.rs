@@ -13,6 +13,7 @@ mod cuda_support;
 mod device;
 #[cfg(feature = "cudarc-interop")]
 mod interop;
+mod kernel;
 mod memory;
 mod nvtx;
 mod panics;

@@ -15,6 +15,7 @@ mod segments;
 mod stream_pool;
 mod streams;
 mod thread_shortage;
+mod transforms;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -41,8 +41,8 @@ impl Kernel {
         let api = api.map_err(|missing| Fault::new(FaultKind::Failed, missing.to_string()))?;
         let mut module = ptr::null_mut();
         // SAFETY: it reads a C string, and writes one handle.
-        context
-            .enter_relaxed(|_| unsafe { api.cuModuleLoadData(&mut module, PTX.as_ptr().cast()) })?;
+        let load = |_: &_| unsafe { api.cuModuleLoadData(&mut module, PTX.as_ptr().cast()) };
+        context.enter_relaxed(load)?;
         let mut kernel =
             Self { context: Arc::clone(context), api, module, function: ptr::null_mut() };
         // SAFETY: the module is loaded. It reads a C string, and writes one handle.
@@ -85,9 +85,8 @@ impl Drop for Kernel {
             return;
         }
         // SAFETY: the module is ours, and is not used again.
-        if let Err(fault) =
-            self.context.release(|_| unsafe { self.api.cuModuleUnload(self.module) })
-        {
+        let unload = |_: &_| unsafe { self.api.cuModuleUnload(self.module) };
+        if let Err(fault) = self.context.release(unload) {
             log!(warn, %fault, "the kernel was not unloaded");
         }
     }
