@@ -25,6 +25,7 @@ const PROGRAMS: &[Program] = &[
     Example("jit"),
     Example("pipeline"),
     Test("conformance"),
+    Test("kernel"),
 ];
 const LIMIT_MB: u32 = 50;
 

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use super::{Job, ffi, lint, no_arguments, python};
+use super::{Job, ffi, kernel, lint, no_arguments, python};
 use crate::cargo::Program::{Bin, Example, Test};
 use crate::cargo::{self, Profile, Program};
 use crate::project::{Project, seconds, step, verified};
@@ -10,8 +10,8 @@ pub const JOB: Job = Job {
     name: "ci",
     arguments: "",
     about: "The checks that decide whether work lands
-They are `lint`, `cargo test --workspace`, the examples, `ffi` and `python`. The tools in ../shared add
-more where that folder exists.",
+They are `lint`, `kernel --check`, `cargo test --workspace`, the examples, `ffi` and `python`. The tools in
+../shared add more where that folder exists.",
     run,
 };
 
@@ -21,13 +21,18 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     no_arguments(arguments)?;
     let sh = &project.sh;
     lint::run(project, &[])?;
+    if cfg!(target_arch = "x86_64") {
+        kernel::run(project, &["--check"])?;
+    } else {
+        println!("skipping the check of the kernel's PTX, whose compiler is only for x86-64");
+    }
 
     // Without the whole set of XLA's answers, the tests take the project's sample.
     let vectors = project.shared("xla-vectors").map(|folder| ("BUFFERRY_XLA_VECTORS", folder));
     step(cmd!(sh, "cargo test --workspace").envs(vectors))?;
 
     step(cmd!(sh, "cargo build --workspace --examples"))?;
-    let others = [Test("conformance"), Test("cuda"), Bin("soak")];
+    let others = [Test("conformance"), Test("cuda"), Test("kernel"), Bin("soak")];
     let built = cargo::build(project, Profile::Dev, &[&EXAMPLES[..], &others].concat())?;
     for example in EXAMPLES {
         verified(sh.cmd(built.program(example)?))?;
@@ -55,6 +60,8 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
             ("STRICT_CUDA_DRIVER_VERSION", "12000"),
         ]))?;
         step(strict().arg(built.program(Test("cuda"))?).arg("--quiet"))?;
+        let kernel = strict().arg(built.program(Test("kernel"))?).args(["gpu::", "--quiet"]);
+        step(kernel.env("BUFFERRY_TEST_NO_KERNELS", "1"))?;
         for example in EXAMPLES {
             verified(strict().arg(built.program(example)?))?;
         }

@@ -44,15 +44,17 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
 }
 
 fn slow_tests(project: &Project) -> Result<()> {
-    step(cmd!(project.sh, "cargo test --workspace --test literal --test faults -- --ignored"))
+    step(cmd!(
+        project.sh,
+        "cargo test --workspace --test literal --test faults --test kernel -- --ignored"
+    ))
 }
 
 fn try_bundle(project: &Project) -> Result<()> {
     let (folder, report) = (project.target.join("bundle"), project.target.join("bundle-report"));
     bundle::build(project, &folder)?;
-    // That driver runs no kernels, which the bundle reports as skipped.
     if let Some(strict) = project.strict_cuda() {
-        step(strict().arg(folder.join("run")).arg("--quick").arg(report))?;
+        step(strict().arg(folder.join("run")).args(["--quick", "--no-kernels"]).arg(report))?;
     }
     Ok(())
 }

@@ -14,7 +14,8 @@ pub const JOB: Job = Job {
     name: "kernel",
     arguments: "[--check]",
     about: "Makes the kernel's PTX from its CUDA C, and has ptxas assemble it
-With --check it writes nothing, and fails unless the PTX is current. NVIDIA's compilers come from PyPI.",
+With --check it writes nothing, and fails unless the PTX is current. NVIDIA's compilers come from PyPI,
+which has this version for x86-64 alone.",
     run,
 };
 
