@@ -20,6 +20,7 @@
 //! | lend or own host memory | [`Literal`], [`LiteralMut`], [`OwnedLiteral`], [`Source`], [`Destination`], [`Scope`] |
 //! | move it | [`TransferManager`], [`Prepared`], [`DeviceCopy`], [`Producer`], [`Infeed`] |
 //! | use a part of it | [`Region`], [`BufferView::region`], [`BufferViewMut::split`] |
+//! | spread it over several devices | [`DeviceGroup`], [`Sharding`] |
 //! | run a kernel on it | [`Launch`] |
 //! | wait for it | [`Transfer`], [`DefinitionEvent`] |
 //! | share a device with other code | [`Device`], [`Export`], [`TransferManager::import`] |
@@ -80,8 +81,8 @@ pub use bufferry_shape::{
 };
 
 pub use self::api::{
-    Destination, DeviceCopy, Infeed, Launch, Operand, Outfeed, Prepared, Producer, Scope, Source,
-    TransferManager,
+    Destination, DeviceCopy, DeviceGroup, Infeed, Launch, Operand, Outfeed, Prepared, Producer,
+    Scope, Sharding, Source, TransferManager,
 };
 // The manual uses these by their short names. They are documented with their kin in `backend`.
 #[cfg(feature = "cuda")]

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use bufferry_backend::runtime::WorkQueue;
 use bufferry_backend::{Block, Device, Event, MemoryKind, Released};
-use bufferry_literal::{LiteralMut, OwnedLiteral};
+use bufferry_literal::{Literal, LiteralMut, OwnedLiteral};
 use bufferry_shape::Shape;
 
 use super::feed::Feeds;
@@ -44,21 +44,31 @@ pub struct TransferManager {
 impl TransferManager {
     /// A manager with the default options. It allocates nothing and starts no thread until it is used.
     pub fn new(device: Device) -> Self {
-        Self::checked(device, TransferOptions::default())
+        Self::checked(None, device, TransferOptions::default())
     }
 
     /// A manager with these options, if they are valid and their streams are the device's.
     pub fn with_options(device: Device, options: TransferOptions) -> Result<Self> {
+        Self::beside(None, device, options)
+    }
+
+    /// A manager that shares the threads of `sibling`, which has the same options.
+    pub(super) fn beside(
+        sibling: Option<&Self>,
+        device: Device,
+        options: TransferOptions,
+    ) -> Result<Self> {
         options.check()?;
         for stream in options.policy.fixed_streams().into_iter().flatten() {
             check_stream(&device, stream)?;
         }
-        Ok(Self::checked(device, options))
+        Ok(Self::checked(sibling, device, options))
     }
 
-    fn checked(device: Device, options: TransferOptions) -> Self {
+    fn checked(sibling: Option<&Self>, device: Device, options: TransferOptions) -> Self {
         let feeds = Arc::new(Feeds::new(options.feed_capacity));
-        Self { engine: Arc::new(Engine::new(device, options)), feeds, deadline: None }
+        let engine = Engine::new(device, options, sibling.map(|sibling| &*sibling.engine));
+        Self { engine: Arc::new(engine), feeds, deadline: None }
     }
 
     /// A handle on the same manager whose blocking calls give [`Error::TimedOut`](crate::Error::TimedOut) at
@@ -172,9 +182,13 @@ impl TransferManager {
     #[doc(alias = "BufferFromHostLiteral")]
     pub fn to_device<'a>(&self, source: impl Into<Source<'a>>) -> Result<ShapedBuffer> {
         let source = source.into();
-        let when_full =
-            if source.is_borrowed() { WhenFull::Wait(self.deadline) } else { WhenFull::TakeBusy };
+        let when_full = self.when_full(&source);
         self.upload_new(source, when_full)
+    }
+
+    #[inline]
+    pub(super) fn when_full(&self, source: &Source<'_>) -> WhenFull {
+        if source.is_borrowed() { WhenFull::Wait(self.deadline) } else { WhenFull::TakeBusy }
     }
 
     #[inline(always)]
@@ -209,19 +223,23 @@ impl TransferManager {
         mut to: BufferViewMut<'_>,
         call: Call<'_>,
     ) -> Result<H> {
-        let (literal, view) = (source.literal(), to.as_view());
-        self.engine.check_for(&view)?;
-        let mut plan = Plan::upload(
-            self.engine.planning(source.casts),
-            literal.shape(),
-            literal.leaves(),
-            &view.side(),
-        )?;
+        let mut plan = self.plan_upload(source.literal(), &to.as_view(), source.casts)?;
         // SAFETY: a source's memory is kept by its hold, or else borrowed for all of this call.
         self.engine.start(
             unsafe { Request::upload(PlanRef::Own(&mut plan), source.take_hold(), &mut to) },
             call,
         )
+    }
+
+    #[inline(always)]
+    pub(super) fn plan_upload(
+        &self,
+        from: &Literal<'_>,
+        to: &BufferView<'_>,
+        casts: Casts,
+    ) -> Result<Plan> {
+        self.engine.check_for(to)?;
+        Plan::upload(self.engine.planning(casts), from.shape(), from.leaves(), &to.side())
     }
 
     /// Starts to overwrite a buffer, or part of one, after all earlier work on it. The layouts may differ.
@@ -381,6 +399,7 @@ impl TransferManager {
 
     /// Refuses new work, closes the feeds, fails parked work, and waits for the rest and for the manager's threads.
     /// That includes copies to and from its device, whichever manager began them. Then it [trims](Self::trim).
+    /// The threads that a [group](crate::DeviceGroup) shares go with the last of its managers.
     ///
     /// # Errors
     /// [`Error::TimedOut`](crate::Error::TimedOut) if work is left at the deadline. It goes on, and this may be called again.

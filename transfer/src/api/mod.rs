@@ -3,6 +3,7 @@
 mod copy;
 mod destination;
 mod feed;
+mod group;
 mod launch;
 mod manager;
 mod prepared;
@@ -14,6 +15,7 @@ mod source;
 pub use self::copy::DeviceCopy;
 pub use self::destination::Destination;
 pub use self::feed::{Infeed, Outfeed};
+pub use self::group::{DeviceGroup, Sharding};
 pub use self::launch::{Launch, Operand};
 pub use self::manager::TransferManager;
 pub use self::prepared::Prepared;

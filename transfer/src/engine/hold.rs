@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bufferry_backend::runtime::Mutex;
 use bufferry_backend::{Block, Device, Event, Fault, FaultKind, Released};
 use bufferry_literal::{LiteralMut, OwnedLiteral};
 use bufferry_shape::Region;
@@ -126,6 +127,11 @@ impl HostHold {
         hold
     }
 
+    /// Lets several uploads read an owned source.
+    pub fn shared(self) -> SharedHold {
+        SharedHold(Arc::new(Mutex::new(Shared { hold: self, released: Released::Unused })))
+    }
+
     pub(super) fn accept(&mut self, device: &Device) {
         self.device = (!self.is_private).then(|| device.clone());
     }
@@ -182,6 +188,36 @@ impl Drop for HostHold {
                 Released::MayBeInUse(Fault::new(FaultKind::Failed, "the transfer was cut short"));
         }
         _ = self.end(released, Err(Error::Abandoned));
+    }
+}
+
+/// A hold that is released once this and all its shares have gone.
+pub(crate) struct SharedHold(Arc<Mutex<Shared>>);
+
+struct Shared {
+    hold: HostHold,
+    /// The worst that a share was told.
+    released: Released,
+}
+
+impl SharedHold {
+    /// The hold of one transfer.
+    pub fn share(&self) -> HostHold {
+        let shared = Arc::clone(&self.0);
+        HostHold::new(move |End { released, outcome, device, .. }| {
+            let mut shared = shared.lock();
+            device.inspect(|device| shared.hold.accept(device));
+            if matches!(released, Released::MayBeInUse(_)) {
+                shared.released = released;
+            }
+            outcome
+        })
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        _ = self.hold.end(std::mem::replace(&mut self.released, Released::Unused), Ok(()));
     }
 }
 

@@ -23,10 +23,10 @@ mod unclaimed;
 mod upload;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use bufferry_backend::runtime::{Mutex, WaitQueue, WorkQueue};
+use bufferry_backend::runtime::{Mutex, WaitQueue, WorkQueue, follow_process_affinity};
 use bufferry_backend::{Block, Device, Event, Kernels, Stream, StreamPool};
 use bufferry_literal::relayout::{PlanCache, Workers};
 use bufferry_shape::Shape;
@@ -71,7 +71,8 @@ pub(crate) struct Engine {
     /// Runs tasks that only watch other work, which must not wait behind a long copy.
     pub outcomes: WorkQueue,
     plans: PlanCache,
-    workers: Workers,
+    workers: Arc<Workers>,
+    sharers: Sharers,
     pub spill: SpillBudget,
     pub running: Running,
     pub counters: Arc<Counters>,
@@ -90,6 +91,26 @@ pub(crate) struct Channel {
     host_addressable: bool,
 }
 
+/// Counts the engines that still need the same workers and helpers.
+#[derive(Debug)]
+struct Sharers {
+    own: Mutex<Option<Arc<()>>>,
+    all: Weak<()>,
+}
+
+impl Sharers {
+    fn join(others: Option<&Self>) -> Self {
+        let own = others.and_then(|others| others.all.upgrade()).unwrap_or_default();
+        Self { all: Arc::downgrade(&own), own: Mutex::new(Some(own)) }
+    }
+
+    /// Says whether others are left.
+    fn leave(&self) -> bool {
+        self.own.lock().take();
+        self.all.strong_count() > 0
+    }
+}
+
 impl Channel {
     /// Whether copies can go behind unfinished work without the driver making the issuing thread wait for that work.
     fn may_queue(&self, stream: &Stream, ops: usize) -> bool {
@@ -106,8 +127,8 @@ impl Channel {
 }
 
 impl Engine {
-    /// The options must have been checked.
-    pub fn new(device: Device, options: TransferOptions) -> Self {
+    /// The options must have been checked. It shares the workers and helpers of a `sibling` with the same options.
+    pub fn new(device: Device, options: TransferOptions, sibling: Option<&Self>) -> Self {
         let pooled = || {
             Streams::Pooled(
                 StreamPool::new(&device, options.pooled_streams),
@@ -122,25 +143,30 @@ impl Engine {
         let chunk = options.chunk();
         let chunks = options.staging_bytes / 2 / chunk;
         let sizes = Sizes::new(&options, chunks / 2 * chunk);
-        let channel = |streams, queue| Channel {
+        let helpers = |direction| match sibling {
+            Some(sibling) => sibling.channel(direction).helpers.clone(),
+            None => Helpers::new(sizes.most_lanes - 1),
+        };
+        let workers = || Workers::new(options.thread_count()).on_start(follow_process_affinity);
+        let channel = |direction, streams, queue| Channel {
             streams,
             ring: Ring::new(&device, chunk, chunks, &queue),
-            helpers: Helpers::new(sizes.most_lanes - 1),
+            helpers: helpers(direction),
             queue,
             cost: CostModel::default(),
             host_addressable: device.info().host_addressable,
         };
         Self {
             packing: Packing::new(&options),
-            up: channel(up, WorkQueue::new("bufferry-upload")),
-            down: channel(down, WorkQueue::new("bufferry-fetch")),
+            up: channel(Direction::ToDevice, up, WorkQueue::new("bufferry-upload")),
+            down: channel(Direction::FromDevice, down, WorkQueue::new("bufferry-fetch")),
             across,
             copies: WorkQueue::new("bufferry-copy"),
             relays: Mutex::default(),
             outcomes: WorkQueue::new("bufferry-watch"),
             plans: PlanCache::default(),
-            workers: Workers::new(options.thread_count())
-                .on_start(bufferry_backend::runtime::follow_process_affinity),
+            workers: sibling.map_or_else(|| workers().into(), |it| Arc::clone(&it.workers)),
+            sharers: Sharers::join(sibling.map(|sibling| &sibling.sharers)),
             spill: SpillBudget::new(options.spill_bytes),
             running: Running::new(&device),
             sizes,
@@ -212,9 +238,13 @@ impl Engine {
         let queues =
             [&self.up.queue, &self.down.queue, &self.copies, &self.registry.queue, &self.outcomes];
         let in_time = queues.iter().all(|queue| queue.drain(deadline))
-            && [&self.up, &self.down].iter().all(|channel| channel.helpers.drain(deadline))
-            && self.workers.shut_down(Some(deadline));
+            && (self.sharers.leave() || self.stop_shared_threads(deadline));
         if in_time { Ok(()) } else { Err(Error::TimedOut) }
+    }
+
+    fn stop_shared_threads(&self, deadline: Instant) -> bool {
+        [&self.up, &self.down].iter().all(|channel| channel.helpers.drain(deadline))
+            && self.workers.shut_down(Some(deadline))
     }
 
     /// How many transfers still need the host, and how many of those are parked.

@@ -10,8 +10,9 @@ use bufferry_backend::runtime::{WorkQueue, contain_panic, poll_for};
 const LINGER: Duration = Duration::from_micros(50);
 
 /// One direction's helpers. Each works for one transfer at a time, and has a thread only while it is in demand.
-#[derive(Debug)]
-pub(crate) struct Helpers(Box<[Helper]>);
+/// Clones share them.
+#[derive(Clone, Debug)]
+pub(crate) struct Helpers(Arc<[Helper]>);
 
 #[derive(Debug)]
 struct Helper {
