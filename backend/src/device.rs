@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::driver::Driver;
 use crate::fence::Fence;
-use crate::runtime::{WorkQueue, host_function};
+use crate::runtime::{Mutex, WorkQueue, host_function};
 use crate::{
     Address, Backend, DeviceError, DeviceInfo, DeviceOptions, Fault, Kernels, MemoryKind,
     MemoryPool, MemoryStats, Op, Platform, Priority, Stream, StreamPool, StreamPoolStats,
@@ -63,7 +63,7 @@ pub(crate) struct Inner {
     pub fence: Fence,
     pub patience: Duration,
     kernels: OnceLock<Result<Kernels, Fault>>,
-    shared: OnceLock<Arc<dyn Any + Send + Sync>>,
+    shared: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Device {
@@ -101,7 +101,7 @@ impl Device {
             fence: Fence::default(),
             patience: options.allocation_patience,
             kernels,
-            shared: OnceLock::new(),
+            shared: Mutex::default(),
             driver,
         }))
     }
@@ -246,14 +246,15 @@ impl Device {
         pools.map(|pool| pool.trim_until(Some(deadline))).iter().all(Option::is_some)
     }
 
-    /// The one value that the layer above keeps for all its users of this device. It must not own the device.
-    ///
-    /// # Panics
-    /// If it was first asked for as another type.
+    /// The value of this type that the layer above keeps for all its users of this device. It must not own the device.
     #[doc(hidden)]
     pub fn shared<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
-        let shared = self.0.shared.get_or_init(|| Arc::new(T::default()));
-        Arc::clone(shared).downcast().expect("a device has one shared value")
+        let mut values = self.0.shared.lock();
+        values.iter().find_map(|value| Arc::clone(value).downcast().ok()).unwrap_or_else(|| {
+            let value = Arc::<T>::default();
+            values.push(value.clone());
+            value
+        })
     }
 
     /// What the pools hold and have done.

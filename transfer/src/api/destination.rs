@@ -60,6 +60,16 @@ enum Memory<'a> {
 }
 
 impl<'a> Destination<'a> {
+    /// A literal that no DMA engine is given, so that it is free again after any outcome.
+    ///
+    /// # Safety
+    /// Its memory stays alive, and nothing else uses it, until the transfer has an outcome.
+    #[doc(hidden)]
+    pub unsafe fn staged(literal: LiteralMut<'a>) -> Self {
+        // SAFETY: the caller's promise, since a hold is released before its transfer has an outcome.
+        unsafe { Self::from(literal).lent_until(()) }
+    }
+
     /// A literal whose memory the caller keeps until `release` says that it may stop.
     ///
     /// `release` runs exactly once, also on failure: on the callback thread, or on the caller's if the destination

@@ -335,8 +335,7 @@ impl TransferManager {
         release: impl FnOnce(Released) + Send + 'static,
     ) -> Result<Transfer> {
         // SAFETY: the caller's promise.
-        let to = unsafe { Destination::raw(to, release) };
-        to.try_start(self, &from.into(), self.call())
+        self.try_download(from.into(), unsafe { Destination::raw(to, release) })
     }
 
     /// [`from_device_into_raw`](Self::from_device_into_raw) with no callback. No DMA engine is given the memory, even
@@ -349,9 +348,18 @@ impl TransferManager {
         from: impl Into<BufferView<'b>>,
         to: LiteralMut<'_>,
     ) -> Result<Transfer> {
-        // SAFETY: the caller's promise, since a hold is released before its transfer has an outcome.
-        let to = unsafe { Destination::from(to).lent_until(()) };
-        to.try_start(self, &from.into(), self.call())
+        // SAFETY: the caller's promise.
+        self.try_download(from.into(), unsafe { Destination::staged(to) })
+    }
+
+    /// [`download`](Self::download), but it returns a refusal.
+    #[doc(hidden)]
+    pub fn try_download<T>(
+        &self,
+        from: BufferView<'_>,
+        to: Destination<'_, T>,
+    ) -> Result<Transfer<T>> {
+        to.try_start(self, &from, self.call())
     }
 
     /// What it has moved, and what it and its device hold. In a forked child they hold nothing.

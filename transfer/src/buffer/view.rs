@@ -156,6 +156,19 @@ impl<'a> BufferView<'a> {
         Error::Region { index: self.index().clone(), cause: region.refusal(self.shape(), problem) }
     }
 
+    /// Whether the two share a byte of one buffer.
+    #[doc(hidden)]
+    pub fn overlaps(&self, other: &BufferView<'_>) -> bool {
+        let (ours, theirs) = (self.leaves(), other.leaves());
+        let footprint = |view: &BufferView<'_>, leaf: usize| match view.leaf_region() {
+            Some(region) => region.footprint.clone(),
+            None => Footprint::solid(0..self.buffer.memory[leaf].len),
+        };
+        std::ptr::eq(self.buffer, other.buffer)
+            && (ours.start.max(theirs.start)..ours.end.min(theirs.end))
+                .any(|leaf| footprint(self, leaf).overlaps(&footprint(other, leaf)))
+    }
+
     /// Whether each leaf's bytes lie together, in its shape's layout. Only a region's may not.
     pub fn is_contiguous(&self) -> bool {
         self.leaf_region().is_none_or(|region| region.runs().is_none())

@@ -42,6 +42,15 @@ struct Target<'a> {
 }
 
 impl<'a> BufferViewMut<'a> {
+    /// All of a buffer that others use meanwhile, to be narrowed to a part of it.
+    ///
+    /// # Safety
+    /// While a call has this view, no other call uses a byte that it writes.
+    #[doc(hidden)]
+    pub unsafe fn shared(buffer: &'a ShapedBuffer) -> Self {
+        Self { part: Part::whole(buffer), buffer: Access::Split(buffer) }
+    }
+
     /// The subtree at `index` within this one.
     pub fn view_mut(self, index: impl AsRef<[usize]>) -> Result<Self> {
         let part = self.as_view().view(index)?.part.into_owned();
@@ -104,12 +113,11 @@ impl<'a> BufferViewMut<'a> {
         from: &Region,
         to: &Region,
     ) -> Result<(BufferView<'a>, Self)> {
-        let (source, part) =
-            (self.as_view().region(from)?.part.into_owned(), self.part_to_write(to)?);
-        let regions = source.region.as_ref().zip(part.region.as_ref());
-        if regions.is_some_and(|(from, to)| from.footprint.overlaps(&to.footprint)) {
+        let (source, part) = (self.as_view().region(from)?, self.part_to_write(to)?);
+        if source.overlaps(&BufferView { buffer: source.buffer, part: Cow::Borrowed(&part) }) {
             return Err(self.as_view().refusal(to, RegionProblem::Overlaps(from.clone())));
         }
+        let source = source.part.into_owned();
         let buffer = self.into_shared();
         Ok((
             BufferView { buffer, part: Cow::Owned(source) },
@@ -168,9 +176,13 @@ impl<'a> BufferViewMut<'a> {
     /// What a write of the view must wait for.
     #[inline(always)]
     pub(crate) fn add_write_dependencies(&mut self, dependencies: &mut Dependencies) -> Result<()> {
-        self.with_target(|Target { tree, hazards, leaves, region, .. }| {
+        self.with_target(|Target { tree, is_draft, hazards, leaves, region }| {
             for (leaf, hazards) in leaves.clone().zip(&hazards[leaves]) {
                 let index = || leaf_index(tree, leaf);
+                // A producer's pieces follow each other, so they share a stream, and none spills for want of one.
+                if is_draft && let Definition::InParts(parts) = &hazards.definition {
+                    parts.newest().into_iter().for_each(|last| dependencies.after(last));
+                }
                 match hazards.definition {
                     Definition::Taken => return Err(Error::Taken { index: index() }),
                     Definition::Undefined if region.is_some() => {

@@ -258,10 +258,9 @@ impl<'a> Cpu<'a> {
         let (workers, failure) =
             (if end - start < SHARE_FROM { &SERIAL } else { workers }, OnceLock::new());
         workers.for_each(cuts.len() - 1, &|share| {
+            let share = part.narrowed(cuts[share]..cuts[share + 1]);
             // SAFETY: the caller's promise, and no two shares have a byte of the destination in common.
-            if let Err(error) =
-                unsafe { self.share_in_runs(&part.narrowed(cuts[share]..cuts[share + 1])) }
-            {
+            if let Err(error) = unsafe { self.share_in_runs(&share) } {
                 _ = failure.set(error);
             }
         });
@@ -272,8 +271,8 @@ impl<'a> Cpu<'a> {
     /// As for [`run`](Self::run).
     unsafe fn share_in_runs(self, part: &Part<'_>) -> Result<(), RelayoutError> {
         let (segment, range, len) = (part.segment, part.range.clone(), part.range.len());
-        // SAFETY: each run lies within its side, and the caller vouches for those.
         let copy = |host: Runs<'_>| {
+            // SAFETY: each run lies within its side, and the caller vouches for those.
             host.paired(part.runs()).for_each(|piece| unsafe { self.copy(piece, &SERIAL) })
         };
         if matches!(segment.host_form(), HostForm::Same | HostForm::Runs(_)) {

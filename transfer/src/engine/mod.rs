@@ -219,7 +219,7 @@ impl Engine {
     /// The most that one of a plan's batches stages. Small leaves take their padding along.
     fn chunk_for(&self, plan: &Plan) -> usize {
         let bytes = plan.bytes + plan.segments.len() * self.device.info().alignment;
-        self.sizes.chunk_for(bytes, plan.efficient_chunk())
+        self.sizes.chunk_for(bytes, plan.efficient_chunk(), plan.has_gaps())
     }
 
     /// Whether a transfer is so large that it would only push everything else out of the cache.

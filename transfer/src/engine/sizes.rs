@@ -46,12 +46,12 @@ impl Sizes {
     }
 
     /// It is at least `wanted`, if the staging has room for that.
-    pub fn chunk_for(&self, bytes: usize, wanted: usize) -> usize {
-        let lanes = self.lanes_for(bytes);
+    ///
+    /// A chunk with gaps takes more calls of the driver, so there a lane gets one long slot in place of two.
+    pub fn chunk_for(&self, bytes: usize, wanted: usize, has_gaps: bool) -> usize {
+        let (lanes, slots) = (self.lanes_for(bytes), if has_gaps { 1 } else { SLOTS_PER_LANE });
         let wanted = wanted.min(self.longest_chunk).next_power_of_two();
-        let chunk = (bytes / CHUNKS_PER_LANE / lanes)
-            .max(wanted)
-            .min(self.staging / SLOTS_PER_LANE / lanes);
+        let chunk = (bytes / CHUNKS_PER_LANE / lanes).max(wanted).min(self.staging / slots / lanes);
         power_of_two_below(chunk).clamp(self.shortest_chunk, self.longest_chunk)
     }
 
@@ -80,10 +80,11 @@ mod tests {
     #[test]
     fn chunks_shrink_and_lanes_leave_with_the_transfer() {
         let sizes = Sizes::new(&TransferOptions::default().threads(8), 16 * MIB);
-        let cut = |bytes| (sizes.lanes_for(bytes), sizes.chunk_for(bytes, 0));
+        let cut = |bytes| (sizes.lanes_for(bytes), sizes.chunk_for(bytes, 0, false));
         let expected = [(1, MIB / 4), (1, MIB / 4), (4, MIB / 4), (8, MIB / 2), (8, MIB)];
         assert_eq!([0, MIB, 4 * MIB, 16 * MIB, 256 * MIB].map(cut), expected);
-        assert_eq!(sizes.chunk_for(16 * MIB, MIB - 1), MIB);
+        assert_eq!(sizes.chunk_for(16 * MIB, MIB - 1, false), MIB);
+        assert_eq!(sizes.chunk_for(256 * MIB, 0, true), 2 * MIB);
     }
 
     #[test]
@@ -93,7 +94,7 @@ mod tests {
             let sizes = Sizes::new(&options, staging / 4);
             for bytes in (0..40).flat_map(|shift| [1 << shift, 3 << shift]) {
                 assert!(
-                    SLOTS_PER_LANE * sizes.lanes_for(bytes) * sizes.chunk_for(bytes, bytes)
+                    SLOTS_PER_LANE * sizes.lanes_for(bytes) * sizes.chunk_for(bytes, bytes, false)
                         <= staging / 4
                 );
             }

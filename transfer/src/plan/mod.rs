@@ -291,6 +291,11 @@ impl Plan {
         lens.max().unwrap_or(0)
     }
 
+    /// Whether it is a region with gaps on the device.
+    pub fn has_gaps(&self) -> bool {
+        matches!(self.segments.as_slice(), [segment] if segment.scatter().is_some())
+    }
+
     /// Its bytes, but for the zeros.
     #[inline]
     pub fn moved(&self) -> usize {

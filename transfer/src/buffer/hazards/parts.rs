@@ -25,6 +25,8 @@ pub(crate) struct Parts {
     writes: Index<Write>,
     reads: Index<Completion>,
     entries_made: u64,
+    /// The last write, until it is known to have succeeded.
+    newest: Option<Completion>,
     /// How many more entries may be added or passed before the next pruning, whose cost they pay for.
     credit: usize,
 }
@@ -159,6 +161,10 @@ impl Parts {
         self.writes.len() + self.reads.len() == 0
     }
 
+    pub fn newest(&self) -> Option<&Completion> {
+        self.newest.as_ref()
+    }
+
     pub fn reads(&self) -> impl Iterator<Item = &Completion> {
         self.reads.values()
     }
@@ -217,6 +223,7 @@ impl Parts {
         let is_alone = self.writes.overlapping(bytes).next().is_none();
         let is_clean = is_alone && hidden.0.iter().all(Write::is_harmless);
         let fate = fate(if is_clean { Hidden::default() } else { hidden });
+        self.newest.clone_from(&done);
         if done.is_some() || !is_alone {
             self.entries_made += 1;
             let write = Write { number: self.entries_made, bytes: bytes.clone(), done, fate };
@@ -237,6 +244,7 @@ impl Parts {
     /// Drops the work that is over, but for what is left of failures, and for successes that lie over other work.
     fn prune(&mut self) {
         self.reads.retain(|read| !read.is_reached());
+        self.newest.take_if(|newest| newest.is_known_to_have_succeeded());
         let writes = standing(self.writes.values().cloned().collect());
         let finals = indexed(writes.iter().filter(|write| write.fate.is_none()));
         let (mut kept, mut harmless) = (Index::default(), Vec::new());

@@ -18,9 +18,15 @@ pub const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         name: "wait-before-overwrite",
-        file: "transfer/src/buffer/hazards.rs",
+        file: "transfer/src/buffer/hazards/mod.rs",
         text: "self.reads.iter().for_each(|read| dependencies.after(read));",
         replacement: "",
+    },
+    Mutation {
+        name: "wait-before-overwriting-a-region",
+        file: "transfer/src/buffer/hazards/parts.rs",
+        text: "writes.chain(reads).for_each",
+        replacement: "writes.chain(reads.take(0)).for_each",
     },
     Mutation {
         name: "wait-before-refill",
