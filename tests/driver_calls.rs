@@ -1,6 +1,10 @@
 //! What a warm transfer costs on CUDA, in calls that the stand-in driver counts.
 
-use bufferry::{Device, OwnedLiteral, Shape, TransferManager};
+use std::sync::Arc;
+
+use bufferry::{
+    Destination, Device, OwnedLiteral, Region, Shape, Source, TransferManager, TransferOptions,
+};
 use stand_in::{Counters, StandIn};
 
 fn literal(text: &str) -> OwnedLiteral {
@@ -66,5 +70,75 @@ fn a_large_pageable_transfer_keeps_chunks_in_flight() {
         overlaps(&mut || {
             manager.to_device_into(literal("u8[50000000]"), &mut buffer).unwrap().event().clone()
         });
+    });
+}
+
+/// A list of 4,096 of a cache's 8,192 pages, in no order.
+fn scattered(seed: u64) -> Region {
+    let mut pages = Vec::from_iter(0..8192);
+    fastrand::Rng::with_seed(seed).shuffle(&mut pages);
+    Region::indices(0, &pages[..4096])
+}
+
+/// With as many lanes as the largest machine has by default, since they make the chunks shorter.
+/// The bus is free, so that no poll ends in a sleep, which would depend on the machine.
+fn check_scattered_blocks(driver: StandIn) {
+    driver.free_bus().rerun(|| {
+        let options = TransferOptions::default().threads(8);
+        let manager =
+            TransferManager::with_options(Device::open_default().unwrap(), options).unwrap();
+        let (cache_shape, pages) = ("u8[8192,16384]".parse().unwrap(), scattered(1));
+        let mut cache = manager.allocate_zeroed(&cache_shape).unwrap();
+        let blocks = literal("u8[4096,16384]");
+        let hosts = [
+            (manager.pinned_literal(blocks.shape()).unwrap(), Region::slice(0, 0..4096), 100),
+            (manager.pinned_literal(&cache_shape).unwrap(), scattered(2), 100),
+            (blocks, Region::slice(0, 0..4096), 250),
+        ];
+        for (host, region, most) in hosts {
+            let host = Arc::new(host);
+            let up = warm(|| {
+                let source = Source::from(Arc::clone(&host)).region(&region).unwrap();
+                manager
+                    .to_device_into(source, cache.region_mut(&pages).unwrap())
+                    .unwrap()
+                    .wait()
+                    .unwrap();
+            });
+            let mut host = Arc::into_inner(host);
+            let down = warm(|| {
+                let to = Destination::from(host.take().unwrap()).region(&region);
+                host = Some(manager.download(cache.region(&pages).unwrap(), to).wait().unwrap());
+            });
+            for counters in [up, down] {
+                let calls = counters.by_function();
+                println!("{} calls, of at most {most}: {calls:?}", counters.calls_besides_polls());
+                assert!(counters.calls_besides_polls() <= most && counters.pageable_copies == 0);
+            }
+        }
+    });
+}
+
+#[test]
+fn scattered_blocks_take_few_calls() {
+    check_scattered_blocks(StandIn::new());
+}
+
+#[test]
+fn so_they_do_without_the_kernel() {
+    check_scattered_blocks(StandIn::new().kernels(false));
+}
+
+#[test]
+fn neighbours_in_a_list_are_one_copy() {
+    StandIn::new().rerun(|| {
+        let manager = TransferManager::new(Device::open_default().unwrap());
+        let mut cache = manager.allocate_zeroed(&"u8[64,1024]".parse().unwrap()).unwrap();
+        let pages = Region::indices(0, Vec::from_iter((40..60).chain(3..13).chain([30])));
+        let value = literal("u8[31,1024]");
+        let up =
+            warm(|| _ = manager.to_device_into(&value, cache.region_mut(&pages).unwrap()).unwrap());
+        let down = warm(|| drop(manager.from_device(cache.region(&pages).unwrap()).unwrap()));
+        assert_eq!([up, down].map(|it| (it.copies, it.calls("cuEventRecord"))), [(3, 1); 2]);
     });
 }

@@ -98,7 +98,7 @@ pub struct Traffic {
     /// Bytes in the device's form, with the padding between packed leaves. The kernel counts those that cross the bus.
     /// Zeros that the device writes itself do not count.
     pub bytes: u64,
-    /// Operations on a stream, or passes of the CPU.
+    /// Operations on a stream, or passes of the CPU. A chunk of a region counts once, however many runs it has.
     pub copies: u64,
     /// From each transfer's call to its end, shared among its routes by their bytes.
     /// Zero unless [`TransferOptions::timing`](crate::TransferOptions::timing) is on.

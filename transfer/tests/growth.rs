@@ -8,8 +8,8 @@ use std::sync::mpsc;
 use std::time::Instant;
 
 use bufferry::{
-    Address, Device, Error, Launch, Literal, Platform, Priority, Shape, ShapedBuffer, Stream,
-    TransferManager,
+    Address, Device, Error, Launch, Literal, Platform, Priority, Region, Shape, ShapedBuffer,
+    Stream, TransferManager,
 };
 
 thread_local! {
@@ -169,4 +169,83 @@ fn waits_that_time_out_leave_nothing_behind() {
         let kept: isize = (0..1000).map(kept).sum();
         assert!(kept < 4000, "1000 waits kept {kept} bytes");
     }
+}
+
+fn page(index: usize) -> Region {
+    Region::slice(0, index..index + 1)
+}
+
+#[test]
+fn a_cache_that_has_been_written_often_is_as_cheap_as_a_new_one() {
+    const PAGES: usize = 512;
+    let (manager, stream) = host();
+    let mut cache = manager.allocate_zeroed(&format!("u8[{PAGES},8]").parse().unwrap()).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    // The log stays in use throughout, since one page is never mended.
+    let mut launch = manager.launch(&stream).unwrap();
+    launch.overwrite(cache.region_mut(&Region::slice(0, 0..PAGES / 2)).unwrap()).unwrap();
+    launch.fail("no kernel");
+    let mut write = |count| {
+        counted(|| {
+            for _ in 0..count {
+                let first = random.usize(1..PAGES - 1);
+                let pages = Region::indices(0, [random.usize(first + 1..PAGES), first]);
+                let to = cache.region_mut(&pages).unwrap();
+                manager.to_device_into(Literal::array(&[1u8; 16], [2, 8]).unwrap(), to).unwrap();
+            }
+        })
+    };
+    let (early, between, late) = (write(1000), write(20_000), write(1000));
+    assert!(late.0 <= early.0, "{late:?} after {early:?}");
+    assert!(between.0 <= between.1 + 4096, "it kept {} bytes", between.0 - between.1);
+    assert!(manager.from_device(cache.region(&page(0)).unwrap()).is_err());
+    manager.from_device(cache.region(&Region::slice(0, 1..PAGES)).unwrap()).unwrap();
+}
+
+/// Copies wait for a promise, each followed by a read, and are then cancelled.
+#[test]
+fn parked_work_on_regions_is_linear() {
+    for region in [|_| page(0), page] {
+        let [few, many] = [2000, 8000].map(|count| {
+            let (manager, _) = host();
+            let mut cache = manager.allocate_zeroed(&"u8[8000,8]".parse().unwrap()).unwrap();
+            let (late, _producer) = manager.promise(&"u8[1,8]".parse().unwrap()).unwrap();
+            let mut copies = Vec::new();
+            let (allocated, _) = counted(|| {
+                for region in (0..count).map(region) {
+                    copies.push(
+                        manager
+                            .copy(&late)
+                            .over(&manager, cache.region_mut(&region).unwrap())
+                            .unwrap(),
+                    );
+                    assert!(cache.region(&region).unwrap().definition_event().status().is_none());
+                }
+            });
+            copies.iter().for_each(|copy| copy.cancel());
+            assert_eq!(
+                manager.from_device(&cache).unwrap().to_vec::<u8>(&[]).unwrap(),
+                [0; 64_000]
+            );
+            allocated
+        });
+        assert!(many < 6 * few, "four times the work took {many} bytes, up from {few}");
+    }
+}
+
+#[test]
+fn a_window_costs_the_same_however_many_runs_it_has() {
+    let [few, many] = [1 << 10, 1 << 22].map(|len: usize| {
+        let (manager, stream) = host();
+        let mut buffer = manager.allocate_zeroed(&format!("u8[{len}]").parse().unwrap()).unwrap();
+        let [even, odd] = [0, 1].map(|start| Region::window([start], [len / 2], [2]));
+        let mut launch = manager.launch(&stream).unwrap();
+        counted(|| {
+            launch.read(buffer.region(&even).unwrap()).unwrap();
+            launch.overwrite(buffer.region_mut(&odd).unwrap()).unwrap();
+            assert!(buffer.region(&page(len - 2)).unwrap().definition_event().status().is_some());
+            assert!(buffer.region(&page(len - 1)).unwrap().definition_event().status().is_none());
+        })
+    });
+    assert_eq!(few, many);
 }

@@ -3,10 +3,11 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use bufferry::backend::Kernels;
 use bufferry::testing::TestBackend;
 use bufferry::{
-    Backend, BufferView, Device, DeviceOptions, HostBackend, Op, Operand, Priority, Result,
-    ShapedBuffer, Stream, StreamPolicy, TransferManager, TransferOptions,
+    Backend, BufferView, Device, DeviceOptions, HostBackend, Op, Operand, OwnedLiteral, Priority,
+    Result, ShapedBuffer, Stream, StreamPolicy, TransferManager, TransferOptions,
 };
 
 use crate::Open;
@@ -89,6 +90,24 @@ impl Rig {
     /// Whether bytes reach the device only through streams.
     pub fn is_discrete(&self) -> bool {
         !self.device().info().host_addressable
+    }
+
+    pub fn has_kernels(&self) -> bool {
+        self.device().kernels() != Kernels::None
+    }
+
+    /// A copy of a literal in pinned memory.
+    pub fn pinned(&self, value: &OwnedLiteral) -> OwnedLiteral {
+        let mut pinned = self.pinned_literal(value.shape()).unwrap();
+        pinned.as_literal_mut().copy_from(&value.as_literal()).unwrap();
+        pinned
+    }
+
+    /// A buffer of this shape and layout, with a value of the same dimensions.
+    pub fn holding(&self, text: &str, value: &OwnedLiteral) -> ShapedBuffer {
+        let mut buffer = self.allocate(&shape(text)).unwrap();
+        self.to_device_into(value, &mut buffer).unwrap();
+        buffer
     }
 
     pub fn new_stream(&self) -> Stream {

@@ -5,7 +5,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bufferry::testing::Hold;
-use bufferry::{DefinitionEvent, Error, OwnedLiteral, Released, Result, Shape, Stream, Transfer};
+use bufferry::{
+    DefinitionEvent, Error, Literal, OwnedLiteral, Region, Released, Result, Shape, Stream,
+    Transfer,
+};
 use fastrand::Rng;
 
 use crate::random;
@@ -54,6 +57,26 @@ pub fn filled(text: &str, byte: u8) -> OwnedLiteral {
     let mut literal = OwnedLiteral::zeroed(&shape(text)).unwrap();
     literal.leaves_mut().for_each(|leaf| leaf.into_bytes().fill(byte));
     literal
+}
+
+/// Pages in no order, each once.
+pub fn shuffled(count: usize, of: usize, seed: u64) -> Region {
+    let mut pages = Vec::from_iter(0..of);
+    Rng::with_seed(seed).shuffle(&mut pages);
+    Region::indices(0, &pages[..count])
+}
+
+/// A row-major literal of seeded bytes that fits a region of `whole`.
+pub fn sample_for(whole: &OwnedLiteral, region: &Region, seed: u64) -> OwnedLiteral {
+    let part = whole.as_literal().region(region).unwrap();
+    let array = part.shape().as_array().unwrap();
+    let shape = Shape::array(array.element_type(), array.dimensions()).unwrap();
+    scramble(OwnedLiteral::zeroed(&shape).unwrap(), seed)
+}
+
+/// Writes a region of a model on the host.
+pub fn put(model: &mut OwnedLiteral, region: &Region, value: &Literal<'_>) {
+    model.as_literal_mut().region(region).unwrap().copy_from(value).unwrap();
 }
 
 /// A deadline for a wait that is to time out. It proves nothing of order: [`settle`] first for that.

@@ -55,9 +55,10 @@ impl Sizes {
         power_of_two_below(chunk).clamp(self.shortest_chunk, self.longest_chunk)
     }
 
-    /// The most pinned memory that one kernel moves, and so the most scratch memory that a transfer has.
+    /// The most pinned memory that one kernel moves, and so the most scratch memory that a transfer has. The bus rests
+    /// while a kernel runs, so such a piece is twice as long as a plain one.
     pub fn scratch(&self) -> usize {
-        power_of_two_below(self.piece.min(self.longest_chunk))
+        2 * power_of_two_below(self.piece.min(self.longest_chunk))
     }
 
     /// The most pinned memory that one transfer has in flight.

@@ -294,10 +294,13 @@ impl Batcher<'_> {
             }
             _ => Units::of(segment, false).filter(|_| via == Via::Scratch),
         };
+        // Pieces with gaps are as long without a kernel as with one.
+        let piece_bytes =
+            self.piece_bytes.max(if via == Via::Copy { 0 } else { self.scratch_bytes });
         let (shortest_run, mut start) = (host_run.min(device_run), 0);
         while start < total {
             let longest =
-                self.piece_bytes.min(MOST_RUNS.saturating_mul(shortest_run)).min(total - start);
+                piece_bytes.min(MOST_RUNS.saturating_mul(shortest_run)).min(total - start);
             let len = units
                 .as_ref()
                 .map_or(longest, |it| it.chunk_end(start, self.scratch_bytes) - start);
@@ -319,7 +322,7 @@ impl Batcher<'_> {
     fn add_piece(&self, open: &mut Open<'_>, run: Run, entries: usize, goes_first: bool) {
         let direct = if run.is_traffic() { run.len } else { 0 };
         let has_room = |batch: &&mut Batch| {
-            direct <= self.piece_bytes - batch.direct
+            batch.direct + direct <= self.piece_bytes
                 && batch.scratch + run.scratch() <= self.scratch_bytes
                 && batch.entries + entries <= MOST_RUNS
         };

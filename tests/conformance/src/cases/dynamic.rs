@@ -94,7 +94,64 @@ fn sizes_that_a_kernel_got_wrong_are_an_error(rig: &Rig) {
     }
 }
 
+fn a_static_array_goes_into_a_bound_and_back(rig: &Rig) {
+    for form in [DynamicForm::Bounded, DynamicForm::Compact] {
+        let rig = rig.with(TransferOptions::default().dynamic_form(form));
+        for device in ["s4[<=3,<=4]{1,0:E(4)}", "s4[<=3,<=4]{0,1:T(2,2)E(4)}", "s4[<=3,<=4]{0,1}"] {
+            for (rows, columns) in (0..20).map(|case| (case / 5, case % 5)) {
+                let (text, mut buffer) =
+                    (format!("s4[{rows},{columns}]"), rig.produce(device, 0xFF));
+                let value = sample(&text, 1);
+                rig.to_device_into(&value, &mut buffer).unwrap();
+                assert_eq!(rig.from_device(&buffer).unwrap(), value, "{form:?} {device}");
+                assert_eq!(rig.download(&buffer, sample(&text, 2)).wait().unwrap(), value);
+                assert_eq!(rig.download(&buffer, sample("s4[<=5,<=4]", 2)).wait().unwrap(), value);
+
+                let (mut exact, mut again) =
+                    (rig.allocate(&shape(&text)).unwrap(), rig.produce(device, 0));
+                rig.copy(&buffer).over(&rig, &mut exact).unwrap();
+                rig.copy(&exact).over(&rig, &mut again).unwrap();
+                assert_eq!(rig.from_device(&exact).unwrap(), value);
+                assert_eq!(
+                    rig.device_bytes(&again),
+                    rig.device_bytes(&buffer),
+                    "{form:?} {device}"
+                );
+            }
+        }
+    }
+}
+
+fn sizes_that_do_not_fit_are_refused(rig: &Rig) {
+    let mut buffer = rig.allocate(&shape("f32[<=8]")).unwrap();
+    rig.to_device_into(sample("f32[4]", 1), &mut buffer).unwrap();
+    refused!(rig.to_device_into(sample("f32[9]", 1), &mut buffer), Error::Mismatch { .. });
+    refused!(rig.to_device_into(sized("f32[<=16]", &[9]), &mut buffer), Error::DynamicSize { .. });
+    refused!(rig.download(&buffer, sample("f32[5]", 1)).wait(), Error::DynamicSize { sizes, .. } if sizes[..] == [4]);
+    refused!(rig.download(&buffer, sample("f32[<=3]", 1)).wait(), Error::DynamicSize { .. });
+    assert_eq!(rig.from_device(&buffer).unwrap(), sample("f32[4]", 1));
+}
+
+fn an_upload_does_not_send_the_unused_tail(rig: &Rig) {
+    const BOUND: &str = "f32[<=1048576]";
+    let cases =
+        [(DynamicForm::Compact, sized(BOUND, &[4])), (DynamicForm::Bounded, sample("f32[4]", 1))];
+    for (form, value) in cases {
+        let (rig, probe) = rig.probed();
+        let rig = rig.with(TransferOptions::default().dynamic_form(form));
+        let mut buffer = rig.produce(BOUND, 0xFF);
+        rig.to_device_into(&value, &mut buffer).unwrap().wait().unwrap();
+        assert_eq!(rig.stats().total(Operation::ToDevice).bytes, 4 * 4 + 4);
+        assert!(probe.counters().bytes_uploaded <= 4 * 4 + 4);
+        assert_eq!(rig.from_device(&buffer).unwrap(), value);
+        assert!(rig.device_bytes(&buffer)[16..4 << 20].iter().all(|byte| *byte == 0));
+    }
+}
+
 super::cases![
+    a_static_array_goes_into_a_bound_and_back,
+    sizes_that_do_not_fit_are_refused,
+    an_upload_does_not_send_the_unused_tail,
     sizes_and_values_survive,
     the_sizes_follow_the_padded_payload_unaligned,
     elements_keep_their_bounds_strides_or_lie_compact,

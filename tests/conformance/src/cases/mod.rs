@@ -3,6 +3,7 @@
 mod bad_input;
 mod buffers;
 mod cancellation;
+mod casts;
 mod completion;
 mod copies;
 mod deadlines;
@@ -20,6 +21,10 @@ mod ordering;
 mod policies;
 mod prepared;
 mod promises;
+mod region_launches;
+mod region_order;
+mod region_routes;
+mod regions;
 mod round_trips;
 mod routes;
 mod streams;
@@ -41,6 +46,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("bad_input", bad_input::CASES),
     ("buffers", buffers::CASES),
     ("cancellation", cancellation::CASES),
+    ("casts", casts::CASES),
     ("completion", completion::CASES),
     ("copies", copies::CASES),
     ("deadlines", deadlines::CASES),
@@ -58,6 +64,10 @@ const AREAS: &[(&str, &[Case])] = &[
     ("policies", policies::CASES),
     ("prepared", prepared::CASES),
     ("promises", promises::CASES),
+    ("region_launches", region_launches::CASES),
+    ("region_order", region_order::CASES),
+    ("region_routes", region_routes::CASES),
+    ("regions", regions::CASES),
     ("round_trips", round_trips::CASES),
     ("routes", routes::CASES),
     ("streams", streams::CASES),
