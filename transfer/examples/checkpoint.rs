@@ -1,5 +1,7 @@
 //! Moves a model's tensors to the device and back, and compares every byte.
 
+mod common;
+
 use std::error::Error;
 use std::fs::File;
 use std::path::PathBuf;
@@ -14,7 +16,7 @@ use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use memmap2::Mmap;
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use self::common::{Result, exit, say};
 
 /// Moves a model's tensors to the device and back, and compares every byte.
 #[derive(Parser)]
@@ -24,13 +26,7 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    exit(run(Arguments::parse()))
 }
 
 fn run(arguments: Arguments) -> Result<()> {
@@ -53,8 +49,8 @@ fn round_trip(model: &Literal<'_>, names: &[String]) -> Result<()> {
     let manager = TransferManager::new(Device::open_default()?);
     let leaves = model.leaves().len();
     let bytes: usize = model.leaves().iter().map(|leaf| leaf.bytes().len()).sum();
-    println!("device    {} ({})", manager.device(), manager.device().info().name);
-    println!("tree      {leaves} leaves, {bytes} bytes");
+    say(format_args!("device    {} ({})", manager.device(), manager.device().info().name))?;
+    say(format_args!("tree      {leaves} leaves, {bytes} bytes"))?;
 
     // It draws only on a terminal.
     let progress = ProgressBar::new(leaves as u64).with_style(ProgressStyle::with_template(
@@ -66,24 +62,28 @@ fn round_trip(model: &Literal<'_>, names: &[String]) -> Result<()> {
 
     for (way, [first, warm]) in ["upload", "download"].into_iter().zip(moved?) {
         let rate = |took: Duration| bytes as f64 / took.as_secs_f64() / 1e9;
-        println!("{way:<9} {:.2} GB/s into new memory, {:.2} GB/s again", rate(first), rate(warm));
+        say(format_args!(
+            "{way:<9} {:.2} GB/s into new memory, {:.2} GB/s again",
+            rate(first),
+            rate(warm)
+        ))?;
     }
     let stats = manager.stats();
     let (up, down) = (stats.upload_staging, stats.download_staging);
-    println!(
+    say(format_args!(
         "staging   {} of at most {} pinned bytes",
         up.peak_pinned + down.peak_pinned,
         up.limit + down.limit
-    );
+    ))?;
     if stats.lanes_woken > 0 {
         let chunks = stats.traffic(Operation::ToDevice, Route::Chunked).copies
             + stats.traffic(Operation::FromDevice, Route::Chunked).copies;
-        println!(
+        say(format_args!(
             "lanes     {chunks} chunks, for which helpers were woken {} times",
             stats.lanes_woken
-        );
+        ))?;
     }
-    println!("verified {leaves} leaves, {bytes} bytes");
+    say(format_args!("verified {leaves} leaves, {bytes} bytes"))?;
     Ok(())
 }
 

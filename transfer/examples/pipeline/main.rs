@@ -3,9 +3,10 @@
 //! Device copies and fills stand in for kernels, so the same program runs on every backend. The "model" is a delay
 //! line: each step stores its batch in the state, and gives back the oldest batch there with the step's number.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod timeline;
 
-use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -17,9 +18,8 @@ use bufferry::{
 };
 use clap::Parser;
 
+use self::common::{Result, exit, say};
 use self::timeline::Timeline;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const BATCH_BYTES: usize = 2 << 20;
 /// The batches that the state remembers.
@@ -41,19 +41,13 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    exit(run(Arguments::parse()))
 }
 
 fn run(Arguments { steps, trace }: Arguments) -> Result<()> {
     let timeline = trace.as_deref().map(Timeline::start).transpose()?;
     let device = Device::open_default()?;
-    println!("device  {device} ({})", device.info().name);
+    say(format_args!("device  {device} ({})", device.info().name))?;
 
     let compute = device.create_stream(Priority::Default)?;
     let merged = StreamPolicy::Merged(compute.clone());
@@ -63,11 +57,13 @@ fn run(Arguments { steps, trace }: Arguments) -> Result<()> {
         let waits_before = device.stats().waits_issued;
         let rate = train(&manager, &compute, steps)?;
         let waits = device.stats().waits_issued - waits_before;
-        println!("{mode}  {rate:.0} steps a second, {waits} waits issued, no new memory once warm");
+        say(format_args!(
+            "{mode}  {rate:.0} steps a second, {waits} waits issued, no new memory once warm"
+        ))?;
         manager.shutdown(Instant::now() + std::time::Duration::from_secs(10))?;
     }
     timeline.map(Timeline::finish).transpose()?;
-    println!("verified {steps} steps in each mode");
+    say(format_args!("verified {steps} steps in each mode"))?;
     Ok(())
 }
 
