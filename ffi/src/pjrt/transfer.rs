@@ -74,6 +74,11 @@ pub(super) fn raw_to_host(args: &mut Call<args::Buffer_CopyRawToHost>) -> Result
     let len = unsigned("transfer_size", args.transfer_size)?;
     args.out.event = source.read(|buffer| {
         let range = buffer.as_view().bytes(start..start + len)?;
+        if len == 0 {
+            // No write has a byte of it, yet a caller takes success to mean that the buffer is ready.
+            let ready = Subject::Buffer(buffer.definition_event());
+            return Ok(Event::of(ready, source.sources.as_ref(), &source.home.device));
+        }
         // SAFETY: the caller leaves the memory to us until the event fires.
         unsafe { download(source, range, HostArray::bytes(len)?, args.dst) }
     })?;

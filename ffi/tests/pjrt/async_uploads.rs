@@ -35,6 +35,45 @@ fn readers_wait_for_the_last_piece_whatever_the_order() {
 }
 
 #[test]
+fn the_later_of_two_overlapping_pieces_wins_and_a_range_waits_for_the_last() {
+    on_both(|client| {
+        let uploads =
+            Uploads::new(client.memory(0, "device"), &[&[3 * LARGE as i64]], &[]).unwrap();
+        let (buffer, mut early) = (uploads.retrieve(0).unwrap(), [0u8; 2]);
+        let (dst, offset) = (early.as_mut_ptr(), LARGE as i64 - 1);
+        let read = call!(Buffer_CopyRawToHost { buffer: buffer.0, dst, offset, transfer_size: 2 });
+        let (read, hold) = (Event(read.event), stand_in::is_rerun().then(stand_in::hold));
+        let (first, second, last) = (vec![1; 2 * LARGE], vec![2; 2 * LARGE], [3]);
+        let sent = [(0, &first), (LARGE, &second)]
+            .map(|(offset, piece)| uploads.write(0, offset as i64, piece, false).unwrap());
+        drop(hold);
+        sent.iter().for_each(|sent| sent.wait().unwrap());
+        assert!(!read.is_ready());
+
+        uploads.write(0, offset, &last, true).unwrap().wait().unwrap();
+        read.wait().unwrap();
+        assert_eq!(early, [3, 2]);
+        assert!(buffer.read().unwrap() == [&first[..LARGE - 1], &last, &second].concat());
+    });
+}
+
+#[test]
+fn a_failed_piece_fails_every_range_of_its_buffer() {
+    on_cuda(|client| {
+        let uploads = Uploads::new(client.memory(0, "device"), &[&[12]], &[]).unwrap();
+        let buffer = uploads.retrieve(0).unwrap();
+        uploads.write(0, 0, &[1; 4], false).unwrap().wait().unwrap();
+        stand_in::fail("cuMemcpyHtoDAsync", 1, stand_in::code::INVALID_VALUE);
+        _ = uploads.write(0, 4, &[2; 4], false).unwrap().wait();
+        uploads.write(0, 8, &[3; 4], true).unwrap().wait().unwrap();
+        assert_refused(buffer.ready().wait(), Code::INTERNAL, "INVALID_VALUE");
+        for (offset, len) in [(0, 4), (4, 4), (8, 4), (12, 0)] {
+            assert_refused(buffer.raw(offset, len), Code::INTERNAL, "INVALID_VALUE");
+        }
+    });
+}
+
+#[test]
 fn a_missing_piece_fails_its_buffer_unless_it_is_padding() {
     on_both(|client| {
         let padded = tiled(&[0], &[4], &[1]);
