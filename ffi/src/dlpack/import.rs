@@ -2,9 +2,10 @@
 
 use std::ptr::NonNull;
 
+use bufferry::backend::Kernels;
 use bufferry::{
     Address, ArrayShape, Device, Layout, Leaf, Literal, MAX_RANK, MemoryKind, PrimitiveType,
-    Released, Shape, ShapedBuffer, Strides, TransferManager,
+    Region, Released, Shape, ShapedBuffer, Strides, TransferManager,
 };
 
 use super::types::{FP4_PAIR, device_name, element_type};
@@ -91,7 +92,7 @@ pub(crate) fn import<T: Managed>(
     Ok(copy)
 }
 
-/// Gathers the elements on the CPU, since there is no kernel to do it. A device's whole span is fetched first.
+/// Gathers the elements where they are: with the device's kernel, or else on the CPU.
 fn import_strided<T: Managed>(
     manager: &TransferManager,
     tensor: Foreign<T>,
@@ -127,8 +128,21 @@ fn import_strided<T: Managed>(
     let span = ArrayShape::new(PrimitiveType::U8, [len])?;
     let span = span.with_layout(Layout::row_major(1).with_memory_space(memory_space(*memory)))?;
     let span = share(manager, tensor, &span.into(), lowest, terms)?;
+    let is_remote = *memory == MemoryKind::Device && !manager.device().info().host_addressable;
+    if is_remote && manager.device().kernels() != Kernels::None {
+        // The kernel does not know the small types, which take a byte each here.
+        let moved = if element.bit_width() < 8 { PrimitiveType::U8 } else { element };
+        let moved = Shape::array(moved, array.dimensions())?;
+        let from =
+            span.region(&Region::strided(strides.origin(), &moved, strides.byte_strides()))?;
+        let gather =
+            manager.copy(from).over(manager, copy.region_mut(&Region::bitcast(&moved))?)?;
+        wait::finish(gather, terms.deadline)?;
+        return Ok(copy);
+    }
     let fetched;
-    let leaf = if *memory == MemoryKind::Device && !manager.device().info().host_addressable {
+    let leaf = if is_remote {
+        // One copy of the whole span is far quicker than one for each element.
         fetched = manager.from_device(&span)?;
         Leaf::new(fetched.slice::<u8>(&[])?)
     } else {

@@ -2,7 +2,10 @@
 
 use std::ptr;
 
-use bufferry::{Error, Literal, MemoryKind, Priority, TransferOptions};
+use bufferry::{
+    Device, DeviceOptions, Error, Literal, MemoryKind, Operation, Platform, Priority, Route,
+    TransferManager, TransferOptions,
+};
 use bufferry_ffi::c::*;
 use bufferry_ffi::dlpack::*;
 
@@ -83,6 +86,44 @@ fn every_view_of_every_memory_keeps_its_values() {
                 let _copy = (!is_shared).then_some(buffer);
                 deleted.wait();
             }
+        }
+    });
+}
+
+#[test]
+fn a_strided_tensor_passes_through_the_host_only_without_kernels() {
+    const COLUMNS: &View = &(60, &[4, 16], Some(&[1, -4]), false);
+    let nibbles = DLDataType { bits: 4, ..U16 };
+    on_cuda(|_| {
+        for has_kernels in [true, false] {
+            let options = DeviceOptions::default().kernels(has_kernels);
+            let device = Device::new(Platform::Cuda.backend(0).unwrap(), options);
+            let [manager, reader] =
+                [(); 2].map(|()| BufferryManager(TransferManager::new(device.clone())));
+            let memory = Memory::new(&reader, 0);
+            let import = |tensor| {
+                let offer =
+                    Offer { tensor_flags: FLAG_IS_SUBBYTE_TYPE_PADDED, ..Offer::new(tensor, 0) };
+                reader.0.from_device(&offer.import(&manager).0.unwrap()).unwrap()
+            };
+            let sent = |route| manager.0.stats().traffic(Operation::DeviceToDevice, route).bytes;
+
+            let columns = memory.tensor(COLUMNS.0, COLUMNS.1, COLUMNS.2);
+            assert_eq!(import(columns).to_vec::<u16>(&[]).unwrap(), positions(COLUMNS));
+            let misaligned = DLTensor { byte_offset: 1, ..memory.tensor(0, &[16], Some(&[2])) };
+            let odd = Vec::from_iter((0..16).map(|at| (2 * at + 1) << 8));
+            assert_eq!(import(misaligned).to_vec::<u16>(&[]).unwrap(), odd);
+            let padded = DLTensor { dtype: nibbles, ..memory.tensor(0, &[16], Some(&[2])) };
+            assert_eq!(import(padded).to_vec::<u8>(&[]).unwrap(), Vec::from_iter(0..16));
+            assert_eq!(sent(Route::Kernel), if has_kernels { 128 + 32 + 16 } else { 0 });
+
+            for view @ &(first, sizes, strides, _) in VIEWS {
+                let values = import(memory.tensor(first, sizes, strides)).to_vec::<u16>(&[]);
+                assert_eq!(values.unwrap(), positions(view), "{view:?}");
+            }
+            let crossed = [Operation::FromDevice, Operation::ToDevice]
+                .map(|operation| manager.0.stats().total(operation).bytes > 0);
+            assert_eq!((crossed, sent(Route::Relayed)), ([!has_kernels; 2], 0));
         }
     });
 }
