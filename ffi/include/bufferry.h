@@ -10,7 +10,8 @@
 //            accepted, and the fields that it lacks count as zero. One that sets a field that the library does not
 //            know is refused. A function that fills a struct sets `struct_size` to how much of it that was.
 // Threads    Any thread may call any function, also at the same time as others. A handle that a call has exclusive
-//            use of must be in no other call meanwhile.
+//            use of must be in no other call meanwhile. Exclusive use of a part is of its bytes alone: calls on
+//            other parts of that buffer may run meanwhile, and never wait for it. A null part is the whole handle.
 // Callbacks  They run one at a time on a thread of the device's, outside every lock, and may call this library.
 //            They must return: no longjmp and no exception. A thread that one tries to end, as Python does
 //            while it shuts down, stops there for good.
@@ -50,6 +51,9 @@ typedef struct BufferryEvent BufferryEvent;
 
 // A hold on a buffer's memory. While it lasts the memory stays alive, writes to it park, and donation is refused.
 typedef struct BufferryExport BufferryExport;
+
+// Several devices that hold shards of the same arrays. Each has a manager, and those share their threads.
+typedef struct BufferryGroup BufferryGroup;
 
 // Work that a runtime is about to put on its own stream: name the operands, enqueue the kernel, and commit.
 // Operands are numbered from 0, in the order that they were added.
@@ -101,6 +105,8 @@ typedef struct {
   // The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB. Pools of
   // the host's memory then share that much of it, and never more than a quarter.
   size_t cache_limit;
+  // Not zero, to leave layouts and casts to the CPU even where the device has kernels.
+  size_t no_kernels;
 } BufferryDeviceOptions;
 
 // Gives lent memory back. It is called exactly once, also when the call that it was passed to fails: on the
@@ -177,8 +183,43 @@ typedef struct {
   int32_t *dynamic_sizes;
 } BufferryLeaf;
 
-// A value in host memory. A call reads this struct, its leaves and their strides before it returns; only `data`
-// and `dynamic_sizes` are ever used later. No two leaves of a destination may share an element.
+// What a region is, and so which of its fields are set. The first three choose elements of any static array. The
+// others give bytes another meaning, so the array must be one run of bytes.
+typedef int64_t BufferryRegionKind;
+
+// A part of an array, which is an array itself. Fields that its kind does not name stay zero. A call reads it, and
+// all that it points to, before it returns.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // What it is.
+  BufferryRegionKind kind;
+  // The axis of a slice or of indices.
+  size_t axis;
+  // A slice's first index.
+  size_t start;
+  // The index after a slice's last.
+  size_t end;
+  // The length of `indices`, `starts`, `sizes` and `steps`.
+  size_t count;
+  // The indices to take.
+  const size_t *indices;
+  // A window's first index on each axis.
+  const size_t *starts;
+  // The dimensions of a window or of a reshape.
+  const size_t *sizes;
+  // The distance between a window's indices on each axis.
+  const size_t *steps;
+  // In bytes, from the array's start.
+  size_t offset;
+  // What the bytes hold.
+  const BufferryShape *shape;
+  // One for each dimension of `shape`. They may be negative or zero, and need no alignment.
+  const ptrdiff_t *byte_strides;
+} BufferryRegion;
+
+// A value in host memory. A call reads this struct and all that it points to before it returns; only a leaf's
+// `data` and `dynamic_sizes` are ever used later. No two leaves of a destination may share an element.
 typedef struct {
   // `sizeof` this struct.
   size_t struct_size;
@@ -188,6 +229,14 @@ typedef struct {
   const BufferryLeaf *leaves;
   // How many there are.
   size_t leaf_count;
+  // To transfer only a part of an array: a region of it, a region of that region, and so on.
+  const BufferryRegion *regions;
+  // How many there are.
+  size_t region_count;
+  // Zero, or in a source, a `BufferryType` to cast to on the way, rounding to nearest even. Casts are among `F32`,
+  // `F16`, `BF16`, `F8E4M3FN` and `F8E5M2`. New memory gets the type for each leaf that has one of those. In memory
+  // that exists, each leaf has either this type or its source's.
+  int64_t cast;
 } BufferryLiteral;
 
 // How a stream's work ranks against other streams'.
@@ -234,7 +283,10 @@ typedef struct {
   size_t in_flight_bytes;
 } BufferryManagerOptions;
 
-// A subtree of a buffer, or some bytes of one leaf. A null part is the whole buffer.
+// A subtree of a buffer, or a region of one leaf. A null part is the whole buffer.
+//
+// Work on a part waits only for work on the same bytes, and a failed write spoils only those, until they are
+// overwritten. Before less than a leaf is written, all of it must have been, as by `bufferry_buffer_allocate_zeroed`.
 typedef struct {
   // `sizeof` this struct.
   size_t struct_size;
@@ -244,7 +296,32 @@ typedef struct {
   size_t depth;
   // Null, or a start and an end among an array's bytes on the device. The part is then a `u8` array.
   const size_t *byte_range;
+  // The first is a region of what the fields above name, and each other one of the region before it.
+  const BufferryRegion *regions;
+  // How many there are.
+  size_t region_count;
+  // Zero, or in the source of a download or a copy, a `BufferryType` to cast to, as in `BufferryLiteral`.
+  int64_t cast;
 } BufferryPart;
+
+// The axis along which an array is split among a group's devices, or `BUFFERRY_REPLICATED`.
+typedef int64_t BufferrySharding;
+
+// What one device holds of an array. A call takes one for each of the group's devices, in their order.
+typedef struct {
+  // A buffer of that device.
+  BufferryBuffer *buffer;
+  // Its part, or null for all of it.
+  const BufferryPart *part;
+} BufferryShard;
+
+// Bytes that lie together on a device.
+typedef struct {
+  // The first.
+  uint64_t address;
+  // How many there are.
+  size_t size;
+} BufferryRun;
 
 // How a tensor is exchanged. With no flag, memory is shared where the layout allows, and otherwise copied within
 // the same kind of memory.
@@ -458,6 +535,27 @@ typedef struct {
 // `opaque[]` or `b(..)`, which cannot be transferred.
 #define BUFFERRY_SHAPE_OTHER 4
 
+// The indices from `start` up to `end` of one `axis`.
+#define BUFFERRY_REGION_SLICE 1
+
+// On each of `count` axes, `sizes` elements from `starts` on, `steps` apart. Null `steps` are all 1.
+#define BUFFERRY_REGION_WINDOW 2
+
+// `count` `indices` of one `axis`, in their order. Only a source may repeat one.
+#define BUFFERRY_REGION_INDICES 3
+
+// An array of any `shape` and layout at a byte `offset`. It must be aligned for its elements.
+#define BUFFERRY_REGION_AT 4
+
+// An array of this `shape` to read, with its first element at a byte `offset` and any `byte_strides`.
+#define BUFFERRY_REGION_STRIDED 5
+
+// The elements of a row-major array, with `count` other `sizes`.
+#define BUFFERRY_REGION_RESHAPE 6
+
+// All of the bytes, as an array of any `shape` that has as many.
+#define BUFFERRY_REGION_BITCAST 7
+
 // Runs when nothing else wants to.
 #define BUFFERRY_PRIORITY_LOWEST -1
 
@@ -472,6 +570,9 @@ typedef struct {
 
 // At the front, as a static array of the current sizes.
 #define BUFFERRY_DYNAMIC_COMPACT 1
+
+// Each device has all of the value, which may be a tuple.
+#define BUFFERRY_REPLICATED -1
 
 // Refuse what would need a copy, and say why.
 #define BUFFERRY_DLPACK_MUST_SHARE 1
@@ -524,6 +625,9 @@ typedef struct {
 
 // From one buffer to another through host memory.
 #define BUFFERRY_ROUTE_RELAYED 7
+
+// By the device's kernel, which changes the layout, gathers, scatters or casts.
+#define BUFFERRY_ROUTE_KERNEL 8
 
 #ifdef __cplusplus
 extern "C" {
@@ -602,6 +706,14 @@ BufferryError *bufferry_device_adopt_cuda_context(uint64_t context,
 // Ownership: its texts live as long as `device`.
 // Threads: any.
 BufferryError *bufferry_device_info(const BufferryDevice *device, BufferryDeviceInfo *info);
+
+// Succeeds if the device changes layouts, gathers and casts with a kernel. Otherwise the CPU does that work, and this
+// gives `BUFFERRY_UNSUPPORTED`, or `BUFFERRY_UNAVAILABLE` with the reason if the kernel failed to load or in its
+// trial. The first call may load it, and wait for the device.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_device_check_kernels(const BufferryDevice *device);
 
 // Frees the handle. The device stays open while anything made on it lasts.
 //
@@ -853,6 +965,14 @@ BufferryError *bufferry_buffer_allocate(const BufferryManager *manager,
                                         const BufferryShape *shape,
                                         BufferryBuffer **buffer);
 
+// As `bufferry_buffer_allocate`, and then every byte is set to zero. This is how a cache or an arena starts.
+//
+// Ownership: the caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_buffer_allocate_zeroed(const BufferryManager *manager,
+                                               const BufferryShape *shape,
+                                               BufferryBuffer **buffer);
+
 // The shape of a part, with the layouts that the device holds it in.
 //
 // Ownership: the caller frees `*shape`.
@@ -873,6 +993,18 @@ BufferryError *bufferry_buffer_current_shape(const BufferryManager *manager,
 // Ownership: the caller frees `*event`.
 // Threads: any.
 BufferryError *bufferry_buffer_event(const BufferryBuffer *buffer, const BufferryPart *part, BufferryEvent **event);
+
+// Gives a row-major array `rank` other dimensions, with no copy. Its work and its events stay.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `buffer`.
+BufferryError *bufferry_buffer_reshape(BufferryBuffer *buffer, const size_t *dimensions, size_t rank);
+
+// Makes an array one of any type and layout that has as many bytes, with no copy. Its work and its events stay.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `buffer`.
+BufferryError *bufferry_buffer_bitcast(BufferryBuffer *buffer, const BufferryShape *shape);
 
 // Moves the subtree at `index` into a buffer of its own, without copying. `buffer` keeps its shape, and refuses
 // any use of those leaves.
@@ -927,7 +1059,7 @@ BufferryError *bufferry_to_device(const BufferryManager *manager,
 // in `bufferry_to_device`. `done` may be null, since a later failure also goes to the leaves.
 //
 // Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*done`.
-// Threads: exclusive use of `buffer`.
+// Threads: exclusive use of `part`.
 BufferryError *bufferry_to_device_into(const BufferryManager *manager,
                                        const BufferryLiteral *literal,
                                        BufferryRelease release,
@@ -979,11 +1111,11 @@ BufferryError *bufferry_copy(const BufferryManager *manager,
                              const BufferryManager *to_manager,
                              BufferryBuffer **copy);
 
-// Starts to copy a part over a part of another buffer. Devices, layouts and kinds of memory may differ. It never
-// blocks. `done` may be null.
+// Starts to copy a part over another, which may be of the same buffer if they share no byte. Devices, layouts and
+// kinds of memory may differ. It never blocks. `done` may be null.
 //
 // Ownership: the caller frees `*done`.
-// Threads: exclusive use of `to_buffer`.
+// Threads: exclusive use of `to_part`.
 BufferryError *bufferry_copy_into(const BufferryManager *manager,
                                   const BufferryBuffer *buffer,
                                   const BufferryPart *part,
@@ -1002,6 +1134,16 @@ BufferryError *bufferry_prepare(const BufferryManager *manager,
                                 const BufferryShape *device_shape,
                                 BufferryPrepared **prepared);
 
+// As `bufferry_prepare`, for shapes that may also differ in their floating-point types. Those are then cast each
+// way, as `BufferryLiteral.cast` says.
+//
+// Ownership: the caller frees `*prepared`.
+// Threads: any.
+BufferryError *bufferry_prepare_cast(const BufferryManager *manager,
+                                     const BufferryShape *host_shape,
+                                     const BufferryShape *device_shape,
+                                     BufferryPrepared **prepared);
+
 // A second handle on the same plan, with a deadline as `bufferry_manager_with_deadline` sets one.
 //
 // Ownership: the caller frees `*limited`, and still `prepared`.
@@ -1018,6 +1160,15 @@ BufferryError *bufferry_prepared_to_device(const BufferryPrepared *prepared,
                                            const void *const *leaves,
                                            BufferryBuffer *buffer);
 
+// As `bufferry_prepared_to_device`, for a part that has the prepared shape.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `part`.
+BufferryError *bufferry_prepared_to_part(const BufferryPrepared *prepared,
+                                         const void *const *leaves,
+                                         BufferryBuffer *buffer,
+                                         const BufferryPart *part);
+
 // Downloads a buffer of the prepared shape. With a null `done` it waits for the data, and otherwise never blocks.
 //
 // Ownership: the host memory is the transfer's until `*done` has an outcome; the array of pointers is only
@@ -1028,11 +1179,98 @@ BufferryError *bufferry_prepared_from_device(const BufferryPrepared *prepared,
                                              void *const *leaves,
                                              BufferryEvent **done);
 
+// As `bufferry_prepared_from_device`, for a part that has the prepared shape.
+//
+// Ownership: as there. The caller frees `*done`.
+// Threads: any.
+BufferryError *bufferry_prepared_from_part(const BufferryPrepared *prepared,
+                                           const BufferryBuffer *buffer,
+                                           const BufferryPart *part,
+                                           void *const *leaves,
+                                           BufferryEvent **done);
+
 // Frees a plan. Its transfers go on.
 //
 // Ownership: takes `prepared`.
 // Threads: exclusive use of `prepared`.
 void bufferry_prepared_free(BufferryPrepared *prepared);
+
+// A group of `count` devices, at least one, whose managers each have these `options`, which may be null. A device
+// may be named more than once.
+//
+// Ownership: the caller frees `*group`, and still each device.
+// Threads: any.
+BufferryError *bufferry_group_new(BufferryDevice *const *devices,
+                                  size_t count,
+                                  const BufferryManagerOptions *options,
+                                  BufferryGroup **group);
+
+// A second handle on the same group, with a deadline as `bufferry_manager_with_deadline` sets one.
+//
+// Ownership: the caller frees `*limited`, and still `group`.
+// Threads: any.
+BufferryError *bufferry_group_with_deadline(const BufferryGroup *group, int64_t timeout_ns, BufferryGroup **limited);
+
+// A handle on the manager of the device at `position`, for all other work on its buffers, and to shut it down.
+//
+// Ownership: the caller frees `*manager`.
+// Threads: any.
+BufferryError *bufferry_group_manager(const BufferryGroup *group, size_t position, BufferryManager **manager);
+
+// Frees a group without waiting. Its work goes on, and its buffers and managers stay valid.
+//
+// Ownership: takes `group`.
+// Threads: exclusive use of `group`.
+void bufferry_group_free(BufferryGroup *group);
+
+// Allocates a buffer on each of the group's `count` devices, and starts to fill it with its shard. Where an axis does
+// not divide evenly, the first shards are one longer. `release` is as in `bufferry_to_device`.
+//
+// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees each shard's `buffer`.
+// Threads: any.
+BufferryError *bufferry_to_devices(const BufferryGroup *group,
+                                   const BufferryLiteral *literal,
+                                   BufferrySharding sharding,
+                                   BufferryRelease release,
+                                   void *user_data,
+                                   BufferryShard *shards,
+                                   size_t count);
+
+// Starts to overwrite `count` shards, whose lengths along the axis add up to the literal's. With a null `release` it
+// also waits for earlier work on them. `done` is null, or has room for an event for each shard.
+//
+// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees each event.
+// Threads: exclusive use of each shard's `part`.
+BufferryError *bufferry_to_devices_into(const BufferryGroup *group,
+                                        const BufferryLiteral *literal,
+                                        BufferrySharding sharding,
+                                        BufferryRelease release,
+                                        void *user_data,
+                                        const BufferryShard *shards,
+                                        size_t count,
+                                        BufferryEvent **done);
+
+// Waits for `count` shards, and returns the value that they make up in new host memory. Of replicas it reads only
+// the first.
+//
+// Ownership: the caller frees `*owned`.
+// Threads: any.
+BufferryError *bufferry_from_devices(const BufferryGroup *group,
+                                     const BufferryShard *shards,
+                                     size_t count,
+                                     BufferrySharding sharding,
+                                     BufferryOwnedLiteral **owned);
+
+// As `bufferry_from_devices`, in the literal's own layout. If one shard fails, the others are cancelled, and some of
+// the literal may have been written.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_from_devices_into(const BufferryGroup *group,
+                                          const BufferryShard *shards,
+                                          size_t count,
+                                          BufferrySharding sharding,
+                                          const BufferryLiteral *literal);
 
 // Begins a launch on a stream of the manager's device.
 //
@@ -1058,8 +1296,8 @@ BufferryError *bufferry_launch_read(BufferryLaunch *launch,
 // Threads: exclusive use of `launch`.
 BufferryError *bufferry_launch_output(BufferryLaunch *launch, const BufferryShape *shape, size_t *operand);
 
-// Adds an output that takes over a subtree's memory and contents, once its readers are done. `operand`, which
-// may be null, gets its number.
+// Adds an output that takes over a subtree's memory and contents, once its readers are done. A part that is a
+// reshape or a bitcast of a leaf gives the output that shape. `operand`, which may be null, gets its number.
 //
 // Ownership: the leaves are taken out of `buffer`, which the caller still frees.
 // Threads: exclusive use of `launch` and `buffer`.
@@ -1068,11 +1306,53 @@ BufferryError *bufferry_launch_donate(BufferryLaunch *launch,
                                       const BufferryPart *part,
                                       size_t *operand);
 
-// Where each of an operand's `count` leaves starts. One with no bytes is at 0.
+// Adds a part that the kernel writes anew where it lies, once earlier work on it is done. That also mends a part
+// that has failed. The launch may read or write the buffer's other bytes too. Until it ends, other work on these
+// parks. `operand`, which may be null, gets its number.
+//
+// Ownership: borrows; `buffer` stays the caller's, and may be freed at once.
+// Threads: exclusive use of `launch` and `part`.
+BufferryError *bufferry_launch_overwrite(BufferryLaunch *launch,
+                                         BufferryBuffer *buffer,
+                                         const BufferryPart *part,
+                                         size_t *operand);
+
+// As `bufferry_launch_overwrite`, for a kernel that also reads the old value, or leaves some of it as it is.
+//
+// Ownership: borrows; `buffer` stays the caller's, and may be freed at once.
+// Threads: exclusive use of `launch` and `part`.
+BufferryError *bufferry_launch_update(BufferryLaunch *launch,
+                                      BufferryBuffer *buffer,
+                                      const BufferryPart *part,
+                                      size_t *operand);
+
+// Where each of an operand's `count` leaves starts. One with no bytes is at 0. For a region with gaps that is its
+// first element, and the kernel also needs `bufferry_launch_byte_strides` or `bufferry_launch_runs`.
 //
 // Ownership: the addresses are for this launch's kernel alone.
 // Threads: exclusive use of `launch`.
 BufferryError *bufferry_launch_addresses(BufferryLaunch *launch, size_t operand, uint64_t *addresses, size_t count);
+
+// The bytes between neighbours on each of an array's `rank` axes, from its address. Where there is no such distance,
+// as for tiles, packed elements and most lists of indices, it gives `BUFFERRY_UNSUPPORTED`.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_byte_strides(BufferryLaunch *launch,
+                                            size_t operand,
+                                            ptrdiff_t *byte_strides,
+                                            size_t rank);
+
+// The runs of an array's bytes. One after another, they are an array of its shape. The first `capacity` go to
+// `runs`, and `count` gets how many there are, which is at most 1 unless the operand is a region with gaps.
+//
+// Ownership: the addresses are for this launch's kernel alone.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_runs(BufferryLaunch *launch,
+                                    size_t operand,
+                                    BufferryRun *runs,
+                                    size_t capacity,
+                                    size_t *count);
 
 // The address from which compiled code walks an operand: an array's own, or a tuple's index table, which holds
 // one 64-bit address for each element. A buffer's tables are written on first use, and the stream waits for them.
@@ -1089,20 +1369,22 @@ BufferryError *bufferry_launch_root_address(BufferryLaunch *launch, size_t opera
 BufferryError *bufferry_launch_take_output(BufferryLaunch *launch, size_t operand, BufferryBuffer **buffer);
 
 // Ends the launch, and records the event that defines its outputs. The work enqueued on the stream meanwhile must
-// write every byte of each new output, read only operands, and write only outputs.
+// write every byte of each new output and overwritten part. It reads only operands, and writes only outputs and the
+// parts that it overwrites or updates, without their gaps.
 //
 // Ownership: borrows.
 // Threads: exclusive use of `launch`.
 BufferryError *bufferry_launch_commit(BufferryLaunch *launch);
 
-// Ends a launch whose kernel could not be run. Whatever reads its outputs gets `BUFFERRY_PRODUCER_FAILED`, with
-// this message, in which what cannot be printed is escaped.
+// Ends a launch whose kernel could not be run. Whatever reads what it was to write gets
+// `BUFFERRY_PRODUCER_FAILED`, with this message, in which what cannot be printed is escaped.
 //
 // Ownership: borrows.
 // Threads: exclusive use of `launch`.
 BufferryError *bufferry_launch_fail(BufferryLaunch *launch, const char *message);
 
 // Ends a launch that has enqueued nothing. Its donated inputs can then be taken, and swapped back into place.
+// What it was to write in place keeps its old value.
 //
 // Ownership: borrows.
 // Threads: exclusive use of `launch`.
@@ -1176,7 +1458,7 @@ void bufferry_pin_free(BufferryPin *pin);
 BufferryError *bufferry_reclaim(const BufferryDevice *device, uint64_t address, size_t size, int64_t timeout_ns);
 
 // Lends where each of a part's `count` leaves starts, to be read. It does not wait: the data is there when the
-// part's `bufferry_buffer_event` says so.
+// part's `bufferry_buffer_event` says so. A region must be one run of bytes.
 //
 // Ownership: the addresses are valid until the caller frees `*hold`, even if `buffer` goes first.
 // Threads: any.
@@ -1226,7 +1508,7 @@ BufferryError *bufferry_dlpack_import_legacy(const BufferryManager *manager,
                                              BufferryBuffer **buffer);
 
 // A DLPack 1.1 tensor of a part that is one static array. A shared one is marked read-only, and is a hold as
-// `bufferry_export` gives. A copy is marked as one, and is the consumer's to write.
+// `bufferry_export` gives. A copy is marked as one, and is the consumer's to write. A region with gaps is copied.
 //
 // `stream` is the consumer's, and is made to wait for the data. If it is null, the call blocks until the data is
 // there. Data that has failed is refused. Data behind a launch that has not ended gives a stream

@@ -1,96 +1,17 @@
-//! Buffers, and parts of them.
+//! Buffers.
 
-use std::ops::Range;
-
-use bufferry::{BufferView, BufferViewMut, Error, Shape, ShapedBuffer};
+use bufferry::{Error, Shape, ShapedBuffer};
 
 use super::arguments::{array, null, required};
 use super::call::{call, create, free};
 use super::error::{Failure, Result};
-use super::versioned::Versioned;
-use super::{BufferryError, BufferryEvent, BufferryManager, BufferryShape};
+use super::part::view;
+use super::{BufferryError, BufferryEvent, BufferryManager, BufferryPart, BufferryShape};
 use crate::wait;
 
 /// A tree of arrays on a device, with a definition event on each leaf.
 #[derive(Debug)]
 pub struct BufferryBuffer(pub ShapedBuffer);
-
-/// A subtree of a buffer, or some bytes of one leaf. A null part is the whole buffer.
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct BufferryPart {
-    /// `sizeof` this struct.
-    pub struct_size: usize,
-    /// The tuple positions that lead to the subtree.
-    pub index: *const usize,
-    /// How many there are.
-    pub depth: usize,
-    /// Null, or a start and an end among an array's bytes on the device. The part is then a `u8` array.
-    pub byte_range: *const usize,
-}
-
-// SAFETY: it is all words.
-unsafe impl Versioned for BufferryPart {}
-
-impl BufferryPart {
-    /// # Safety
-    /// `part` follows the header's rules, and lasts for `'a`.
-    pub(super) unsafe fn fields<'a>(
-        part: *const Self,
-    ) -> Result<(&'a [usize], Option<Range<usize>>)> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let Self { index, depth, byte_range, .. } = Self::read_or_default(part, "part")?;
-            let ends = (!byte_range.is_null()).then(|| array(byte_range, 2, "part.byte_range"));
-            Ok((array(index, depth, "part.index")?, ends.transpose()?.map(|ends| ends[0]..ends[1])))
-        }
-    }
-}
-
-/// # Safety
-/// `part` follows the header's rules.
-#[inline]
-pub(super) unsafe fn view(
-    buffer: Option<&BufferryBuffer>,
-    part: *const BufferryPart,
-) -> Result<BufferView<'_>> {
-    let buffer = &required(buffer, "buffer")?.0;
-    if part.is_null() {
-        return Ok(buffer.into());
-    }
-    // SAFETY: the caller's promise.
-    let (index, range) = unsafe { BufferryPart::fields(part) }?;
-    Ok(range.into_iter().try_fold(buffer.view(index)?, |view, range| view.bytes(range))?)
-}
-
-/// # Safety
-/// `part` follows the header's rules.
-#[inline]
-pub(super) unsafe fn view_mut(
-    buffer: Option<&mut BufferryBuffer>,
-    part: *const BufferryPart,
-) -> Result<BufferViewMut<'_>> {
-    let buffer = &mut required(buffer, "buffer")?.0;
-    if part.is_null() {
-        return Ok(buffer.into());
-    }
-    // SAFETY: the caller's promise.
-    let (index, range) = unsafe { BufferryPart::fields(part) }?;
-    Ok(range.into_iter().try_fold(buffer.view_mut(index)?, BufferViewMut::bytes)?)
-}
-
-/// Two arguments that Rust must never see as references to one buffer.
-pub(super) fn check_distinct(
-    first: *const BufferryBuffer,
-    second: *const BufferryBuffer,
-) -> Result<()> {
-    if first == second && !first.is_null() {
-        return Err(Failure::invalid(
-            "the two buffers are the same; take one part out of it first",
-        ));
-    }
-    Ok(())
-}
 
 /// A buffer of exactly this shape and these layouts. Its leaves cannot be read until something writes them.
 /// If the pool is full, it waits for freed memory that is still in use.
@@ -105,6 +26,22 @@ pub extern "C" fn bufferry_buffer_allocate(
 ) -> Option<Box<BufferryError>> {
     create(buffer, "buffer", || {
         Ok(BufferryBuffer(required(manager, "manager")?.0.allocate(&required(shape, "shape")?.0)?))
+    })
+}
+
+/// As `bufferry_buffer_allocate`, and then every byte is set to zero. This is how a cache or an arena starts.
+///
+/// Ownership: the caller frees `*buffer`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_buffer_allocate_zeroed(
+    manager: Option<&BufferryManager>,
+    shape: Option<&BufferryShape>,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    create(buffer, "buffer", || {
+        let (manager, shape) = (&required(manager, "manager")?.0, &required(shape, "shape")?.0);
+        Ok(BufferryBuffer(manager.allocate_zeroed(shape)?))
     })
 }
 
@@ -155,6 +92,35 @@ pub unsafe extern "C" fn bufferry_buffer_event(
     create(event, "event", || Ok(BufferryEvent(unsafe { view(buffer, part) }?.definition_event())))
 }
 
+/// Gives a row-major array `rank` other dimensions, with no copy. Its work and its events stay.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `buffer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_reshape(
+    buffer: Option<&mut BufferryBuffer>,
+    dimensions: *const usize,
+    rank: usize,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        // SAFETY: the header's rules.
+        let dimensions = unsafe { array(dimensions, rank, "dimensions") }?;
+        Ok(required(buffer, "buffer")?.0.reshape(dimensions)?)
+    })
+}
+
+/// Makes an array one of any type and layout that has as many bytes, with no copy. Its work and its events stay.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `buffer`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_buffer_bitcast(
+    buffer: Option<&mut BufferryBuffer>,
+    shape: Option<&BufferryShape>,
+) -> Option<Box<BufferryError>> {
+    call(|| Ok(required(buffer, "buffer")?.0.bitcast(&required(shape, "shape")?.0)?))
+}
+
 /// Moves the subtree at `index` into a buffer of its own, without copying. `buffer` keeps its shape, and refuses
 /// any use of those leaves.
 ///
@@ -186,7 +152,10 @@ pub unsafe extern "C" fn bufferry_buffer_swap(
     other: *mut BufferryBuffer,
 ) -> Option<Box<BufferryError>> {
     call(|| {
-        check_distinct(buffer, other)?;
+        if buffer == other && !buffer.is_null() {
+            let why = "the two buffers are the same; take one part out of it first";
+            return Err(Failure::invalid(why));
+        }
         // SAFETY: the header's rules, and the two differ.
         let (buffer, index, other) =
             unsafe { (buffer.as_mut(), array(index, depth, "index")?, other.as_mut()) };

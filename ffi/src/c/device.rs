@@ -4,6 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::Wake;
 
+use bufferry::backend::Kernels;
 use bufferry::cuda::CudaBackend;
 use bufferry::{
     AddressSpace, Device, DeviceError, DeviceOptions, Fault, FaultKind, MemoryKind, Platform,
@@ -12,10 +13,10 @@ use bufferry::{
 
 use super::arguments::{apply, required, text, unknown};
 use super::call::{call, create, free};
-use super::error::Result;
+use super::error::{Failure, Result};
 use super::release::Release;
 use super::versioned::Versioned;
-use super::{BufferryError, BufferryRelease};
+use super::{BUFFERRY_UNAVAILABLE, BUFFERRY_UNSUPPORTED, BufferryError, BufferryRelease};
 
 /// Where memory lives.
 pub type BufferryMemoryKind = i32;
@@ -69,6 +70,8 @@ pub struct BufferryDeviceOptions {
     /// The most that each pool keeps for reuse. By default an eighth of its limit, and at least 1 GiB. Pools of
     /// the host's memory then share that much of it, and never more than a quarter.
     pub cache_limit: usize,
+    /// Not zero, to leave layouts and casts to the CPU even where the device has kernels.
+    pub no_kernels: usize,
 }
 
 // SAFETY: it is all words.
@@ -83,6 +86,7 @@ impl BufferryDeviceOptions {
                 (self.pinned_limit, DeviceOptions::pinned_limit),
                 (self.host_limit, DeviceOptions::host_limit),
                 (self.cache_limit, DeviceOptions::cache_limit),
+                (self.no_kernels, |options, _| options.kernels(false)),
             ],
         )
     }
@@ -209,6 +213,29 @@ pub unsafe extern "C" fn bufferry_device_info(
         };
         // SAFETY: the header's rules.
         unsafe { answer.write(info, "info") }
+    })
+}
+
+/// Succeeds if the device changes layouts, gathers and casts with a kernel. Otherwise the CPU does that work, and this
+/// gives `BUFFERRY_UNSUPPORTED`, or `BUFFERRY_UNAVAILABLE` with the reason if the kernel failed to load or in its
+/// trial. The first call may load it, and wait for the device.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_device_check_kernels(
+    device: Option<&BufferryDevice>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let device = &required(device, "device")?.device;
+        device.check()?;
+        if device.kernels() != Kernels::None {
+            return Ok(());
+        }
+        Err(match device.kernel_failure() {
+            Some(fault) => Failure::new(BUFFERRY_UNAVAILABLE, fault),
+            None => Failure::new(BUFFERRY_UNSUPPORTED, format_args!("{device} runs no kernels")),
+        })
     })
 }
 

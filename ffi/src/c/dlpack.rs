@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
 use super::arguments::{required, unknown};
-use super::buffer::view;
 use super::call::{call, create};
 use super::error::{Failure, Result};
+use super::part::view;
 use super::{
     BUFFERRY_UNSUPPORTED, BufferryBuffer, BufferryError, BufferryManager, BufferryPart,
     BufferryStream,
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn bufferry_dlpack_import_legacy(
 }
 
 /// A DLPack 1.1 tensor of a part that is one static array. A shared one is marked read-only, and is a hold as
-/// `bufferry_export` gives. A copy is marked as one, and is the consumer's to write.
+/// `bufferry_export` gives. A copy is marked as one, and is the consumer's to write. A region with gaps is copied.
 ///
 /// `stream` is the consumer's, and is made to wait for the data. If it is null, the call blocks until the data is
 /// there. Data that has failed is refused. Data behind a launch that has not ended gives a stream

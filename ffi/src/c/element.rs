@@ -2,6 +2,11 @@
 
 #![allow(missing_docs, reason = "the names are those of XLA's text")]
 
+use bufferry::PrimitiveType;
+
+use super::arguments::unknown;
+use super::error::{Failure, Result};
+
 /// The type of an array's elements, by its number in XLA's `PrimitiveType`. On the host, an element of fewer than
 /// 8 bits takes the low bits of a byte.
 pub type BufferryType = i32;
@@ -37,3 +42,19 @@ pub const BUFFERRY_F32: BufferryType = 11;
 pub const BUFFERRY_F64: BufferryType = 12;
 pub const BUFFERRY_C64: BufferryType = 15;
 pub const BUFFERRY_C128: BufferryType = 18;
+
+/// The `cast` of the argument `owner`.
+#[inline]
+pub(super) fn cast_type(cast: i64, owner: &str) -> Result<Option<PrimitiveType>> {
+    let known = || cast.try_into().ok().and_then(PrimitiveType::from_xla_number);
+    let to = || known().ok_or_else(|| unknown(&format!("{owner}.cast"), cast, "BufferryType"));
+    (cast != 0).then(to).transpose()
+}
+
+#[inline]
+pub(super) fn refuse_cast(cast: Option<PrimitiveType>, owner: &str) -> Result<()> {
+    let Some(to) = cast else { return Ok(()) };
+    Err(Failure::invalid(format_args!(
+        "`{owner}.cast` is {to}, but only the source of an upload, of a copy, or of a download from one device can be cast"
+    )))
+}

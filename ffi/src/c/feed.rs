@@ -3,9 +3,9 @@
 use std::ffi::{c_char, c_void};
 
 use super::arguments::{deadline, required, text};
-use super::buffer::view;
 use super::call::{call, create};
 use super::feed_names;
+use super::part::view;
 use super::release::Release;
 use super::transfer::source;
 use super::{

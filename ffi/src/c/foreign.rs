@@ -6,10 +6,10 @@ use std::sync::Arc;
 use bufferry::{Address, Block, Error, Export, LiteralError, ShapedBuffer};
 
 use super::arguments::{array, deadline, null, required};
-use super::buffer::view;
 use super::call::{call, create, free};
 use super::launch::write_addresses;
 use super::loans;
+use super::part::view;
 use super::release::{Release, range};
 use super::stats::check_not_forked;
 use super::{
@@ -163,7 +163,7 @@ pub extern "C" fn bufferry_reclaim(
 }
 
 /// Lends where each of a part's `count` leaves starts, to be read. It does not wait: the data is there when the
-/// part's `bufferry_buffer_event` says so.
+/// part's `bufferry_buffer_event` says so. A region must be one run of bytes.
 ///
 /// Ownership: the addresses are valid until the caller frees `*hold`, even if `buffer` goes first.
 /// Threads: any.

@@ -5,12 +5,12 @@ use std::ffi::c_char;
 use bufferry::{Address, Launch, Operand, Shape, ShapedBuffer};
 
 use super::arguments::{array_mut, escaped, required, text};
-use super::buffer::{view, view_mut};
 use super::call::{call, create, free};
 use super::error::{Failure, Result};
+use super::part::{Part, view, view_mut};
 use super::{
-    BUFFERRY_INVALID_STATE, BufferryBuffer, BufferryError, BufferryManager, BufferryPart,
-    BufferryShape, BufferryStream,
+    BUFFERRY_INVALID_STATE, BUFFERRY_UNSUPPORTED, BufferryBuffer, BufferryError, BufferryManager,
+    BufferryPart, BufferryShape, BufferryStream,
 };
 
 /// Work that a runtime is about to put on its own stream: name the operands, enqueue the kernel, and commit.
@@ -22,6 +22,16 @@ pub struct BufferryLaunch {
     operands: Vec<Slot>,
 }
 
+/// Bytes that lie together on a device.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferryRun {
+    /// The first.
+    pub address: u64,
+    /// How many there are.
+    pub size: usize,
+}
+
 #[derive(Debug)]
 struct Slot {
     operand: Operand,
@@ -30,7 +40,7 @@ struct Slot {
 
 #[derive(Debug)]
 enum Role {
-    /// An input, or an output that the caller has or can never have.
+    /// An input, what is written in place, or an output that the caller has or can never have.
     Nothing,
     New,
     Donated,
@@ -50,6 +60,23 @@ fn slot(operands: &mut [Slot], operand: usize) -> Result<&mut Slot> {
         ))
     };
     operands.get_mut(operand).ok_or_else(missing)
+}
+
+/// An operand of a launch that has not ended.
+fn open_operand(launch: Option<&mut BufferryLaunch>, operand: usize) -> Result<&Operand> {
+    let BufferryLaunch { open, operands } = required(launch, "launch")?;
+    open.as_ref().ok_or_else(ended)?;
+    Ok(&slot(operands, operand)?.operand)
+}
+
+/// [`open_operand`], and its rank.
+fn open_array(launch: Option<&mut BufferryLaunch>, number: usize) -> Result<(&Operand, usize)> {
+    let operand = open_operand(launch, number)?;
+    let Some(array) = operand.shape().as_array() else {
+        let shape = operand.shape().brief();
+        return Err(Failure::invalid(format_args!("operand {number} is {shape}, and no array")));
+    };
+    Ok((operand, array.rank()))
 }
 
 fn add(
@@ -147,8 +174,8 @@ pub extern "C" fn bufferry_launch_output(
     add(launch, Role::New, operand, |launch| Ok(launch.output(&required(shape, "shape")?.0)?))
 }
 
-/// Adds an output that takes over a subtree's memory and contents, once its readers are done. `operand`, which
-/// may be null, gets its number.
+/// Adds an output that takes over a subtree's memory and contents, once its readers are done. A part that is a
+/// reshape or a bitcast of a leaf gives the output that shape. `operand`, which may be null, gets its number.
 ///
 /// Ownership: the leaves are taken out of `buffer`, which the caller still frees.
 /// Threads: exclusive use of `launch` and `buffer`.
@@ -161,11 +188,47 @@ pub unsafe extern "C" fn bufferry_launch_donate(
 ) -> Option<Box<BufferryError>> {
     add(launch, Role::Donated, operand, |launch| {
         // SAFETY: the header's rules.
-        Ok(launch.donate(unsafe { view_mut(buffer, part) }?)?)
+        let part = unsafe { Part::new(part, "part") }?;
+        Ok(launch.donate(part.of_mut((&mut required(buffer, "buffer")?.0).into())?)?)
     })
 }
 
-/// Where each of an operand's `count` leaves starts. One with no bytes is at 0.
+/// Adds a part that the kernel writes anew where it lies, once earlier work on it is done. That also mends a part
+/// that has failed. The launch may read or write the buffer's other bytes too. Until it ends, other work on these
+/// parks. `operand`, which may be null, gets its number.
+///
+/// Ownership: borrows; `buffer` stays the caller's, and may be freed at once.
+/// Threads: exclusive use of `launch` and `part`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_overwrite(
+    launch: Option<&mut BufferryLaunch>,
+    buffer: *mut BufferryBuffer,
+    part: *const BufferryPart,
+    operand: Option<&mut usize>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let to = || unsafe { view_mut(buffer, part) };
+    add(launch, Role::Nothing, operand, |launch| Ok(launch.overwrite(to()?)?))
+}
+
+/// As `bufferry_launch_overwrite`, for a kernel that also reads the old value, or leaves some of it as it is.
+///
+/// Ownership: borrows; `buffer` stays the caller's, and may be freed at once.
+/// Threads: exclusive use of `launch` and `part`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_update(
+    launch: Option<&mut BufferryLaunch>,
+    buffer: *mut BufferryBuffer,
+    part: *const BufferryPart,
+    operand: Option<&mut usize>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let to = || unsafe { view_mut(buffer, part) };
+    add(launch, Role::Nothing, operand, |launch| Ok(launch.update(to()?)?))
+}
+
+/// Where each of an operand's `count` leaves starts. One with no bytes is at 0. For a region with gaps that is its
+/// first element, and the kernel also needs `bufferry_launch_byte_strides` or `bufferry_launch_runs`.
 ///
 /// Ownership: the addresses are for this launch's kernel alone.
 /// Threads: exclusive use of `launch`.
@@ -177,11 +240,68 @@ pub unsafe extern "C" fn bufferry_launch_addresses(
     count: usize,
 ) -> Option<Box<BufferryError>> {
     call(|| {
-        let BufferryLaunch { open, operands } = required(launch, "launch")?;
-        open.as_ref().ok_or_else(ended)?;
-        let operand = &slot(operands, operand)?.operand;
+        let operand = open_operand(launch, operand)?;
         // SAFETY: the header's rules.
         unsafe { write_addresses(operand.shape(), operand.addresses(), addresses, count) }
+    })
+}
+
+/// The bytes between neighbours on each of an array's `rank` axes, from its address. Where there is no such distance,
+/// as for tiles, packed elements and most lists of indices, it gives `BUFFERRY_UNSUPPORTED`.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_byte_strides(
+    launch: Option<&mut BufferryLaunch>,
+    operand: usize,
+    byte_strides: *mut isize,
+    rank: usize,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let (operand, axes) = open_array(launch, operand)?;
+        let shape = operand.shape().brief();
+        if rank != axes {
+            return Err(Failure::invalid(format_args!(
+                "{shape} has {axes} axes, but `rank` is {rank}"
+            )));
+        }
+        let strides = operand.byte_strides().ok_or_else(|| {
+            let why =
+                format_args!("the elements of this {shape} are not evenly spaced; use its runs");
+            Failure::new(BUFFERRY_UNSUPPORTED, why)
+        })?;
+        // SAFETY: the header's rules.
+        unsafe { array_mut(byte_strides, rank, "byte_strides") }?.copy_from_slice(&strides);
+        Ok(())
+    })
+}
+
+/// The runs of an array's bytes. One after another, they are an array of its shape. The first `capacity` go to
+/// `runs`, and `count` gets how many there are, which is at most 1 unless the operand is a region with gaps.
+///
+/// Ownership: the addresses are for this launch's kernel alone.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_launch_runs(
+    launch: Option<&mut BufferryLaunch>,
+    operand: usize,
+    runs: *mut BufferryRun,
+    capacity: usize,
+    count: Option<&mut usize>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let (all, count) = (open_array(launch, operand)?.0.runs(), required(count, "count")?);
+        // SAFETY: the header's rules.
+        let room = unsafe { array_mut(runs, capacity, "runs") }?;
+        *count = 0;
+        for (Address(address), size) in all {
+            if let Some(run) = room.get_mut(*count) {
+                *run = BufferryRun { address, size };
+            }
+            *count += 1;
+        }
+        Ok(())
     })
 }
 
@@ -227,7 +347,7 @@ pub extern "C" fn bufferry_launch_take_output(
             _ => Err(Failure::new(
                 BUFFERRY_INVALID_STATE,
                 format_args!(
-                    "operand {operand} is an input, has been taken, or went with a launch that was not committed"
+                    "operand {operand} is an input, is written in place, has been taken, or went with a launch that was not committed"
                 ),
             )),
         }
@@ -235,7 +355,8 @@ pub extern "C" fn bufferry_launch_take_output(
 }
 
 /// Ends the launch, and records the event that defines its outputs. The work enqueued on the stream meanwhile must
-/// write every byte of each new output, read only operands, and write only outputs.
+/// write every byte of each new output and overwritten part. It reads only operands, and writes only outputs and the
+/// parts that it overwrites or updates, without their gaps.
 ///
 /// Ownership: borrows.
 /// Threads: exclusive use of `launch`.
@@ -248,8 +369,8 @@ pub unsafe extern "C" fn bufferry_launch_commit(
     call(|| end(launch, is_output, |launch| Ok(unsafe { launch.commit() }?)))
 }
 
-/// Ends a launch whose kernel could not be run. Whatever reads its outputs gets `BUFFERRY_PRODUCER_FAILED`, with
-/// this message, in which what cannot be printed is escaped.
+/// Ends a launch whose kernel could not be run. Whatever reads what it was to write gets
+/// `BUFFERRY_PRODUCER_FAILED`, with this message, in which what cannot be printed is escaped.
 ///
 /// Ownership: borrows.
 /// Threads: exclusive use of `launch`.
@@ -273,6 +394,7 @@ pub unsafe extern "C" fn bufferry_launch_fail(
 }
 
 /// Ends a launch that has enqueued nothing. Its donated inputs can then be taken, and swapped back into place.
+/// What it was to write in place keeps its old value.
 ///
 /// Ownership: borrows.
 /// Threads: exclusive use of `launch`.

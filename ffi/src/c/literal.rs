@@ -5,14 +5,16 @@ use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use bufferry::{
-    ArrayShape, Leaf, LeafMut, Literal, LiteralError, LiteralMut, OwnedLiteral, Shape, Strides,
+    ArrayShape, Leaf, LeafMut, Literal, LiteralError, LiteralMut, OwnedLiteral, PrimitiveType,
+    Shape, Strides,
 };
 
 use super::arguments::{array, array_mut, check_array, required};
 use super::call::{call, create, free};
+use super::element::{cast_type, refuse_cast};
 use super::error::{Failure, Result};
 use super::versioned::Versioned;
-use super::{BufferryError, BufferryManager, BufferryShape};
+use super::{BufferryError, BufferryManager, BufferryRegion, BufferryShape};
 
 /// The host memory of one leaf, at any alignment.
 #[repr(C)]
@@ -36,8 +38,8 @@ pub struct BufferryLeaf {
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryLeaf {}
 
-/// A value in host memory. A call reads this struct, its leaves and their strides before it returns; only `data`
-/// and `dynamic_sizes` are ever used later. No two leaves of a destination may share an element.
+/// A value in host memory. A call reads this struct and all that it points to before it returns; only a leaf's
+/// `data` and `dynamic_sizes` are ever used later. No two leaves of a destination may share an element.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct BufferryLiteral {
@@ -49,19 +51,32 @@ pub struct BufferryLiteral {
     pub leaves: *const BufferryLeaf,
     /// How many there are.
     pub leaf_count: usize,
+    /// To transfer only a part of an array: a region of it, a region of that region, and so on.
+    pub regions: *const BufferryRegion,
+    /// How many there are.
+    pub region_count: usize,
+    /// Zero, or in a source, a `BufferryType` to cast to on the way, rounding to nearest even. Casts are among `F32`,
+    /// `F16`, `BF16`, `F8E4M3FN` and `F8E5M2`. New memory gets the type for each leaf that has one of those. In memory
+    /// that exists, each leaf has either this type or its source's.
+    pub cast: i64,
 }
 
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryLiteral {}
 
 impl BufferryLiteral {
+    /// The literal, and the type to cast it to.
+    ///
     /// # Safety
     /// `literal` follows the header's rules, and nothing writes its elements or sizes during `'a`. The result is
     /// only transferred.
-    pub(super) unsafe fn source<'a>(literal: *const Self) -> Result<Literal<'a>> {
+    pub(super) unsafe fn source<'a>(
+        literal: *const Self,
+    ) -> Result<(Literal<'a>, Option<PrimitiveType>)> {
         // SAFETY: the caller's promise covers every pointer in the literal.
         unsafe {
-            let (shape, leaves) = Self::leaves(literal)?;
+            let given = Self::read(literal, "literal")?;
+            let (shape, leaves) = given.leaves()?;
             let leaves = leaves.map(|leaf| {
                 let Lent { bytes, strides, sizes, .. } = leaf?;
                 let mut made = Leaf::from_raw(bytes);
@@ -71,7 +86,10 @@ impl BufferryLiteral {
                 }
                 Ok(strides.into_iter().fold(made, Leaf::with_strides))
             });
-            Ok(Literal::from_leaves(shape, leaves.collect::<Result<Vec<_>>>()?)?)
+            let whole = Literal::from_leaves(shape, leaves.collect::<Result<Vec<_>>>()?)?;
+            let regions = BufferryRegion::list(given.regions, given.region_count, "literal")?;
+            let part = regions.iter().try_fold(whole, |literal, region| literal.region(region))?;
+            Ok((part, cast_type(given.cast, "literal")?))
         }
     }
 
@@ -81,7 +99,9 @@ impl BufferryLiteral {
     pub(super) unsafe fn destination<'a>(literal: *const Self) -> Result<LiteralMut<'a>> {
         // SAFETY: the caller's promise covers every pointer in the literal.
         unsafe {
-            let (shape, leaves) = Self::leaves(literal)?;
+            let given = Self::read(literal, "literal")?;
+            refuse_cast(cast_type(given.cast, "literal")?, "literal")?;
+            let (shape, leaves) = given.leaves()?;
             if shape.leaf_count() > 1 || !shape.is_static() {
                 check_disjoint(leaves.clone())?;
             }
@@ -97,18 +117,18 @@ impl BufferryLiteral {
                 }
                 Ok(strides.into_iter().fold(made, LeafMut::with_strides))
             });
-            Ok(LiteralMut::from_leaves(shape, leaves.collect::<Result<Vec<_>>>()?)?)
+            let whole = LiteralMut::from_leaves(shape, leaves.collect::<Result<Vec<_>>>()?)?;
+            let regions = BufferryRegion::list(given.regions, given.region_count, "literal")?;
+            Ok(regions.iter().try_fold(whole, LiteralMut::region)?)
         }
     }
 
     /// # Safety
-    /// `literal` follows the header's rules, and its shape and its leaves' structs last for `'s`.
+    /// It follows the header's rules, and its shape and its leaves' structs last for `'s`.
     unsafe fn leaves<'s>(
-        literal: *const Self,
+        self,
     ) -> Result<(&'s Shape, impl Iterator<Item = Result<Lent<'s>>> + Clone)> {
-        // SAFETY: the caller's promise.
-        let Self { shape, leaves: mut next, leaf_count, .. } =
-            unsafe { Self::read(literal, "literal") }?;
+        let Self { shape, leaves: mut next, leaf_count, .. } = self;
         // SAFETY: the caller's promise.
         let shape = &required(unsafe { shape.as_ref() }, "literal.shape")?.0;
         if leaf_count != shape.leaf_count() {
@@ -252,6 +272,9 @@ pub unsafe extern "C" fn bufferry_owned_literal_view(
             shape,
             leaves: leaves.as_ptr(),
             leaf_count: leaves.len(),
+            regions: ptr::null(),
+            region_count: 0,
+            cast: 0,
         };
         // SAFETY: the header's rules.
         unsafe { view.write(literal, "literal") }

@@ -65,7 +65,7 @@ unsafe impl Versioned for BufferryManagerOptions {}
 impl BufferryManagerOptions {
     /// # Safety
     /// Each stream is null or live.
-    unsafe fn to_options(self) -> Result<TransferOptions> {
+    pub(super) unsafe fn to_options(self) -> Result<TransferOptions> {
         let streams =
             [self.to_device_stream, self.from_device_stream, self.device_to_device_stream];
         // SAFETY: the caller's promise.

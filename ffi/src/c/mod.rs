@@ -27,6 +27,8 @@ mod element;
 
 mod shape;
 
+mod region;
+
 mod literal;
 
 mod stream;
@@ -37,9 +39,13 @@ mod manager;
 
 mod buffer;
 
+mod part;
+
 mod transfer;
 
 mod prepared;
+
+mod group;
 
 mod launch;
 
@@ -61,10 +67,13 @@ pub use self::error::*;
 pub use self::event::*;
 pub use self::feed::*;
 pub use self::foreign::*;
+pub use self::group::*;
 pub use self::launch::*;
 pub use self::literal::*;
 pub use self::manager::*;
+pub use self::part::BufferryPart;
 pub use self::prepared::*;
+pub use self::region::*;
 pub use self::release::{BufferryRelease, bufferry_stop_callbacks};
 pub use self::shape::*;
 pub use self::stats::*;

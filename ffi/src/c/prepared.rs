@@ -3,12 +3,15 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use bufferry::Prepared;
+use bufferry::{Prepared, Shape, TransferManager};
 
 use super::arguments::{array, check_array, deadline, required};
 use super::call::{call, create, free};
 use super::error::Result;
-use super::{BufferryBuffer, BufferryError, BufferryEvent, BufferryManager, BufferryShape};
+use super::part::{view, view_mut};
+use super::{
+    BufferryBuffer, BufferryError, BufferryEvent, BufferryManager, BufferryPart, BufferryShape,
+};
 
 /// Uploads and downloads between one host shape and one device shape, planned ahead. Each call takes one pointer
 /// for each of the shape's leaves, to dense memory at any alignment. That of a leaf with no bytes is ignored.
@@ -39,6 +42,18 @@ impl BufferryPrepared {
     }
 }
 
+fn plan(
+    manager: Option<&BufferryManager>,
+    host_shape: Option<&BufferryShape>,
+    device_shape: Option<&BufferryShape>,
+    prepare: fn(&TransferManager, &Shape, &Shape) -> bufferry::Result<Prepared>,
+) -> Result<BufferryPrepared> {
+    let device_shape = &required(device_shape, "device_shape")?.0;
+    let host_shape =
+        host_shape.map_or_else(|| device_shape.to_host_shape(), |shape| shape.0.clone());
+    Ok(BufferryPrepared(prepare(&required(manager, "manager")?.0, &host_shape, device_shape)?))
+}
+
 /// Plans transfers between host memory of one static shape and buffers of another, which may differ from it in
 /// layout alone. If `host_shape` is null, the host has the device's dimension orders.
 ///
@@ -52,11 +67,24 @@ pub extern "C" fn bufferry_prepare(
     prepared: Option<&mut *mut BufferryPrepared>,
 ) -> Option<Box<BufferryError>> {
     create(prepared, "prepared", || {
-        let device_shape = &required(device_shape, "device_shape")?.0;
-        let host_shape =
-            host_shape.map_or_else(|| device_shape.to_host_shape(), |shape| shape.0.clone());
-        Ok(BufferryPrepared(required(manager, "manager")?.0.prepare(&host_shape, device_shape)?))
+        plan(manager, host_shape, device_shape, TransferManager::prepare)
     })
+}
+
+/// As `bufferry_prepare`, for shapes that may also differ in their floating-point types. Those are then cast each
+/// way, as `BufferryLiteral.cast` says.
+///
+/// Ownership: the caller frees `*prepared`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_prepare_cast(
+    manager: Option<&BufferryManager>,
+    host_shape: Option<&BufferryShape>,
+    device_shape: Option<&BufferryShape>,
+    prepared: Option<&mut *mut BufferryPrepared>,
+) -> Option<Box<BufferryError>> {
+    let prepare = TransferManager::prepare_cast;
+    create(prepared, "prepared", || plan(manager, host_shape, device_shape, prepare))
 }
 
 /// A second handle on the same plan, with a deadline as `bufferry_manager_with_deadline` sets one.
@@ -86,11 +114,29 @@ pub unsafe extern "C" fn bufferry_prepared_to_device(
     leaves: *const *const c_void,
     buffer: Option<&mut BufferryBuffer>,
 ) -> Option<Box<BufferryError>> {
+    let buffer = buffer.map_or(ptr::null_mut(), ptr::from_mut);
+    // SAFETY: the header's rules.
+    unsafe { bufferry_prepared_to_part(prepared, leaves, buffer, ptr::null()) }
+}
+
+/// As `bufferry_prepared_to_device`, for a part that has the prepared shape.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `part`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_prepared_to_part(
+    prepared: Option<&BufferryPrepared>,
+    leaves: *const *const c_void,
+    buffer: *mut BufferryBuffer,
+    part: *const BufferryPart,
+) -> Option<Box<BufferryError>> {
     call(|| {
         let prepared = required(prepared, "prepared")?;
         // SAFETY: the header's rules.
-        let leaves = unsafe { prepared.memory(leaves.cast())?.map(|leaf| &*leaf) };
-        Ok(prepared.0.to_device_into(leaves, &mut required(buffer, "buffer")?.0)?)
+        let (leaves, to) = unsafe {
+            (prepared.memory(leaves.cast())?.map(|leaf| &*leaf), view_mut(buffer, part)?)
+        };
+        Ok(prepared.0.to_device_into(leaves, to)?)
     })
 }
 
@@ -106,22 +152,39 @@ pub unsafe extern "C" fn bufferry_prepared_from_device(
     leaves: *const *mut c_void,
     done: Option<&mut *mut BufferryEvent>,
 ) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    unsafe { bufferry_prepared_from_part(prepared, buffer, ptr::null(), leaves, done) }
+}
+
+/// As `bufferry_prepared_from_device`, for a part that has the prepared shape.
+///
+/// Ownership: as there. The caller frees `*done`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_prepared_from_part(
+    prepared: Option<&BufferryPrepared>,
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    leaves: *const *mut c_void,
+    done: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
     let arguments = || -> Result<_> {
         let prepared = required(prepared, "prepared")?;
         // SAFETY: the header's rules.
-        let leaves = unsafe { prepared.memory(leaves)?.map(|leaf| &mut *leaf) };
-        Ok((&prepared.0, &required(buffer, "buffer")?.0, leaves))
+        let (leaves, from) =
+            unsafe { (prepared.memory(leaves)?.map(|leaf| &mut *leaf), view(buffer, part)?) };
+        Ok((&prepared.0, from, leaves))
     };
     if done.is_none() {
         return call(|| {
-            let (prepared, buffer, leaves) = arguments()?;
-            Ok(prepared.from_device_into(buffer, leaves)?)
+            let (prepared, from, leaves) = arguments()?;
+            Ok(prepared.from_device_into(from, leaves)?)
         });
     }
     create(done, "done", || {
-        let (prepared, buffer, leaves) = arguments()?;
+        let (prepared, from, leaves) = arguments()?;
         // SAFETY: the caller leaves the memory alone until the outcome.
-        Ok(unsafe { prepared.from_device_into_raw(buffer, leaves) }?.into())
+        Ok(unsafe { prepared.from_device_into_raw(from, leaves) }?.into())
     })
 }
 

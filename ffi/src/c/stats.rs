@@ -39,6 +39,8 @@ pub const BUFFERRY_ROUTE_ON_DEVICE: BufferryRoute = 5;
 pub const BUFFERRY_ROUTE_PEER: BufferryRoute = 6;
 /// From one buffer to another through host memory.
 pub const BUFFERRY_ROUTE_RELAYED: BufferryRoute = 7;
+/// By the device's kernel, which changes the layout, gathers, scatters or casts.
+pub const BUFFERRY_ROUTE_KERNEL: BufferryRoute = 8;
 
 /// What has gone by one route.
 #[repr(C)]
@@ -160,6 +162,7 @@ pub unsafe extern "C" fn bufferry_manager_traffic(
             BUFFERRY_ROUTE_ON_DEVICE => Some(Route::OnDevice),
             BUFFERRY_ROUTE_PEER => Some(Route::Peer),
             BUFFERRY_ROUTE_RELAYED => Some(Route::Relayed),
+            BUFFERRY_ROUTE_KERNEL => Some(Route::Kernel),
             _ => return Err(unknown("route", route, "BufferryRoute")),
         };
         let stats = stats_of(manager)?;

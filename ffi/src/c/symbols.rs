@@ -53,7 +53,12 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_feeds_attach bufferry_manager_traffic bufferry_manager_stats bufferry_device_memory_stats
     bufferry_manager_print bufferry_event_cancel bufferry_manager_with_deadline bufferry_prepared_with_deadline
     bufferry_stream_wait_timeout bufferry_stop_callbacks bufferry_stream_run_on_host_with_release bufferry_reclaim
-    bufferry_dlpack_delete_capsule bufferry_pin_read_only
+    bufferry_dlpack_delete_capsule bufferry_pin_read_only bufferry_device_check_kernels
+    bufferry_buffer_allocate_zeroed bufferry_buffer_reshape bufferry_buffer_bitcast bufferry_prepare_cast
+    bufferry_prepared_to_part bufferry_prepared_from_part bufferry_launch_overwrite bufferry_launch_update
+    bufferry_launch_byte_strides bufferry_launch_runs bufferry_group_new bufferry_group_with_deadline
+    bufferry_group_manager bufferry_group_free bufferry_to_devices bufferry_to_devices_into bufferry_from_devices
+    bufferry_from_devices_into
 };
 
 /// The library's version, to compare with the header's. Either argument may be null.

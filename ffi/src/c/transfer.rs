@@ -2,17 +2,18 @@
 
 use std::ffi::c_void;
 
-use bufferry::Source;
+use bufferry::{BufferViewMut, Destination, DeviceCopy, Source};
 
 use super::arguments::required;
-use super::buffer::{check_distinct, view, view_mut};
 use super::call::{call, create, create_if_wanted};
-use super::error::Result;
+use super::error::{Failure, Result};
+use super::part::{Part, view_mut};
 use super::release::Release;
 use super::{
     BufferryBuffer, BufferryError, BufferryEvent, BufferryLiteral, BufferryManager,
     BufferryOwnedLiteral, BufferryPart, BufferryRelease,
 };
+use crate::wait;
 
 /// # Safety
 /// `literal` follows the header's rules. Its memory is unchanged until the release, or if that is null during `'a`.
@@ -21,12 +22,13 @@ pub(super) unsafe fn source<'a>(
     release: Release,
 ) -> Result<Source<'a>> {
     // SAFETY: the caller's promise.
-    let literal = unsafe { BufferryLiteral::source(literal) }?;
-    if release.is_null() {
-        return Ok(literal.into());
-    }
-    // SAFETY: the caller's promise.
-    Ok(unsafe { Source::raw(literal, release.into_callback()) })
+    let (literal, cast) = unsafe { BufferryLiteral::source(literal) }?;
+    let source = match release.is_null() {
+        true => literal.into(),
+        // SAFETY: the caller's promise.
+        false => unsafe { Source::raw(literal, release.into_callback()) },
+    };
+    Ok(cast.into_iter().fold(source, Source::cast))
 }
 
 /// Allocates a buffer and starts to fill it. It can be used at once: whatever reads it waits, and gets any failure.
@@ -59,14 +61,14 @@ pub unsafe extern "C" fn bufferry_to_device(
 /// in `bufferry_to_device`. `done` may be null, since a later failure also goes to the leaves.
 ///
 /// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*done`.
-/// Threads: exclusive use of `buffer`.
+/// Threads: exclusive use of `part`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_to_device_into(
     manager: Option<&BufferryManager>,
     literal: *const BufferryLiteral,
     release: BufferryRelease,
     user_data: *mut c_void,
-    buffer: Option<&mut BufferryBuffer>,
+    buffer: *mut BufferryBuffer,
     part: *const BufferryPart,
     done: Option<&mut *mut BufferryEvent>,
 ) -> Option<Box<BufferryError>> {
@@ -92,8 +94,11 @@ pub unsafe extern "C" fn bufferry_from_device(
 ) -> Option<Box<BufferryError>> {
     create(owned, "owned", || {
         // SAFETY: the header's rules.
-        let from = unsafe { view(buffer, part) }?;
-        Ok(required(manager, "manager")?.0.from_device(from)?.into())
+        let part = unsafe { Part::with_cast(part, "part") }?;
+        let (from, manager) = (part.of(buffer)?, &required(manager, "manager")?.0);
+        let Some(cast) = part.cast else { return Ok(manager.from_device(from)?.into()) };
+        let download = manager.download(from, Destination::allocated().cast(cast));
+        Ok(wait::finish(download, manager.deadline())?.into())
     })
 }
 
@@ -110,9 +115,13 @@ pub unsafe extern "C" fn bufferry_from_device_into(
 ) -> Option<Box<BufferryError>> {
     call(|| {
         // SAFETY: the header's rules.
-        let (from, mut to) =
-            unsafe { (view(buffer, part)?, BufferryLiteral::destination(literal)?) };
-        Ok(required(manager, "manager")?.0.from_device_into(from, &mut to)?)
+        let (part, mut to) =
+            unsafe { (Part::with_cast(part, "part")?, BufferryLiteral::destination(literal)?) };
+        let (from, manager) = (part.of(buffer)?, &required(manager, "manager")?.0);
+        Ok(match part.cast {
+            None => manager.from_device_into(from, &mut to),
+            Some(cast) => manager.download(from, Destination::from(to).cast(cast)).wait(),
+        }?)
     })
 }
 
@@ -137,14 +146,16 @@ pub unsafe extern "C" fn bufferry_from_device_async(
     create(done, "done", move || {
         let manager = &required(manager, "manager")?.0;
         // SAFETY: the header's rules, which leave the memory to the transfer.
-        let transfer = unsafe {
-            let (from, to) = (view(buffer, part)?, BufferryLiteral::destination(literal)?);
+        let (part, to) = unsafe {
+            let (part, to) =
+                (Part::with_cast(part, "part")?, BufferryLiteral::destination(literal)?);
             match release.is_null() {
-                true => manager.from_device_into_staged(from, to),
-                false => manager.from_device_into_raw(from, to, release.into_callback()),
+                true => (part, Destination::staged(to)),
+                false => (part, Destination::raw(to, release.into_callback())),
             }
         };
-        Ok(transfer?.into())
+        let to = part.cast.into_iter().fold(to, Destination::cast);
+        Ok(manager.try_download(part.of(buffer)?, to)?.into())
     })
 }
 
@@ -163,16 +174,18 @@ pub unsafe extern "C" fn bufferry_copy(
 ) -> Option<Box<BufferryError>> {
     create(copy, "copy", || {
         // SAFETY: the header's rules.
-        let copy = required(manager, "manager")?.0.copy(unsafe { view(buffer, part) }?);
+        let part = unsafe { Part::with_cast(part, "part") }?;
+        let copy = required(manager, "manager")?.0.copy(part.of(buffer)?);
+        let copy = part.cast.into_iter().fold(copy, DeviceCopy::cast);
         Ok(BufferryBuffer(copy.to(&required(to_manager, "to_manager")?.0)?))
     })
 }
 
-/// Starts to copy a part over a part of another buffer. Devices, layouts and kinds of memory may differ. It never
-/// blocks. `done` may be null.
+/// Starts to copy a part over another, which may be of the same buffer if they share no byte. Devices, layouts and
+/// kinds of memory may differ. It never blocks. `done` may be null.
 ///
 /// Ownership: the caller frees `*done`.
-/// Threads: exclusive use of `to_buffer`.
+/// Threads: exclusive use of `to_part`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_copy_into(
     manager: Option<&BufferryManager>,
@@ -184,13 +197,19 @@ pub unsafe extern "C" fn bufferry_copy_into(
     done: Option<&mut *mut BufferryEvent>,
 ) -> Option<Box<BufferryError>> {
     create_if_wanted(done, || {
-        check_distinct(buffer, to_buffer)?;
-        // SAFETY: the header's rules, and the two differ.
-        let (from, to) = unsafe {
-            let to_buffer = required(to_buffer.as_mut(), "to_buffer")?;
-            (view(buffer.as_ref(), part)?, view_mut(Some(to_buffer), to_part)?)
+        // SAFETY: the header's rules. Parts that overlap are refused before either is used.
+        let (buffer, part, whole, to_part) = unsafe {
+            let whole = BufferViewMut::shared(&required(to_buffer.as_ref(), "to_buffer")?.0);
+            (buffer.as_ref(), Part::with_cast(part, "part")?, whole, Part::new(to_part, "to_part")?)
         };
+        let (from, to) = (part.of(buffer)?, to_part.of_mut(whole)?);
+        if from.overlaps(&to.as_view()) {
+            return Err(Failure::invalid(format_args!(
+                "cannot copy {part} over {to_part}: they overlap, and a copy may not read and write the same byte"
+            )));
+        }
         let copy = required(manager, "manager")?.0.copy(from);
+        let copy = part.cast.into_iter().fold(copy, DeviceCopy::cast);
         Ok(copy.over(&required(to_manager, "to_manager")?.0, to)?.into())
     })
 }

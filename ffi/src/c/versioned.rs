@@ -33,6 +33,7 @@ oldest_sizes! {
     BufferryManagerOptions = 96,
     BufferryMemoryStats = 80,
     BufferryPart = 32,
+    BufferryRegion = 104,
     BufferryShapeInfo = 80,
     BufferryStats = 104,
     BufferryTraffic = 32,

@@ -53,6 +53,7 @@ pub(crate) fn export<T: Managed>(
         || (terms.copying == Copying::Never && !view.is_frozen()?);
     let obstacles = [
         (!layout.tiles().is_empty(), "DLPack has no tiled layouts"),
+        (!view.is_contiguous(), "the region is not one run of bytes"),
         (must_pack, "a legacy tensor cannot say that its elements are padded"),
         (terms.access == Some(Access::Write), "a shared tensor is read-only"),
         (!is_trusted_to_read, "a legacy tensor cannot say that it is read-only"),

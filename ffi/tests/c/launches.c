@@ -8,12 +8,6 @@ static BufferryBuffer *upload_pair(void) {
     return upload(LITERAL("(s32[2], s32[2])", LEAF(first), LEAF(second)));
 }
 
-static BufferryLaunch *begin(void) {
-    BufferryLaunch *launch;
-    OK(bufferry_launch_begin(manager, stream, &launch));
-    return launch;
-}
-
 static void set(void *flag) { *(atomic_int *)flag = 1; }
 
 static void streams(void) {

@@ -56,6 +56,12 @@ BufferryBuffer *upload(const BufferryLiteral *literal) {
     return buffer;
 }
 
+BufferryLaunch *begin(void) {
+    BufferryLaunch *launch;
+    OK(bufferry_launch_begin(manager, stream, &launch));
+    return launch;
+}
+
 bool holds(const BufferryBuffer *buffer, const BufferryPart *part, const char *text, const void *bytes, size_t size) {
     void *got = malloc(size);
     OK(bufferry_from_device_into(manager, buffer, part, LITERAL(text, SIZED(BufferryLeaf, .data = got, .size = size))));
@@ -167,7 +173,7 @@ static void no_callback_runs_once_they_are_stopped(void) {
 }
 
 int main(void) {
-    const Test *suites[] = {basics, transfers, launches, sharing, stopping};
+    const Test *suites[] = {basics, transfers, launches, regions, shards, sharing, stopping};
     int count = 0;
     for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++) {
         for (const Test *test = suites[suite]; *test; test++, count++) run(*test);

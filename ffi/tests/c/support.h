@@ -22,6 +22,16 @@
     (&SIZED(BufferryLiteral, .shape = shape_of(text), .leaves = (BufferryLeaf[]){__VA_ARGS__}, \
             .leaf_count = sizeof((BufferryLeaf[]){__VA_ARGS__}) / sizeof(BufferryLeaf)))
 #define AT(position) (&SIZED(BufferryPart, .index = (size_t[]){position}, .depth = 1))
+#define LIST(...) ((size_t[]){__VA_ARGS__})
+#define COUNT(...) (sizeof(LIST(__VA_ARGS__)) / sizeof(size_t))
+#define REGION(name, ...) SIZED(BufferryRegion, .kind = BUFFERRY_REGION_##name, __VA_ARGS__)
+#define SLICE(on, from, to) REGION(SLICE, .axis = on, .start = from, .end = to)
+#define INDICES(on, ...) REGION(INDICES, .axis = on, .indices = LIST(__VA_ARGS__), .count = COUNT(__VA_ARGS__))
+#define RESHAPE(...) REGION(RESHAPE, .sizes = LIST(__VA_ARGS__), .count = COUNT(__VA_ARGS__))
+#define BITCAST(text) REGION(BITCAST, .shape = shape_of(text))
+#define PART(...)                                                     \
+    (&SIZED(BufferryPart, .regions = (BufferryRegion[]){__VA_ARGS__}, \
+            .region_count = sizeof((BufferryRegion[]){__VA_ARGS__}) / sizeof(BufferryRegion)))
 // The part of the buffer holds these bytes, when downloaded as this shape.
 #define HOLDS(buffer, part, text, type, ...) \
     CHECK(holds(buffer, part, text, (type[]){__VA_ARGS__}, sizeof((type[]){__VA_ARGS__})))
@@ -44,6 +54,7 @@ const BufferryShape *shape_of(const char *text);
 bool is_shape(BufferryShape *shape, const char *text);
 
 BufferryBuffer *upload(const BufferryLiteral *literal);
+BufferryLaunch *begin(void);
 bool holds(const BufferryBuffer *buffer, const BufferryPart *part, const char *text, const void *bytes, size_t size);
 uint64_t bytes_by(BufferryOperation operation, BufferryRoute route);
 bool is_ready(const BufferryEvent *event);
@@ -67,6 +78,6 @@ int cuda(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d);
 typedef void (*Test)(void);
 
 // Each ends with a null entry.
-extern const Test basics[], transfers[], launches[], sharing[], stopping[];
+extern const Test basics[], transfers[], launches[], regions[], shards[], sharing[], stopping[];
 
 #endif

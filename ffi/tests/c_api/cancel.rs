@@ -18,7 +18,7 @@ fn a_large_upload_stops_between_chunks_and_fails_its_leaf() {
     let enqueued = || backend.counters().calls(bufferry::testing::Call::Enqueue);
     let (hold, before, (released, user_data)) = (backend.hold_all(), enqueued(), Released::new());
     let done = with_literal(&mut source[..], |literal| {
-        let (manager, to, release) = (Some(&manager), Some(&mut buffer), Released::callback);
+        let (manager, to, release) = (Some(&manager), &raw mut buffer, Released::callback);
         made(|out| unsafe {
             bufferry_to_device_into(
                 manager,

@@ -176,9 +176,8 @@ fn a_range_of_a_host_leaf_is_not_taken_for_device_memory() {
         let (buffer, mut tensor) = (counting(manager, &shape("u8[9]{0:S(5)}")), ptr::null_mut());
         let part = BufferryPart {
             struct_size: size_of::<BufferryPart>(),
-            index: ptr::null(),
-            depth: 0,
             byte_range: [4, 6].as_ptr(),
+            ..unsafe { std::mem::zeroed() }
         };
         outcome(unsafe {
             bufferry_dlpack_export(Some(manager), Some(&buffer), &part, 0, None, Some(&mut tensor))
@@ -187,6 +186,46 @@ fn a_range_of_a_host_leaf_is_not_taken_for_device_memory() {
         let exported = Exported(tensor);
         assert_eq!(exported.tensor().device.device_type, DEVICE_CUDA_HOST);
         assert_eq!(unsafe { *exported.tensor().data.cast::<[u8; 2]>() }, [4, 5]);
+    });
+}
+
+#[test]
+fn a_region_is_shared_unless_it_has_gaps() {
+    on_host_and_cuda(|manager| {
+        let buffer = counting(manager, &shape("u8[2,3]"));
+        let export = |axis, flags| {
+            let (struct_size, kind) = (size_of::<BufferryRegion>(), BUFFERRY_REGION_SLICE);
+            let slice = BufferryRegion {
+                struct_size,
+                kind,
+                axis,
+                start: 1,
+                end: 2,
+                ..unsafe { std::mem::zeroed() }
+            };
+            let part = BufferryPart {
+                struct_size: size_of::<BufferryPart>(),
+                regions: &slice,
+                region_count: 1,
+                ..unsafe { std::mem::zeroed() }
+            };
+            let mut tensor = ptr::null_mut();
+            outcome(unsafe {
+                bufferry_dlpack_export(
+                    Some(manager),
+                    Some(&buffer),
+                    &part,
+                    flags,
+                    None,
+                    Some(&mut tensor),
+                )
+            })?;
+            let back = Exported(tensor).import(manager, 0)?;
+            Ok(manager.0.from_device(&back.0).unwrap().to_vec::<u8>(&[]).unwrap())
+        };
+        assert_eq!(export(0, BUFFERRY_DLPACK_MUST_SHARE).unwrap(), [3, 4, 5]);
+        assert_eq!(export(1, 0).unwrap(), [1, 4]);
+        assert_refused(export(1, BUFFERRY_DLPACK_MUST_SHARE), BUFFERRY_UNSUPPORTED, "not one run");
     });
 }
 

@@ -26,6 +26,7 @@ pub fn with_literal<R>(bytes: *mut [u8], call: impl FnOnce(*const BufferryLitera
         shape: &shape,
         leaves: &leaf,
         leaf_count: 1,
+        ..unsafe { std::mem::zeroed() }
     })
 }
 

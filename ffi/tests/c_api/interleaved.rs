@@ -21,7 +21,13 @@ fn leaf(data: *mut i32, len: usize, strided: Option<(usize, &isize)>) -> Bufferr
 
 fn literal(shape: &BufferryShape, leaves: &[BufferryLeaf]) -> BufferryLiteral {
     let struct_size = size_of::<BufferryLiteral>();
-    BufferryLiteral { struct_size, shape, leaves: leaves.as_ptr(), leaf_count: leaves.len() }
+    BufferryLiteral {
+        struct_size,
+        shape,
+        leaves: leaves.as_ptr(),
+        leaf_count: leaves.len(),
+        ..unsafe { std::mem::zeroed() }
+    }
 }
 
 fn download(
