@@ -325,6 +325,8 @@ impl<'a> BufferView<'a> {
             let index = || leaf_index(self.tree(), leaf);
             match &mut hazards.definition {
                 Definition::Complete => {}
+                Definition::By(_)
+                    if self.leaf_region().is_some_and(|it| it.footprint.cover.is_empty()) => {}
                 Definition::By(producer) => visit(producer),
                 Definition::InParts(parts) => {
                     let all = parts.all();

@@ -99,6 +99,11 @@ impl Leg {
         }
     }
 
+    /// The same leg as a part of a copy, which is counted with the whole.
+    pub fn uncounted(self) -> Self {
+        Self { is_counted: false, ..self }
+    }
+
     pub fn channel(&self) -> &Channel {
         self.engine.channel(self.direction)
     }

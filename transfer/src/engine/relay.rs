@@ -11,7 +11,6 @@ use bufferry_backend::runtime::WaitQueue;
 use bufferry_shape::Shape;
 
 use super::Engine;
-use super::copy::uncounted;
 use super::job::Job;
 use super::leg::{Dma, Leg};
 use super::ring::Slot;
@@ -61,7 +60,7 @@ pub(super) async unsafe fn relay(
         });
         // SAFETY: the host side is the slot, which outlasts this leg and is only staged.
         let mut onward =
-            uncounted(unsafe { Leg::upload(target, &tree, onward.collect(), Dma::Never, job) });
+            unsafe { Leg::upload(target, &tree, onward.collect(), Dma::Never, job) }.uncounted();
         if leaving.len() == most_leaving
             && let Some(oldest) = leaving.pop_front()
         {

@@ -22,9 +22,6 @@ use crate::order::{Completion, DefinitionEvent, Dependencies, Label, Promise, Tr
 use crate::plan::{Batch, Batches, Direction, Plan, Segment};
 use crate::{Error, Result};
 
-/// A small region of more runs than this is left to a job, which may have a kernel for it.
-const MOST_ENTRIES: usize = 64;
-
 /// The event that follows whatever was enqueued, and whether that was all of it.
 type Submitted = (Option<Event>, Result<()>);
 
@@ -138,10 +135,8 @@ impl Engine {
             may_be_pinned.then_some(&mut pinned),
         );
         batcher.cut(segments, 0..segments.len(), &mut batches);
-        let is_few = |batch: &Batch| batch.entries <= MOST_ENTRIES.max(batch.runs.len());
-        batches
-            .pop()
-            .filter(|it| batches.is_empty() && it.direct == 0 && it.staged > 0 && is_few(it))
+        let is_short = |it: &Batch| it.direct == 0 && it.staged > 0 && !it.has_many_runs();
+        batches.pop().filter(|batch| batches.is_empty() && is_short(batch))
     }
 }
 

@@ -47,10 +47,20 @@ impl Reshaped {
         Self { shape, tree: side.tree.clone(), index, leaf, memory, region: side.region.cloned() }
     }
 
-    pub fn side(&self) -> BufferSide<'_> {
+    pub fn side<'a>(&'a self, device: &'a Device) -> BufferSide<'a> {
         let Self { shape, tree, index, leaf, memory, region } = self;
         let (memory, region) = (std::slice::from_ref(memory), region.as_ref());
-        BufferSide { shape, tree, index, first_leaf: *leaf, memory, region, device: None }
+        BufferSide { shape, tree, index, first_leaf: *leaf, memory, region, device: Some(device) }
+    }
+
+    /// Its host shape and its address, if its bytes are those of a dense literal that the CPU can reach.
+    pub fn as_host_array(&self, device: &Device) -> Option<(Shape, Address)> {
+        let array = self.shape.as_array().filter(|array| array.is_static())?;
+        let is_dense = array.layout().clone().with_memory_space(0).is_order_only()
+            && self.region.as_ref().is_none_or(|region| region.runs().is_none());
+        let start = self.memory.address.offset(self.side(device).offset());
+        (is_dense && is_reachable(device, &self.memory))
+            .then(|| (self.shape.to_host_shape(), start))
     }
 }
 

@@ -28,7 +28,7 @@ pub(crate) use self::dynamic::sizes_segment;
 pub(crate) use self::leaf::check_sizes;
 use self::leaf::{HostLeaf, LeafPlanner};
 pub(crate) use self::run::{Commands, Run};
-pub(crate) use self::segment::{HostForm, MOST_RUNS, Segment};
+pub(crate) use self::segment::{FEW_ENTRIES, HostForm, MOST_RUNS, Segment};
 use crate::buffer::{BufferSide, LeafMemory, storage_for};
 use crate::error::leaf_index;
 use crate::{Operation, Result};
@@ -142,6 +142,17 @@ impl Plan {
     ) -> Result<Self> {
         let sources = leaves.iter().map(HostLeaf::source);
         Self::new(Direction::ToDevice, Values::Unchecked, planning, shape, sources, to)
+    }
+
+    /// A transfer between a leaf and a dense array of another buffer, whose bytes are carried as they are.
+    pub fn with_host_array(
+        direction: Direction,
+        planning: Planning<'_>,
+        (shape, start): (Shape, Address),
+        side: &BufferSide<'_>,
+    ) -> Result<Self> {
+        let host = HostLeaf { start, ..HostLeaf::dense(&shape) };
+        Self::new(direction, Values::Unchecked, planning, &shape, std::iter::once(host), side)
     }
 
     /// An upload that sets every byte of whole leaves to zero.

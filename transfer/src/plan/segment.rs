@@ -11,6 +11,8 @@ use crate::buffer::{LeafMemory, LeafRegion, Placement, Runs};
 
 /// The most runs that one chunk is cut into, which bounds the operations that are held or queued at once.
 pub(crate) const MOST_RUNS: usize = 4096;
+/// So many runs are issued on a caller's thread. More could take milliseconds, or fill the stream's queue.
+pub(crate) const FEW_ENTRIES: usize = 64;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Segment {

@@ -179,7 +179,15 @@ fn a_failed_download_touches_only_its_region_of_the_host(rig: &Rig) {
     );
 }
 
+fn an_empty_region_waits_for_nothing(rig: &Rig) {
+    let (mut buffer, _producer) = rig.promise(&shape("u8[8,4]")).unwrap();
+    assert_holds(rig, &buffer, &Region::indices(0, []), 0);
+    outcome(&fill(rig, &mut buffer, &rows(3..3), 1)).unwrap();
+    assert_waiting(&buffer.definition_event());
+}
+
 super::cases![
+    an_empty_region_waits_for_nothing,
     a_pending_write_holds_up_only_its_own_bytes,
     a_read_holds_up_only_writes_of_its_own_bytes,
     a_failure_spoils_only_its_region_until_that_is_overwritten,

@@ -33,6 +33,22 @@ fn pinned_memory_is_permuted_on_the_device(rig: &Rig) {
     }
 }
 
+fn so_is_a_buffer_in_pinned_memory(rig: &Rig) {
+    let value = sample("u16[300,200]", 1);
+    let (mut pinned, rig) =
+        (rig.holding("u16[300,200]{1,0:S(5)}", &value), rig.with(TransferOptions::default()));
+    let mut buffer = rig.produce("u16[300,200]{0,1}", 0);
+    rig.copy(&pinned).over(&rig, &mut buffer).unwrap();
+    rig.to_device_into(sample("u16[300,200]", 2), &mut pinned).unwrap();
+    rig.copy(&buffer).over(&rig, &mut pinned).unwrap().wait().unwrap();
+    let wanted = if rig.has_kernels() { 120_000 } else { 0 };
+    assert_eq!(
+        [Operation::ToDevice, Operation::FromDevice].map(|it| by_kernel(&rig, it)),
+        [wanted; 2]
+    );
+    assert!(rig.from_device(&pinned).unwrap() == value);
+}
+
 fn a_change_of_layout_stays_on_the_device(rig: &Rig) {
     let layouts =
         ["{2,1,0}", "{0,2,1}", "{2,1,0:T(4,8)}", "{1,2,0:T(6,4)(2,1)}", "{0,1,2:T(5)L(512)}"];
@@ -48,7 +64,8 @@ fn a_change_of_layout_stays_on_the_device(rig: &Rig) {
                 "{to}"
             );
         }
-        assert_eq!(rig.stats().total(Operation::FromDevice).bytes == 0, rig.has_kernels());
+        assert_eq!(by_kernel(&rig, Operation::DeviceToDevice) > 0, rig.has_kernels());
+        assert!(!rig.has_kernels() || rig.stats().total(Operation::FromDevice).bytes == 0);
     }
 }
 
@@ -91,6 +108,7 @@ fn a_full_device_has_no_scratch_memory_and_goes_on_without(rig: &Rig) {
 
 super::cases![
     pinned_memory_is_permuted_on_the_device,
+    so_is_a_buffer_in_pinned_memory,
     a_change_of_layout_stays_on_the_device,
     many_short_runs_go_by_the_kernel_and_long_ones_by_copies,
     a_full_device_has_no_scratch_memory_and_goes_on_without,

@@ -126,6 +126,7 @@ impl Hazards {
         dependencies: &mut Dependencies,
     ) {
         match &self.definition {
+            _ if bytes.is_some_and(|bytes| bytes.cover.is_empty()) => return,
             Definition::By(producer) => dependencies.after(producer),
             Definition::InParts(parts) => {
                 parts.add_write_dependencies(bytes.unwrap_or(&parts.all()), dependencies);

@@ -24,7 +24,7 @@ use super::job::Job;
 use super::leg::Leg;
 use super::ring::Slot;
 use crate::order::{WaitMode, unregister_on_drop};
-use crate::plan::Direction;
+use crate::plan::{Batch, Direction};
 use crate::{Error, Result};
 
 /// How long a helper stays with a transfer that is held up. After that other transfers may have it.
@@ -73,7 +73,12 @@ impl<'a> Lanes<'a> {
             || self.job.dependencies.producers().iter().all(|producer| producer.has_succeeded());
         // A task starts on its caller's thread, so that its copies are issued at once, but drains on its own.
         let mut may_drain = may_help && mode == WaitMode::Blocking;
+        // A copy for each of many runs is long work too.
+        let has_many_runs = pipeline.batches.iter().any(Batch::has_many_runs);
         loop {
+            if has_many_runs {
+                mode.yield_if_async().await;
+            }
             if may_help {
                 self.call_helpers();
             }

@@ -1,26 +1,22 @@
 //! Copies between buffers: on one device, between peers, by a registered function, or through the host.
 
+mod kernel;
+mod through_host;
+
 use std::sync::Arc;
 
 use bufferry_backend::runtime::{contain_panic, yield_now};
-use bufferry_backend::{
-    Address, Device, Fault, FaultKind, Frontier, Kernels, MemoryKind, Op, Stream,
-};
+use bufferry_backend::{Address, Device, Fault, FaultKind, Frontier, Op, Stream};
 use bufferry_shape::Shape;
 
 use super::Engine;
-use super::download::Part;
 use super::job::Job;
-use super::leg::{Dma, Leg};
 use super::registry::{CopyFunction, CopyRange};
-use super::relay::relay;
 use super::start::{Buffers, Request, Task};
 use super::streams::{Borrowed, Streams};
 use crate::buffer::{BufferView, BufferViewMut};
 use crate::order::{Blame, Issued, Label, Promise, WaitMode, Work};
-use crate::plan::{
-    Casts, Commands, CopyPlan, Direction, MOST_RUNS, OnDevice, Plan, Reshaped, Run, Segment,
-};
+use crate::plan::{Casts, Commands, CopyPlan, FEW_ENTRIES, MOST_RUNS, Run, Segment};
 use crate::{Error, Operation, Result, Route};
 
 /// What a call chose for its copy.
@@ -148,70 +144,6 @@ impl BufferCopy {
         job.acquire_stream(self.stream.as_ref().unwrap_or(&self.target.across), entries).await
     }
 
-    /// Takes the leaves that the destination's kernel will copy out of the plan. Each comes with the way through the
-    /// host, if it has one.
-    async fn take_kernels(&mut self, job: &mut Job) -> Vec<(OnDevice, Option<[Reshaped; 2]>)> {
-        let (plan, device) = (&mut self.plan, &self.target.device);
-        let is_wanted = plan.reshaped.iter().any(|(_, kernel)| kernel.is_some())
-            || matches!(plan.scattered, Some((_, Some(_))));
-        let is_theirs =
-            matches!(&self.stream, Some(Streams::Fixed(stream)) if !device.owns(stream));
-        if !is_wanted || is_theirs || job.load_kernels(device).await == Kernels::None {
-            return Vec::new();
-        }
-        let scattered = plan.scattered.take_if(|(_, kernel)| kernel.is_some());
-        let scattered = scattered.and_then(|(_, kernel)| Some((kernel?, None)));
-        let reshaped = plan.reshaped.extract_if(.., |(_, kernel)| kernel.is_some());
-        reshaped
-            .filter_map(|(sides, kernel)| Some((kernel?, Some(sides))))
-            .chain(scattered)
-            .collect()
-    }
-
-    /// Copies leaves with the destination's kernel. A peer's leaf is first fetched as it is, in long runs.
-    async fn launch(
-        &self,
-        job: &mut Job,
-        leaves: Vec<(OnDevice, Option<[Reshaped; 2]>)>,
-    ) -> Result<()> {
-        let (here, there) = (job.engine.device.clone(), &self.target.device);
-        let mut fetched = None;
-        if self.route == Route::Peer {
-            // Parked work holds no memory of its own.
-            job.wait_for_dependencies().await?;
-            let len = leaves.iter().map(|(kernel, _)| kernel.source.1).max().unwrap_or(0);
-            let Ok(block) = there.memory(MemoryKind::Device).allocate_at_once(len) else {
-                yield_now().await;
-                job.dependencies.producers_outcome(job.mode).await?;
-                for sides in leaves.iter().filter_map(|(_, sides)| sides.as_ref()) {
-                    self.reshape(job, sides).await?;
-                }
-                return Ok(());
-            };
-            fetched = Some(block);
-        }
-        let commands = leaves.iter().map(|(kernel, _)| {
-            let ((from, len), mut commands) = (kernel.source, Commands::default());
-            let to = fetched.as_ref().map(|block| block.address());
-            commands
-                .before
-                .extend(to.map(|to| op(&here, there, CopyRange { from, to, len })).transpose()?);
-            kernel.add_to(&mut commands, to.unwrap_or(from));
-            Ok(commands)
-        });
-        let commands: Vec<_> = commands.collect::<Result<_>>()?;
-        let stream = self.stream(job, commands.iter().map(Commands::entries).sum()).await?;
-        for ((OnDevice { target, .. }, _), commands) in leaves.iter().zip(&commands) {
-            // SAFETY: the stream was acquired for this job. Both sides are in its buffers, or in memory that the
-            // leaves use in turn and that is noted below.
-            let submitted = unsafe { submit(job, &stream, commands, |_| target.leaf as usize) };
-            fetched.iter().zip(job.last()).for_each(|(block, event)| block.note_use(event));
-            submitted?;
-            count(job, Route::Kernel, target.len, 1);
-        }
-        Ok(())
-    }
-
     /// Copies a region that has gaps run by run, with at most two batches queued.
     async fn copy_runs(&self, job: &mut Job, segment: &Segment) -> Result<()> {
         let (here, there, leaf) =
@@ -219,6 +151,9 @@ impl BufferCopy {
         let (mut stream, mut earlier) = (None, None);
         for ranges in ranges_in_batches(segment) {
             let (bytes, copies) = (ranges.iter().map(|range| range.len).sum(), ranges.len());
+            if copies > FEW_ENTRIES {
+                job.mode.yield_if_async().await;
+            }
             if let Some(function) = &self.function {
                 self.call(job, function, ranges, leaf).await?;
             } else {
@@ -237,50 +172,6 @@ impl BufferCopy {
                 unsafe { submit(job, stream, &commands, |_| leaf) }?;
             }
             count(job, self.route, bytes, copies);
-            if copies == MOST_RUNS {
-                job.mode.yield_if_async().await;
-            }
-        }
-        Ok(())
-    }
-
-    /// Issues the leaves that need the host. The dependencies have stopped.
-    async fn through_host(&mut self, job: &mut Job) -> Result<()> {
-        if let Some((function, first)) = self.function.as_ref().zip(self.plan.direct.first()) {
-            self.call(job, function, self.plan.direct.iter().map(range).collect(), first.leaf)
-                .await?;
-        }
-        let (source, tree) = (Arc::clone(&job.engine), job.tree.clone());
-        let (bytes, copies) = self.plan.relayed();
-        if self.plan.downloads.bytes > 0 {
-            // SAFETY: the host side is the destination's memory, which the job has to itself.
-            let leg = unsafe {
-                Leg::new(
-                    &source,
-                    Direction::FromDevice,
-                    &self.source_tree,
-                    std::mem::take(&mut self.plan.downloads),
-                    Dma::InBuffer,
-                )
-            };
-            Leg { touches: true, ..uncounted(leg) }.download(job, Part::OfCopy).await?;
-        }
-        if self.plan.uploads.bytes > 0 {
-            let plan = std::mem::take(&mut self.plan.uploads);
-            // SAFETY: the host side is the source's memory, which the job's read keeps writers away from.
-            let mut leg =
-                uncounted(unsafe { Leg::upload(&self.target, &tree, plan, Dma::InBuffer, job) });
-            leg.acquire(job).await?;
-            leg.send_part(job).await?;
-        }
-        if self.plan.relay[0].bytes > 0 {
-            let plans = std::mem::take(&mut self.plan.relay);
-            // SAFETY: the plans were made for the job's two buffers.
-            unsafe { relay(job, plans, &self.source_tree, &self.target) }.await?;
-        }
-        count(job, Route::Relayed, bytes, copies);
-        for (sides, _) in &self.plan.reshaped {
-            self.reshape(job, sides).await?;
         }
         Ok(())
     }
@@ -320,31 +211,6 @@ impl BufferCopy {
         });
         called.outcome(WaitMode::Async).await
     }
-
-    /// An ordinary download and upload, which count as such.
-    async fn reshape(&self, job: &mut Job, [from, to]: &[Reshaped; 2]) -> Result<()> {
-        let (source, target, from, to) =
-            (Arc::clone(&job.engine), &self.target, from.side(), to.side());
-        let shape = from.shape.to_host_shape();
-        let mut literal = job.allocate_literal(&shape).await?;
-        let plan =
-            Plan::download(source.planning(Casts::None), &shape, literal.leaves_mut(), &from)?;
-        // SAFETY: the literal outlasts both legs, and is only staged.
-        unsafe { Leg::new(&source, Direction::FromDevice, from.tree, plan, Dma::Never) }
-            .download(job, Part::OfCopy)
-            .await?;
-        // The copy as a whole has been checked, and this leaf may be one that is not cast.
-        let plan = Plan::upload_again(
-            target.planning(Casts::Any),
-            &shape,
-            literal.as_literal().leaves(),
-            &to,
-        )?;
-        // SAFETY: as above.
-        let mut leg = unsafe { Leg::upload(target, to.tree, plan, Dma::Never, job) };
-        leg.acquire(job).await?;
-        leg.send_part(job).await
-    }
 }
 
 /// Writes the job's destination.
@@ -365,8 +231,4 @@ unsafe fn submit(
 
 fn count(job: &Job, route: Route, bytes: usize, copies: usize) {
     job.trace.count(&job.engine, Operation::DeviceToDevice, route, bytes, copies);
-}
-
-pub(super) fn uncounted(leg: Leg) -> Leg {
-    Leg { is_counted: false, ..leg }
 }
