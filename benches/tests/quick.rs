@@ -50,3 +50,27 @@ fn a_sweep_names_its_best_value() {
     assert_eq!(verdict["question"], "lane_bytes");
     assert!(verdict["answer"].as_str().unwrap().contains("iB, at "), "{verdict}");
 }
+
+/// The answers to the questions that start with these words.
+fn answers<'a>(rows: &'a [Value], words: &str) -> Vec<&'a str> {
+    let asks = |row: &&Value| row["question"].as_str().is_some_and(|it| it.starts_with(words));
+    rows.iter().filter(asks).filter_map(|row| row["answer"].as_str()).collect()
+}
+
+#[test]
+fn blocks_on_the_host_are_held_to_memcpy_and_to_a_new_buffer() {
+    let rows = rows(StandIn::new(), &["blocks", "--backend", "host"]);
+    let goals = ["1.3 times the time of memcpy", "1.1 times the time of new_buffer", "at most"];
+    assert_eq!(goals.map(|goal| answers(&rows, goal).len()), [6, 2, 3]);
+}
+
+#[test]
+fn blocks_on_cuda_have_their_goals_and_say_whether_the_kernel_ran() {
+    let all = rows(StandIn::new(), &["blocks", "--only", "iB"]);
+    assert_eq!(["0.85 times", "0.9 times"].map(|goal| answers(&all, goal).len()), [4, 2]);
+    assert_eq!(answers(&all, "ran with the kernel"), ["yes"; 11]);
+
+    let without = rows(StandIn::new().kernels(false), &["blocks", "--only", "16KiB pinned"]);
+    let answers = answers(&without, "ran with the kernel");
+    assert!(answers.len() == 2 && answers.iter().all(|it| it.starts_with("NO: ")), "{answers:?}");
+}

@@ -1,9 +1,12 @@
 //! Times bufferry side by side with what it replaces. `benches/README.md` defines the groups.
 
+mod blocks;
 mod copy;
 mod driver;
 mod extra;
+mod goal;
 mod gpu;
+mod heap;
 mod int4;
 mod overhead;
 mod prepared;
@@ -85,6 +88,8 @@ enum Backend {
 enum Group {
     /// Arrays and tuples to the device and back, as XLA's transfer manager is timed.
     Transfer,
+    /// Scattered blocks, a write after a million, and on CUDA the work of the kernel.
+    Blocks,
     /// Changes of layout, on one thread and on two.
     Transpose,
     /// Packing and unpacking of 4-bit elements.
@@ -114,6 +119,7 @@ fn main() -> Result<()> {
     }
     options.groups.iter().try_for_each(|group| match group {
         Group::Transfer => transfer::run(&options),
+        Group::Blocks => blocks::run(&options),
         Group::Extra => extra::run(&options),
         Group::Prepared => prepared::run(&options),
         Group::Overhead => overhead::run(&options),

@@ -1,9 +1,7 @@
 //! The `prepared` group: what the C API adds to a small transfer, in time and in heap allocations.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::{CStr, c_void};
 use std::hint::black_box;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::{Result, bail, ensure};
 use bufferry::{LiteralMut, PrimitiveType, Shape, TransferManager};
@@ -14,8 +12,8 @@ use bufferry_ffi::c::{
     bufferry_prepared_from_device, bufferry_prepared_to_device,
 };
 
-use crate::Options;
 use crate::race::Race;
+use crate::{Options, heap};
 
 /// What C may add to a 4-byte transfer.
 const MOST_EXTRA_NS: f64 = 50.0;
@@ -118,12 +116,8 @@ fn compare(
         race.run(targets, options)?.iter().map(|timing| timing.median() * 1e9).collect();
     let extra = medians[2] - medians[0].min(medians[1]);
 
-    HEAP.allocations.store(0, Ordering::SeqCst);
-    HEAP.is_counting.store(true, Ordering::SeqCst);
-    let outcome = (0..COUNTED_CALLS).try_for_each(|_| variants[2].1(targets));
-    HEAP.is_counting.store(false, Ordering::SeqCst);
-    outcome?;
-    let allocations = HEAP.allocations.load(Ordering::SeqCst);
+    let calls = || (0..COUNTED_CALLS).try_for_each(|_| variants[2].1(targets));
+    let allocations = heap::count(calls)?.allocations;
 
     let verdict = |is_met| if is_met { "met" } else { "SHORT" };
     let time = if options.quick { "not judged" } else { verdict(extra <= MOST_EXTRA_NS) };
@@ -142,47 +136,4 @@ fn check(error: Option<Box<BufferryError>>) -> Result<()> {
     let Some(error) = error else { return Ok(()) };
     // SAFETY: the message lives as long as the error.
     bail!("{}", unsafe { CStr::from_ptr(bufferry_error_message(Some(&error))) }.to_string_lossy())
-}
-
-/// The system's allocator, which counts every thread's requests while it is asked to.
-struct Counting {
-    is_counting: AtomicBool,
-    allocations: AtomicUsize,
-}
-
-#[global_allocator]
-static HEAP: Counting =
-    Counting { is_counting: AtomicBool::new(false), allocations: AtomicUsize::new(0) };
-
-impl Counting {
-    #[inline]
-    fn counted(&self) -> System {
-        if self.is_counting.load(Ordering::Relaxed) {
-            self.allocations.fetch_add(1, Ordering::Relaxed);
-        }
-        System
-    }
-}
-
-// SAFETY: every request goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
-        unsafe { self.counted().alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
-        unsafe { self.counted().alloc_zeroed(layout) }
-    }
-
-    unsafe fn realloc(&self, old: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller's promise.
-        unsafe { self.counted().realloc(old, layout, size) }
-    }
-
-    unsafe fn dealloc(&self, old: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(old, layout) }
-    }
 }

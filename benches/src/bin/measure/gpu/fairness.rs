@@ -8,8 +8,8 @@ use bufferry::{Priority, TransferManager, TransferOptions};
 use bufferry_benches::HostTree;
 use bufferry_benches::shapes::vector;
 
-use super::goal::{self, Goal};
 use crate::Options;
+use crate::goal::{self, Goal};
 use crate::probe::{LATENCY_GOAL, Probes};
 use crate::raw::{Memory, RawTree, make_context_current};
 use crate::report::Timing;

@@ -3,7 +3,6 @@
 //! Uploads allocate their buffers, as the Python peers' do.
 
 mod fairness;
-mod goal;
 mod pinning;
 
 use std::sync::Arc;
@@ -13,8 +12,8 @@ use bufferry::{LiteralMut, OwnedLiteral, Shape, ShapedBuffer, TransferManager};
 use bufferry_benches::HostTree;
 use bufferry_benches::shapes::{distilgpt2, vector, vectors};
 
-use self::goal::Goal::{self, Speed, Within};
 use crate::Options;
+use crate::goal::Goal::{self, Speed, Within};
 use crate::race::Race;
 use crate::raw::Memory::{Pageable, Pinned};
 use crate::raw::RawTree;
@@ -86,12 +85,12 @@ impl Bench<'_> {
         let mut race = Race::<PinnedTargets>::new(format!("{case} up"), host.bytes());
         race.add("raw_pinned", |to| to.raw[0].upload(Pinned));
         race.add("bufferry", |_| Ok(upload()?.definition_event().wait()?));
-        self.judge(race, targets, &[Speed("raw_pinned", 0.97)])?;
+        race.judge(targets, &[Speed("raw_pinned", 0.97)], options)?;
 
         let mut race = Race::<PinnedTargets>::new(format!("{case} down"), host.bytes());
         race.add("raw_pinned", |to| to.raw[0].download(Pinned));
         race.add("bufferry", download);
-        self.judge(race, targets, &[Speed("raw_pinned", 0.97)])?;
+        race.judge(targets, &[Speed("raw_pinned", 0.97)], options)?;
 
         let mut race =
             Race::<PinnedTargets>::new(format!("{case} both ways at once"), 2 * host.bytes());
@@ -104,7 +103,7 @@ impl Bench<'_> {
             download(to)?;
             Ok(uploaded.definition_event().wait()?)
         });
-        self.judge(race, targets, &[Speed("raw_pinned", 0.9)])?;
+        race.judge(targets, &[Speed("raw_pinned", 0.9)], options)?;
         ensure!(targets.back.as_ref() == Some(&*source), "{case}: the bytes came back changed");
         Ok(())
     }
@@ -128,13 +127,13 @@ impl Bench<'_> {
         race.add("raw_pinned", |to| to.raw.upload(Pinned));
         race.add("raw_pageable", |to| to.raw.upload(Pageable));
         race.add("bufferry", |_| upload().map(drop));
-        self.judge(race, targets, goals)?;
+        race.judge(targets, goals, options)?;
 
         let mut race = Race::<PageableTargets>::new(format!("{case} down"), host.bytes());
         race.add("raw_pinned", |to| to.raw.download(Pinned));
         race.add("raw_pageable", |to| to.raw.download(Pageable));
         race.add("bufferry", |to| Ok(manager.from_device_into(&to.buffer, &mut to.back)?));
-        self.judge(race, targets, goals)?;
+        race.judge(targets, goals, options)?;
         ensure!(targets.back.as_literal() == source, "{case}: the bytes came back changed");
         Ok(())
     }
@@ -160,13 +159,8 @@ impl Bench<'_> {
             drop(manager.to_device_into(&source, &mut to.buffer)?);
             Ok(manager.from_device_into(&to.buffer, &mut to.back)?)
         });
-        self.judge(race, targets, &[Within("raw_pinned", 2.0), Within("raw_pageable", 2.0)])?;
+        race.judge(targets, &[Within("raw_pinned", 2.0), Within("raw_pageable", 2.0)], options)?;
         ensure!(targets.back.as_literal() == source, "{case}: the bytes came back changed");
         Ok(())
-    }
-
-    fn judge<S>(&self, race: Race<S>, targets: &mut S, goals: &[Goal]) -> Result<()> {
-        let case = race.case().to_owned();
-        goal::judge(&case, goals, &race.run(targets, self.options)?, self.options)
     }
 }

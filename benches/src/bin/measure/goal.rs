@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 
 use crate::Options;
+use crate::race::Race;
 use crate::report::{Timing, readable};
 
 /// What the `bufferry` variant of a case should achieve.
@@ -10,6 +11,8 @@ use crate::report::{Timing, readable};
 pub enum Goal {
     /// At least this many times as fast as the variant that is named.
     Speed(&'static str, f64),
+    /// At most this many times as long as it takes.
+    Time(&'static str, f64),
     /// At most this many microseconds slower than it.
     Within(&'static str, f64),
     /// At most this many seconds, at the 99th percentile.
@@ -25,6 +28,14 @@ pub fn judge(case: &str, goals: &[Goal], timings: &[Timing], options: &Options) 
     options.report_facts(&format!("{case}: goals"), verdicts?)
 }
 
+impl<S> Race<'_, S> {
+    /// Runs the race, and prints a verdict on each goal.
+    pub fn judge(self, state: &mut S, goals: &[Goal], options: &Options) -> Result<()> {
+        let case = self.case().to_owned();
+        judge(&case, goals, &self.run(state, options)?, options)
+    }
+}
+
 impl Goal {
     fn judge(self, timings: &[Timing], options: &Options) -> Result<(String, String)> {
         let find = |name| timings.iter().find(|row| row.variant == name).context(name);
@@ -37,6 +48,10 @@ impl Goal {
                     format!("{ratio:.2}"),
                     ratio >= least,
                 )
+            }
+            Self::Time(other, most) => {
+                let ratio = ours.median() / find(other)?.median();
+                (format!("{most} times the time of {other}"), format!("{ratio:.2}"), ratio <= most)
             }
             Self::Within(other, most) => {
                 let extra = (ours.median() - find(other)?.median()) * 1e6;
@@ -64,6 +79,8 @@ mod tests {
         for (goal, answer) in [
             (Goal::Speed("raw", 0.6), "0.80, met"),
             (Goal::Speed("raw", 0.9), "0.80, SHORT"),
+            (Goal::Time("raw", 1.3), "1.25, met"),
+            (Goal::Time("raw", 1.2), "1.25, SHORT"),
             (Goal::Within("raw", 3.0), "+2.00, met"),
             (Goal::Within("raw", 1.0), "+2.00, SHORT"),
             (Goal::Latency(2e-3), "1.00 ms, met"),
