@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::ptr;
 
+use bufferry::{Device, Platform};
 use bufferry_ffi::c::*;
 use stand_in::StandIn;
 
@@ -21,6 +22,19 @@ fn open(platform: Option<&CStr>, ordinal: usize) -> Outcome<String> {
     };
     outcome(unsafe { bufferry_device_info(Some(&device), &mut info) })?;
     Ok(format!("{}:{}", unsafe { CStr::from_ptr(info.platform) }.to_str().unwrap(), info.ordinal))
+}
+
+#[test]
+fn a_kernel_that_fails_its_trial_is_reported_with_the_reason() {
+    StandIn::new().wrong_kernel().rerun(|| {
+        let device = Device::open(Platform::Cuda, 0).unwrap();
+        let checked = outcome(bufferry_device_check_kernels(Some(&device.clone().into())));
+        assert_refused(
+            checked,
+            BUFFERRY_UNAVAILABLE,
+            &device.kernel_failure().unwrap().to_string(),
+        );
+    });
 }
 
 fn with_no_platform_set(test: impl FnOnce()) {

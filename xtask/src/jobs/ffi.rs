@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use xshell::cmd;
 
+use super::overhead::offer_driver;
 use super::{Job, choose};
 use crate::cargo::Program::Example;
 use crate::cargo::{self, LIBRARY, Profile};
@@ -17,7 +18,8 @@ pub const JOB: Job = Job {
 By default it runs them all.
   header  ffi/include/bufferry.h is what cbindgen makes of ffi/src/c. --write rewrites it first.
   c       The installed header compiles as C and C++, and ffi/tests/c passes against both libraries,
-          under valgrind, and on ../shared/strict-cuda where that exists. Either library survives dlclose.
+          under valgrind, on the stand-in driver, and on ../shared/strict-cuda where that exists.
+          Either library survives dlclose.
   jit     The example verifies its result, and ptxas assembles its PTX.",
     run,
 };
@@ -110,6 +112,10 @@ fn c(project: &Project, work: &Path) -> Result<()> {
         sh,
         "valgrind --quiet --error-exitcode=1 --leak-check=full --fair-sched=yes {shared}"
     ))?;
+    // Only this driver runs the kernel.
+    let (built, driver) = (cargo::build(project, Profile::Dev, &[])?, work.join("driver"));
+    offer_driver(project, &built.library()?.with_file_name("libstand_in.so"), &driver)?;
+    step(sh.cmd(&shared).env("BUFFERRY_BACKEND", "cuda").env("LD_LIBRARY_PATH", driver))?;
     if let Some(strict) = project.strict_cuda() {
         step(strict().arg(&shared))?;
     }
