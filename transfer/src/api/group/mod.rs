@@ -128,7 +128,7 @@ impl DeviceGroup {
             shards.push((manager, plan, to, earlier.needs_user()));
         }
 
-        let (owner, mut loans) = (source.take_hold().map(HostHold::shared), Loans::new());
+        let (owner, mut loans) = (source.take_hold().map(HostHold::shared), Loans::default());
         let start = |(manager, mut plan, to, needs_user): (&TransferManager, Plan, _, _)| {
             let start = |hold| {
                 // SAFETY: the plan was made for this view. The source's memory is kept by each share of its hold, or
@@ -201,7 +201,7 @@ impl DeviceGroup {
             shards.push((manager, plan, from));
         }
 
-        let mut loans = Loans::new();
+        let mut loans = Loans::default();
         for (manager, mut plan, from) in shards {
             loans.lend(|hold| {
                 // SAFETY: the plan was made for this view. No two slices share an element, and we borrow `to`
