@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bufferry::{Error, OwnedLiteral, Result, Transfer};
 
 use super::Checked;
-use super::model::{Content, Form, Reasons, Tree};
+use super::model::{Content, Reasons, Tree};
 use super::part::Part;
 use super::program::{Entry, Held, Program};
 use super::transfers::{outcome, owned_source};
@@ -118,7 +118,7 @@ impl Program<'_> {
         let mut random = self.random.fork();
         let manager = &self.side(self.held[position].entry.side).manager;
         let Entry { buffer, model, .. } = self.own(position);
-        let leaves = Part { bytes: None, ..write.part.clone() };
+        let leaves = write.part;
         let value = leaves.read(model).refilled(&mut random);
         let source = owned_source(manager, &value, &mut random)?;
         manager.to_device_into(source, leaves.view_mut(buffer)?)?;
@@ -139,8 +139,7 @@ impl Program<'_> {
         }
         let Entry { side, buffer, model } =
             Arc::into_inner(held.entry).ok_or("a written buffer was shared")?;
-        let parts = (0..model.leaves.len())
-            .map(|leaf| Part { leaf: (model.form == Form::Tuple).then_some(leaf), bytes: None });
+        let parts = (0..model.leaves.len()).map(|leaf| Part::leaf(&model, leaf));
         let read =
             |part: Part| Ok((self.side(side).manager.from_device(part.view(&buffer)?), part));
         let reads = parts.map(read).collect::<Checked<Vec<_>>>()?;

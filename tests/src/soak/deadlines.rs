@@ -22,7 +22,7 @@ const LATE_SCOPE: &str = "scope that timed out";
 const IN_TIME: &str = "deadline that was met";
 
 /// From one that has passed to one that outlasts a few late copies.
-fn draw_deadline(random: &mut Rng) -> Instant {
+pub fn draw_deadline(random: &mut Rng) -> Instant {
     Instant::now() + Duration::from_micros([0, 0, 50, 400, 3000][random.usize(..5)])
 }
 

@@ -25,7 +25,7 @@ impl Program<'_> {
         self.unpark(position)?;
         let is_own = self.is_own(position);
         let entry = Arc::clone(&self.held[position].entry);
-        let part = Part { bytes: None, ..Part::draw(&entry.model, &mut self.random) };
+        let part = Part::draw(&entry.model, &mut self.random);
         let value = part.read(&entry.model);
         let Some(mut launch) = self.begin(entry.side, &value)? else { return Ok(false) };
         let input = part.view(&entry.buffer)?;
@@ -47,7 +47,7 @@ impl Program<'_> {
         let Some(position) = self.pick_own() else { return Ok(false) };
         self.unpark(position)?;
         let (mut random, side) = (self.random.fork(), self.held[position].entry.side);
-        let part = Part { bytes: None, ..Part::draw(&self.own(position).model, &mut random) };
+        let part = Part::draw(&self.own(position).model, &mut random);
         let mut value = part.read(&self.own(position).model);
         let Some(mut launch) = self.begin(side, &value)? else { return Ok(false) };
         let Entry { buffer, model, .. } = self.own(position);
@@ -161,19 +161,23 @@ impl Kernel {
             Self::Copy => Op::Copy { from, to, len },
             Self::Fill(byte) => Op::Fill { byte, to, len },
         });
-        // SAFETY: the operations stay within the launch's operands.
-        let kernel =
-            unsafe { launch.stream().submit(&Frontier::default(), &ops.collect::<Vec<_>>()) };
-        // A kernel that is a submission of its own has an outcome of its own, which the launch must be told.
-        let ran = kernel.map_err(Error::from).and_then(|kernel| match began.saw_a_fault() {
-            true => Ok(kernel.wait()?),
-            false => Ok(()),
-        });
-        if let Err(error) = ran {
-            launch.fail(error.clone());
-            return Err(error);
-        }
-        // SAFETY: the operations write all of a new output.
-        unsafe { launch.commit() }
+        commit(launch, &ops.collect::<Vec<_>>(), began)
     }
+}
+
+/// Runs operations as the kernel. They use only the launch's operands, and write all that it must.
+pub(super) fn commit(launch: Launch, ops: &[Op], began: &Since) -> Result<Vec<ShapedBuffer>> {
+    // SAFETY: the operations stay within the launch's operands.
+    let kernel = unsafe { launch.stream().submit(&Frontier::default(), ops) };
+    // A kernel that is a submission of its own has an outcome of its own, which the launch must be told.
+    let ran = kernel.map_err(Error::from).and_then(|kernel| match began.saw_a_fault() {
+        true => Ok(kernel.wait()?),
+        false => Ok(()),
+    });
+    if let Err(error) = ran {
+        launch.fail(error.clone());
+        return Err(error);
+    }
+    // SAFETY: the operations write all of a new output.
+    unsafe { launch.commit() }
 }

@@ -5,7 +5,7 @@
 //! though not how the threads interleave.
 //!
 //! A new kind of operation is a line in `Program::OPERATIONS`, which the tally then requires too. A new reason to fail
-//! is an arm of `Tree::explain`.
+//! is an arm of `Reasons::allow`. Whole leaves and trees have one model, and [`regions`] have their own.
 
 mod cancellations;
 mod deadlines;
@@ -16,6 +16,7 @@ mod part;
 mod prepared;
 mod program;
 mod promises;
+mod regions;
 mod tally;
 mod transfers;
 mod world;
@@ -64,6 +65,7 @@ impl Round {
         let context = format!("the round with seed {} ({world})", self.seed);
         let done = self.run_programs(&world, &mut random, watch).and_then(|mut tally| {
             tally.count("fault that fired", world.faults.fired());
+            world.count_kernels(&mut tally);
             Arc::into_inner(world).ok_or("a program outlived its round")?.end()?;
             Ok(tally)
         });

@@ -1,7 +1,5 @@
 //! What a buffer must hold, in plain vectors.
 
-use std::ops::Range;
-
 use bufferry::{
     ArrayShape, Dimension, Error, Layout, Literal, OwnedLiteral, PINNED_HOST_SPACE, PrimitiveType,
     Shape, UNPINNED_HOST_SPACE,
@@ -108,6 +106,15 @@ impl Reasons {
     pub const PRODUCER: Self = Self { producer: true, cancellation: false };
     pub const CANCELLATION: Self = Self { producer: false, cancellation: true };
 
+    /// Whether a read may give this error.
+    pub fn allow(self, error: &Error) -> bool {
+        match error {
+            Error::Producer(_) | Error::Abandoned => self.producer,
+            Error::Cancelled => self.cancellation,
+            _ => false,
+        }
+    }
+
     pub fn or(self, other: Self) -> Self {
         Self {
             producer: self.producer || other.producer,
@@ -127,15 +134,6 @@ pub struct Leaf {
 }
 
 impl Leaf {
-    /// Some of a static leaf's bytes, as one row.
-    pub fn range(&self, range: Range<usize>) -> Self {
-        let matrix =
-            Matrix { width: 1, rows: 1, columns: range.len(), by_column: false, ..self.matrix };
-        let bytes = self.bytes().map(|bytes| Content::Bytes(bytes[range].to_vec()));
-        let content = bytes.unwrap_or_else(|| self.content.clone());
-        Self { matrix, content, sizes: self.sizes, since: self.since.clone() }
-    }
-
     pub fn dynamic_sizes(&self) -> Option<&[i32]> {
         (!self.matrix.is_static()).then_some(&self.sizes)
     }
@@ -171,7 +169,6 @@ pub struct Tree {
 pub enum Form {
     Tuple,
     Matrix,
-    Range,
 }
 
 impl Tree {
@@ -191,7 +188,7 @@ impl Tree {
         let (mut tree, now) = (self.clone(), self.leaves[0].since.renewed());
         for Leaf { matrix, content, sizes, since } in &mut tree.leaves {
             (*sizes, *since) = (matrix.draw_sizes(random), now.clone());
-            (matrix.by_column, matrix.space) = (self.form != Form::Range && random.u8(..4) == 0, 0);
+            (matrix.by_column, matrix.space) = (random.u8(..4) == 0, 0);
             let mut bytes = vec![0; matrix.len()];
             random.fill(&mut bytes);
             *content = Content::Bytes(bytes);
@@ -224,13 +221,11 @@ impl Tree {
     }
 
     pub fn shape(&self) -> Shape {
-        let first = self.leaves[0].matrix;
         match self.form {
             Form::Tuple => {
                 Shape::tuple(self.leaves.iter().map(|leaf| leaf.matrix.shape())).unwrap()
             }
-            Form::Matrix => first.shape(),
-            Form::Range => Shape::array(PrimitiveType::U8, [first.len()]).unwrap(),
+            Form::Matrix => self.leaves[0].matrix.shape(),
         }
     }
 
@@ -245,6 +240,15 @@ impl Tree {
     /// When the oldest value that went into any leaf was made.
     pub fn since(&self) -> Since {
         self.leaves.iter().map(|leaf| leaf.since.clone()).reduce(Since::earlier).unwrap()
+    }
+
+    /// Whether each of its leaves could go into the other's.
+    pub fn fits(&self, other: &Self) -> bool {
+        let arrays = |tree: &Self| {
+            let array = |it: Matrix| (it.width, it.rows, it.columns, it.is_dynamic);
+            Vec::from_iter(tree.leaves.iter().map(|leaf| array(leaf.matrix)))
+        };
+        self.form == other.form && arrays(self) == arrays(other)
     }
 
     pub fn has(&self, content: &Content) -> bool {
@@ -296,9 +300,7 @@ impl Tree {
             _ if self.since().excuses(error) => true,
             Error::Undefined { .. } => self.has(&Content::Undefined),
             Error::Taken { .. } => self.has(&Content::Taken),
-            Error::Producer(_) | Error::Abandoned => self.failure().is_some_and(|it| it.producer),
-            Error::Cancelled => self.failure().is_some_and(|it| it.cancellation),
-            _ => false,
+            _ => self.failure().is_some_and(|reasons| reasons.allow(error)),
         };
         match has_reason {
             true => Ok(()),

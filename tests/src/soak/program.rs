@@ -11,8 +11,9 @@ use fastrand::Rng;
 
 use super::faults::Since;
 use super::model::{Content, Form, Tree};
+use super::regions::Arena;
 use super::world::{Side, World};
-use super::{Checked, Tally, cancellations, deadlines};
+use super::{Checked, Tally, cancellations, deadlines, regions};
 
 const MOST_BUFFERS: usize = 12;
 const MOST_SHELVED: usize = 6;
@@ -42,6 +43,7 @@ pub struct Program<'w> {
     pub world: &'w World,
     pub random: Rng,
     pub held: Vec<Held>,
+    pub arenas: Vec<Arena>,
     /// The start of the current operation.
     pub began: Since,
     pub tally: Tally,
@@ -53,8 +55,9 @@ pub struct Program<'w> {
 }
 
 impl<'w> Program<'w> {
-    const OPERATIONS: [Operation<'w>; 24] = [
+    const OPERATIONS: [Operation<'w>; 41] = [
         (8, "upload", Self::upload),
+        (3, "new arena", Self::new_arena),
         (2, "allocate", Self::allocate),
         (12, "overwrite", Self::overwrite),
         (4, "overwrite of an export", Self::overwrite_exported),
@@ -78,18 +81,36 @@ impl<'w> Program<'w> {
         (8, "later cancellation", Self::do_cancellation),
         (1, "trim", Self::trim),
         (4, "fault", Self::inject_fault),
+        (16, "upload of a region", Self::upload_region),
+        (16, "download of a region", Self::download_region),
+        (3, "prepared transfers of regions", Self::prepared_regions),
+        (3, "upload of a region with a deadline", Self::upload_region_with_deadline),
+        (8, "copy of a region", Self::copy_region),
+        (5, "copy within a leaf", Self::copy_within),
+        (3, "copy of a region to new memory", Self::copy_region_out),
+        (3, "copy of a promise to a region", Self::copy_promise),
+        (10, "launch in place", Self::launch_in_place),
+        (4, "doomed writes of regions", Self::doomed_writes),
+        (2, "threads on a split leaf", Self::split),
+        (4, "failure mended in pieces", Self::mend),
+        (1, "large pinned regions", Self::large_regions),
+        (1, "arena refilled", Self::refill_arena),
+        (1, "arena moved", Self::move_arena),
+        (2, "arena checked", Self::check_some_arena),
     ];
 
     pub fn new(world: &'w World, random: Rng) -> Self {
         let (began, mut tally) = (world.faults.now(), Tally::default());
         Self::OPERATIONS.iter().for_each(|(_, name, _)| tally.count(name, 0));
-        [cancellations::KINDS, deadlines::KINDS].concat().iter().for_each(|it| tally.count(it, 0));
+        let kinds = [&[cancellations::KINDS, deadlines::KINDS], regions::KINDS].concat().concat();
+        kinds.iter().for_each(|kind| tally.count(kind, 0));
         Self {
             world,
             random,
             began,
             tally,
             held: Vec::new(),
+            arenas: Vec::new(),
             duties: Vec::new(),
             checks: Vec::new(),
             cancellations: Vec::new(),
@@ -110,9 +131,9 @@ impl<'w> Program<'w> {
         if self.cancellations.len() > MOST_CANCELLATIONS {
             return self.do_cancellation();
         }
-        // With fewer than two buffers, only an upload is drawn.
-        let operations =
-            if self.held.len() < 2 { &Self::OPERATIONS[..1] } else { &Self::OPERATIONS };
+        // Until there are two buffers and an arena, only the operations that make them are drawn.
+        let is_short = self.held.len() < 2 || self.arenas.is_empty();
+        let operations = if is_short { &Self::OPERATIONS[..2] } else { &Self::OPERATIONS };
         let mut lots = operations.iter().flat_map(|operation| repeat_n(operation, operation.0));
         let lot = self.random.usize(..lots.clone().count());
         let (_, name, operation) = lots.nth(lot).unwrap();
@@ -127,6 +148,7 @@ impl<'w> Program<'w> {
         while self.do_cancellation()? {}
         self.do_all_duties()?;
         while self.do_check()? {}
+        (0..self.arenas.len()).try_for_each(|arena| self.check_arena(arena))?;
         self.held.iter().try_for_each(|Held { entry, .. }| {
             entry.model.check(self.world.sides[entry.side].manager.from_device(&entry.buffer))
         })?;
@@ -192,6 +214,7 @@ impl<'w> Program<'w> {
     pub fn do_all_duties(&mut self) -> Checked {
         while self.do_duty()? {}
         self.held.iter_mut().for_each(|held| held.is_parked = false);
+        self.arenas.iter_mut().for_each(Arena::unpark);
         self.checks.iter_mut().for_each(|(_, is_parked)| *is_parked = false);
         Ok(())
     }

@@ -4,7 +4,7 @@ use bufferry::{Error, Literal, Producer, TransferManager};
 use fastrand::Rng;
 
 use super::Checked;
-use super::model::{Content, Form, Reasons, Tree};
+use super::model::{Content, Reasons, Tree};
 use super::part::Part;
 use super::program::Program;
 use super::transfers::owned_source;
@@ -26,7 +26,7 @@ impl Program<'_> {
         self.keep(side, buffer, model.clone(), true);
         self.add_duty(move |random| {
             (0..model.leaves.len()).rev().try_for_each(|leaf| {
-                let part = Part { leaf: (model.form == Form::Tuple).then_some(leaf), bytes: None };
+                let part = Part::leaf(&model, leaf);
                 let (index, value) = (part.leaf.as_slice(), part.read(&model));
                 let Err(refusal) = produce(manager, &mut producer, index, &value, random) else {
                     return Ok(());

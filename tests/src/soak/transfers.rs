@@ -3,20 +3,24 @@
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use bufferry::{OwnedLiteral, Result, Source, Transfer, TransferManager};
+use bufferry::{OwnedLiteral, Result, Shape, Source, Transfer, TransferManager};
 use bufferry_backend::runtime::block_on;
 use fastrand::Rng;
 
+use super::faults::Since;
 use super::model::Tree;
 use super::part::Part;
 use super::program::{Entry, Program};
 use super::{Checked, PATIENCE};
 
-/// Zeros in the tree's shape, in ordinary memory if a fault stands in the way.
-fn pinned_literal(manager: &TransferManager, tree: &Tree) -> Checked<OwnedLiteral> {
-    let (shape, began) = (tree.shape(), tree.since().renewed());
-    match manager.pinned_literal(&shape) {
-        Err(error) if began.excuses(&error) => Ok(OwnedLiteral::zeroed(&shape)?),
+/// Zeros, in ordinary memory if a fault stands in the way.
+pub fn pinned_literal(
+    manager: &TransferManager,
+    shape: &Shape,
+    began: &Since,
+) -> Checked<OwnedLiteral> {
+    match manager.pinned_literal(shape) {
+        Err(error) if began.excuses(&error) => Ok(OwnedLiteral::zeroed(shape)?),
         pinned => Ok(pinned?),
     }
 }
@@ -31,7 +35,7 @@ pub fn owned_source(
         0 => OwnedLiteral::from_literal(&value.literal())?.into(),
         1 => Source::owned(value.clone(), |value| Ok(value.literal()))?,
         _ => {
-            let mut pinned = pinned_literal(manager, value)?;
+            let mut pinned = pinned_literal(manager, &value.shape(), &value.since())?;
             for (mut to, from) in pinned.leaves_mut().zip(value.literal().leaves()) {
                 to.bytes_mut().copy_from_slice(from.bytes());
                 if let Some((to, from)) = to.dynamic_sizes_mut().zip(from.dynamic_sizes()) {
@@ -129,7 +133,8 @@ impl Program<'_> {
                 return relaid.check(done.map(|()| literal)).map(|()| true);
             }
             3 | 4 => {
-                (manager.from_device_into_owned(from, pinned_literal(manager, &relaid)?), relaid)
+                let pinned = pinned_literal(manager, &relaid.shape(), &self.began)?;
+                (manager.from_device_into_owned(from, pinned), relaid)
             }
             _ => (manager.from_device_async(from), model),
         };
@@ -145,7 +150,7 @@ impl Program<'_> {
     pub fn current_shape(&mut self) -> Checked<bool> {
         let position = self.pick();
         let entry = Arc::clone(&self.held[position].entry);
-        let part = Part { bytes: None, ..Part::draw(&entry.model, &mut self.random) };
+        let part = Part::draw(&entry.model, &mut self.random);
         let transfer = self.side(entry.side).manager.current_shape(part.view(&entry.buffer)?);
         let model = part.read(&entry.model);
         self.add_check(self.held[position].is_parked, move |random| {
@@ -157,7 +162,7 @@ impl Program<'_> {
     pub fn copy(&mut self) -> Checked<bool> {
         let (position, side) = (self.pick(), self.random.usize(..2));
         let entry = Arc::clone(&self.held[position].entry);
-        let part = Part { bytes: None, ..Part::draw(&entry.model, &mut self.random) };
+        let part = Part::draw(&entry.model, &mut self.random);
         let value = part.read(&entry.model);
         self.tally.count("dynamic copy", value.has_dynamic_value().into());
         let copy = self.side(entry.side).manager.copy(part.view(&entry.buffer)?);
@@ -177,17 +182,16 @@ impl Program<'_> {
         Ok(true)
     }
 
-    /// Copies a range into an older buffer, or a tree into a new one of other layouts and kinds of memory.
+    /// Copies into an older buffer that fits, or else into a new one of other layouts and kinds of memory.
     pub fn copy_over(&mut self) -> Checked<bool> {
         let (mut random, from) = (self.random.fork(), self.pick());
         let from_is_own = self.is_own(from);
         let source = Arc::clone(&self.held[from].entry);
-        let (mut from_part, mut to_part) = (Part::WHOLE, Part::WHOLE);
-        let to = if random.bool() {
-            let Some(to) = self.pick_own() else { return Ok(false) };
-            let trees = [&source.model, &self.held[to].entry.model];
-            let Some(parts) = Part::draw_equal_ranges(trees, &mut random) else { return Ok(false) };
-            [from_part, to_part] = parts;
+        let older = (0..self.held.len())
+            .find(|&to| self.is_own(to) && self.held[to].entry.model.fits(&source.model));
+        let part =
+            if older.is_some() { Part::draw(&source.model, &mut random) } else { Part::WHOLE };
+        let to = if let Some(to) = older {
             to
         } else {
             let (side, model) = (random.usize(..2), source.model.reallocated(&mut random));
@@ -203,23 +207,23 @@ impl Program<'_> {
         (self.held[from].is_parked, self.held[to].is_parked) = (is_parked, is_parked);
 
         let sides = [source.side, self.held[to].entry.side].map(|side| self.side(side));
-        let copy = sides[0].manager.copy(from_part.view(&source.buffer)?);
+        let copy = sides[0].manager.copy(part.view(&source.buffer)?);
         let copy = match random.u8(..5) {
             0 => copy.relayed(),
             1 => copy.on(&sides[random.usize(..2)].compute[random.usize(..2)]),
             _ => copy,
         };
-        let (value, Entry { buffer, model, .. }) = (from_part.read(&source.model), self.own(to));
-        let is_refused = value.is_unreadable() || to_part.is_unwritable(model);
-        match copy.over(&sides[1].manager, to_part.view_mut(buffer)?) {
+        let (value, Entry { buffer, model, .. }) = (part.read(&source.model), self.own(to));
+        let is_refused = value.is_unreadable() || part.is_unwritable(model);
+        match copy.over(&sides[1].manager, part.view_mut(buffer)?) {
             Err(error) if is_refused => {
-                value.explain(&error).or_else(|_| to_part.read(model).explain(&error))?
+                value.explain(&error).or_else(|_| part.read(model).explain(&error))?
             }
             Ok(_) if is_refused => return Err("a copy should have been refused".into()),
             started => {
                 let old = model.clone();
-                to_part.write(model, &value);
-                self.follow_write("cancelled copy", to, started?, to_part, old)?;
+                part.write(model, &value);
+                self.follow_write("cancelled copy", to, started?, part, old)?;
             }
         }
         Ok(true)

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use bufferry::testing::TestBackend;
 use bufferry::{
-    Backend, Device, DeviceOptions, DynamicForm, Platform, Priority, Stream, StreamPolicy,
-    TransferManager, TransferOptions,
+    Backend, Device, DeviceOptions, DynamicForm, Operation, Platform, Priority, Route, Stream,
+    StreamPolicy, TransferManager, TransferOptions,
 };
 use fastrand::Rng;
 
 use super::faults::Faults;
 use super::prepared::Plans;
 use super::program::Entry;
-use super::{Checked, PATIENCE};
+use super::{Checked, PATIENCE, Tally};
 
 pub struct World {
     pub sides: [Side; 2],
@@ -54,6 +54,20 @@ impl World {
     pub fn describe_hang(&self) -> String {
         let waits = self.sides.iter().flat_map(|side| side.manager.waits());
         waits.fold("nothing moves".into(), |text, wait| format!("{text}\n  {wait}"))
+    }
+
+    /// Counts what went by the devices' kernels.
+    pub fn count_kernels(&self, tally: &mut Tally) {
+        let kinds = [
+            ("upload by the kernel", Operation::ToDevice),
+            ("download by the kernel", Operation::FromDevice),
+            ("copy by the kernel", Operation::DeviceToDevice),
+        ];
+        for stats in self.sides.iter().map(|side| side.manager.stats()) {
+            for (kind, operation) in kinds {
+                tally.count(kind, stats.traffic(operation, Route::Kernel).copies);
+            }
+        }
     }
 
     /// Checks that memory, streams and events all go back.
@@ -102,14 +116,16 @@ impl Side {
             2.. if is_host => Some(TestBackend::discrete_host(ordinal)),
             _ => Some(TestBackend::new(Arc::clone(&bare))),
         };
+        let has_kernels = random.u8(..3) > 0;
         let wrapper = wrapper
+            .map(|inner| if has_kernels { inner.with_kernels() } else { inner })
             .map(|inner| Arc::new(inner.shuffled(random.u64(..)).peer_access(random.bool())));
         let backend = wrapper.clone().map_or(bare, |wrapper| wrapper);
 
         let mut pick = |choices: &[usize]| choices[random.usize(..choices.len())];
         let (memory, cache) = (pick(&[1 << 20, 64 << 20]), pick(&[0, 64 << 10, 8 << 20]));
         let options = DeviceOptions::default().memory_limit(memory).cache_limit(cache);
-        let device = Device::new(backend, options);
+        let device = Device::new(backend, options.kernels(has_kernels));
         let stream = || device.create_stream(Priority::Default);
         let compute = [stream()?, stream()?];
         let policy = match pick(&[0, 1, 2, 2, 2]) {
@@ -135,7 +151,7 @@ impl Side {
             .pooled_streams(streams)
             .stream_policy(policy);
         let description = format!(
-            "{device}, {}, {memory} bytes, {cache} cached, {spill} to spill, {streams} streams, {options:?}",
+            "{device}, {}, {memory} bytes, {cache} cached, {spill} to spill, {streams} streams, kernels: {has_kernels}, {options:?}",
             device.info().name
         );
         let manager = TransferManager::with_options(device, options)?;
