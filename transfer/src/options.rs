@@ -131,7 +131,8 @@ impl TransferOptions {
         Self { lane_bytes: bytes, ..self }
     }
 
-    /// The most that one transfer of pinned memory has queued on a pooled stream, in four pieces. Other copies
+    /// The most that one transfer of pinned memory has queued on a pooled stream, in four pieces, or two for
+    /// a region with gaps or a kernel. Other copies
     /// wait behind no more of it than this. By default 16 MiB, and at least 4 KiB.
     pub fn in_flight_bytes(self, bytes: usize) -> Self {
         Self { in_flight_bytes: bytes, ..self }

@@ -249,3 +249,50 @@ fn a_window_costs_the_same_however_many_runs_it_has() {
     });
     assert_eq!(few, many);
 }
+
+#[test]
+fn writes_of_a_part_between_reads_of_the_whole_are_linear() {
+    let [few, many] = [500, 2000].map(|count| {
+        let (manager, _) = host();
+        let (mut buffer, mut producer) = manager.promise(&"u8[8]".parse().unwrap()).unwrap();
+        let mut reads = Vec::new();
+        let (allocated, _) = counted(|| {
+            for turn in 0..count {
+                reads.push(manager.from_device_async(&buffer));
+                let to = buffer.region_mut(&page(0)).unwrap();
+                manager.to_device_into(Literal::array(&[turn as u8], [1]).unwrap(), to).unwrap();
+            }
+        });
+        producer.fill([], Literal::array(&[u8::MAX; 8], [8]).unwrap()).unwrap();
+        for (turn, read) in reads.into_iter().enumerate() {
+            assert_eq!(
+                read.wait().unwrap().get::<u8>(&[], &[0]).unwrap(),
+                (turn as u8).wrapping_sub(1)
+            );
+        }
+        allocated
+    });
+    assert!(many < 6 * few, "four times the work took {many} bytes, up from {few}");
+}
+
+#[test]
+fn a_failed_column_does_not_slow_later_writes() {
+    let (manager, stream) = host();
+    let mut table = manager.allocate_zeroed(&"u8[100000,2]".parse().unwrap()).unwrap();
+    let mut launch = manager.launch(&stream).unwrap();
+    launch.overwrite(table.region_mut(&Region::slice(1, 0..1)).unwrap()).unwrap();
+    launch.fail("no kernel");
+    stream.tail().wait().unwrap();
+    let mut write = |count| {
+        let row = Literal::array(&[1u8, 2], [1, 2]).unwrap();
+        counted(|| {
+            (0..count).for_each(|_| {
+                _ = manager.to_device_into(&row, table.region_mut(&page(7)).unwrap()).unwrap()
+            })
+        })
+        .0
+    };
+    write(50);
+    let allocated = write(200);
+    assert!(allocated < 200 * 8192, "{allocated} bytes");
+}

@@ -41,7 +41,6 @@ impl Part {
     }
 }
 
-/// Runs the tasks that find out what a read of a region gets, for all of a device's buffers.
 struct Watcher(WorkQueue);
 
 impl Default for Watcher {
@@ -243,6 +242,11 @@ impl<'a> BufferView<'a> {
         self.part.region.as_ref()
     }
 
+    /// The queue of the tasks that watch the device's regions.
+    pub(super) fn watcher(&self) -> WorkQueue {
+        self.device().shared::<Watcher>().0.clone()
+    }
+
     /// The leaf at this position in the tree, for its hazards alone.
     pub(super) fn leaf(&self, leaf: usize) -> Self {
         let part = Part { index: ShapeIndex::root(), leaves: leaf..leaf + 1, region: None };
@@ -338,7 +342,7 @@ impl<'a> BufferView<'a> {
             }
         }
         for history in histories {
-            history.for_each_producer(|| self.device().shared::<Watcher>().0.clone(), &mut visit);
+            history.for_each_producer(|| self.watcher(), &mut visit);
         }
         Ok(())
     }

@@ -6,11 +6,10 @@ use std::ops::Range;
 
 use bufferry_backend::Event;
 use bufferry_shape::{Region, RegionProblem, Shape};
-use smallvec::SmallVec;
 
-use super::hazards::{Definition, Hazards, Index, PendingWrite, Previous};
+use super::hazards::{Definition, Hazards, PendingWrite, Previous};
 use super::view::Part;
-use super::{BufferView, Footprint, ShapedBuffer};
+use super::{BufferView, Footprint, LeafRegion, ShapedBuffer};
 use crate::error::leaf_index;
 use crate::order::{
     Blame, Completion, Dependencies, Issued, Label, Promise, Work, unregister_on_drop,
@@ -90,18 +89,13 @@ impl<'a> BufferViewMut<'a> {
     /// # Ok::<(), bufferry::Error>(())
     /// ```
     pub fn split<'r>(self, regions: impl IntoIterator<Item = &'r Region>) -> Result<Vec<Self>> {
-        let (mut parts, mut taken) = (Vec::new(), Index::<&Region>::default());
-        for (number, region) in (0..).zip(regions) {
-            let part = self.part_to_write(region)?;
-            if let Some(bytes) = part.region.as_ref().map(|region| &region.footprint) {
-                if let Some((_, _, &other)) = taken.overlapping(bytes).next() {
-                    return Err(self
-                        .as_view()
-                        .refusal(region, RegionProblem::Overlaps(other.clone())));
-                }
-                taken.insert(number, bytes.clone(), region);
-            }
-            parts.push(part);
+        let regions = Vec::from_iter(regions);
+        let parts =
+            regions.iter().map(|region| self.part_to_write(region)).collect::<Result<Vec<_>>>()?;
+        let found = Vec::from_iter(parts.iter().filter_map(|part| part.region.as_deref()));
+        if let Some([earlier, later]) = LeafRegion::find_overlap(&found) {
+            let problem = RegionProblem::Overlaps(regions[earlier].clone());
+            return Err(self.as_view().refusal(regions[later], problem));
         }
         let buffer = self.into_shared();
         Ok(parts.into_iter().map(|part| Self { buffer: Access::Split(buffer), part }).collect())
@@ -232,19 +226,22 @@ impl<'a> BufferViewMut<'a> {
 
     /// Gives the view's part of some leaves of the tree to a write that may yet be withdrawn.
     ///
-    /// For each run of leaves with the same history, `promise` is told all the work on them. It gives their new
-    /// definition, and what later writes must follow besides, which must stand for that work. `begun` then gets the write.
+    /// Each run of leaves with the same history gets a new `promise` as its definition, which goes to `begun`. The write
+    /// may end without having followed their earlier work, so that stays on them, [condensed](Dependencies::condense)
+    /// into `displaced`.
     pub(crate) fn redefine(
         &mut self,
         leaves: Range<usize>,
-        mut promise: impl FnMut(Dependencies) -> (Promise, SmallVec<[Completion; 2]>),
+        displaced: &mut Vec<(Promise, Dependencies)>,
+        promise: impl Fn() -> Promise,
         mut begun: impl FnMut(PendingWrite),
     ) {
+        let mut merged = Vec::new();
         self.with_target(|Target { is_draft, hazards, region, .. }| {
             let mut promise = |hazards: &Hazards| {
                 let mut work = Dependencies::default();
                 hazards.add_write_dependencies(region.map(|(bytes, _)| bytes), &mut work);
-                promise(work)
+                (promise(), work.condense(displaced))
             };
             let no_old_value = || Previous::Whole(Definition::Undefined);
             let mut run: Option<(_, _, Hazards)> = None;
@@ -255,7 +252,9 @@ impl<'a> BufferViewMut<'a> {
                     let parts = hazards.parts(region.map_or(0, |(_, len)| len));
                     let undo = parts.map(|parts| {
                         let bytes = region.map_or_else(|| parts.all(), |(bytes, _)| bytes.clone());
-                        parts.begin_write(&bytes, promise.completion().clone(), &earlier)
+                        let undo = parts.begin_write(&bytes, promise.completion().clone(), earlier);
+                        parts.merge_reads(&bytes, &mut merged);
+                        undo
                     });
                     let previous =
                         undo.filter(|_| !is_draft).map_or_else(no_old_value, Previous::Parts);
@@ -277,6 +276,9 @@ impl<'a> BufferViewMut<'a> {
                 hazards.redefine(new, earlier);
             }
         });
+        for (promise, reads) in merged {
+            promise.record_after(reads, &self.as_view().watcher());
+        }
     }
 
     /// Notes that the caller has just written the whole view, after all earlier work on it had stopped.
@@ -294,21 +296,23 @@ impl<'a> BufferViewMut<'a> {
         });
     }
 
-    /// Fails unless its memory can move to another buffer.
-    pub(crate) fn check_donatable(&mut self) -> Result<()> {
+    /// Fails unless its memory can move to another buffer. It gives the shape that it has there, if that is a new one.
+    pub(crate) fn check_donatable(&mut self) -> Result<Option<Shape>> {
         let Access::Alone(buffer) = &mut self.buffer else { return Err(self.only_a_part()) };
-        if self.part.footprint(buffer).is_some() {
+        let leaves = self.part.leaves.clone();
+        let exported =
+            buffer.hazards.get_mut()[leaves.clone()].iter().position(Hazards::is_exported);
+        let view = self.as_view();
+        // A list of all indices has every byte, but not in order.
+        if self.part.footprint(view.buffer).is_some() || !view.is_contiguous() {
             return Err(self.only_a_part());
         }
-        let leaves = self.part.leaves.clone();
-        match buffer.hazards.get_mut()[leaves.clone()].iter().position(Hazards::is_exported) {
-            Some(leaf) => {
-                Err(Error::Exported { index: leaf_index(&buffer.shape, leaves.start + leaf) })
-            }
-            // A list of all indices has every byte, but not in order.
-            None if !self.as_view().is_contiguous() => Err(self.only_a_part()),
-            None => Ok(()),
+        if let Some(leaf) = exported {
+            return Err(Error::Exported { index: leaf_index(view.tree(), leaves.start + leaf) });
         }
+        // The shape of a range of bytes lacks the leaf's memory space, which a bitcast gives it.
+        let shape = |_| Ok(view.region(&Region::bitcast(view.shape()))?.shape().clone());
+        view.leaf_region().map(shape).transpose()
     }
 
     #[cold]

@@ -125,8 +125,8 @@ impl Job {
             let end = end.min(leaves.end);
             to.redefine(
                 std::mem::replace(&mut leaves.start, end)..end,
-                // The job may end without having followed the leaves' earlier work, so that stays on them.
-                |work| (Promise::after(label, done), work.condense(&mut self.displaced)),
+                &mut self.displaced,
+                || Promise::after(label, done),
                 |write| self.writes.push_back((group, write)),
             );
         }

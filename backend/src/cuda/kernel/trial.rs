@@ -5,7 +5,6 @@ use std::slice;
 use super::Kernel;
 use crate::cuda::CudaBackend;
 use crate::cuda::backend::{cu_stream, retry_until_fatal};
-use crate::runtime::log;
 use crate::transform::reference;
 use crate::{
     Address, Backend, Fault, FaultKind, Float, Kernels, Loop, MemoryKind, Op, Priority, RawStream,
@@ -45,6 +44,12 @@ fn cases(start: Address) -> [Transform; CASES] {
 
 /// Runs the cases on a stream and in memory of their own, and gives all of that back.
 pub(super) fn run(backend: &CudaBackend, kernel: &Kernel) -> Result<(), Fault> {
+    let mut scratch = Scratch { backend, stream: None, memory: Vec::new() };
+    let tried = run_in(&mut scratch, kernel);
+    tried.and(scratch.release())
+}
+
+fn run_in(scratch: &mut Scratch<'_>, kernel: &Kernel) -> Result<(), Fault> {
     // Every byte occurs, so the casts meet NaNs, infinities and subnormals.
     let input: Vec<_> = (0..LEN).map(|at| (at * 37 + at / 256) as u8).collect();
     let mut expected = input.clone();
@@ -53,7 +58,7 @@ pub(super) fn run(backend: &CudaBackend, kernel: &Kernel) -> Result<(), Fault> {
         unsafe { reference::run(&case) };
     }
 
-    let mut scratch = Scratch { backend, stream: None, memory: Vec::new() };
+    let backend = scratch.backend;
     let stream = *scratch.stream.insert(backend.create_stream(Priority::Highest)?);
     let host = scratch.allocate(MemoryKind::PinnedHost)?;
     let device = scratch.allocate(MemoryKind::Device)?;
@@ -107,7 +112,7 @@ unsafe fn enqueue(
     cross(device, host, Op::Download { from: device, to: host, len: LEN })
 }
 
-/// What the trial has taken from the driver. It is dropped only while no work uses its memory.
+/// What the trial has taken from the driver. It is released only while no work uses its memory.
 struct Scratch<'a> {
     backend: &'a CudaBackend,
     stream: Option<RawStream>,
@@ -118,16 +123,13 @@ impl Scratch<'_> {
     fn allocate(&mut self, kind: MemoryKind) -> Result<Address, Fault> {
         self.backend.allocate(kind, LEN).inspect(|&start| self.memory.push((kind, start)))
     }
-}
 
-impl Drop for Scratch<'_> {
-    fn drop(&mut self) {
+    /// Gives back all that it can, and reports the first refusal.
+    fn release(self) -> Result<(), Fault> {
         // SAFETY: each allocation is ours, and idle.
         let free = |&(kind, start): &_| unsafe { self.backend.free(kind, start, LEN) };
         // SAFETY: the stream is ours, and is not used again.
         let destroyed = self.stream.map(|stream| unsafe { self.backend.destroy_stream(stream) });
-        for fault in self.memory.iter().map(free).chain(destroyed).filter_map(Result::err) {
-            log!(warn, %fault, "clean-up after the kernel's trial failed");
-        }
+        self.memory.iter().map(free).chain(destroyed).fold(Ok(()), Result::and)
     }
 }

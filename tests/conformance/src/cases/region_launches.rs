@@ -3,7 +3,7 @@
 use bufferry::{Error, Literal, Op, Operand, Region, ShapedBuffer};
 
 use crate::rig::Rig;
-use crate::support::{Pause, assert_waiting, filled, refused, shape};
+use crate::support::{Pause, assert_waiting, filled, in_good_time, outcome, refused, shape};
 
 fn column(index: usize) -> Region {
     Region::slice(1, index..index + 1)
@@ -121,7 +121,28 @@ fn a_donated_buffer_takes_another_shape(rig: &Rig) {
     refused!(rig.from_device(buffer.region(&column(0)).unwrap()), Error::Taken { .. });
 }
 
+fn donated_bytes_keep_their_kind_of_memory(rig: &Rig) {
+    let mut buffer = rig.holding("u16[4]{0:S(5)}", &filled("u16[4]", 1));
+    let mut launch = rig.launch(&rig.stream).unwrap();
+    let output = launch.donate(buffer.view_mut([]).unwrap().bytes(0..8).unwrap()).unwrap();
+    assert_eq!(*output.shape(), shape("u8[8]{0:S(5)}"));
+}
+
+fn an_open_launch_is_still_seen_behind_a_cancelled_write(rig: &Rig) {
+    let (mut buffer, mut open) = (matrix(rig), rig.launch(&rig.stream).unwrap());
+    open.overwrite(buffer.region_mut(&column(0)).unwrap()).unwrap();
+    let write =
+        rig.to_device_into(filled("u8[2,1]", 9), buffer.region_mut(&column(0)).unwrap()).unwrap();
+    let copy = rig.copy(buffer.region(&column(0)).unwrap()).to(rig).unwrap();
+    write.cancel();
+    refused!(outcome(&write), Error::Cancelled);
+    let mut launch = rig.with_deadline(in_good_time()).launch(&rig.new_stream()).unwrap();
+    refused!(launch.read(&copy), Error::NotRecorded { .. });
+}
+
 super::cases![
+    donated_bytes_keep_their_kind_of_memory,
+    an_open_launch_is_still_seen_behind_a_cancelled_write,
     one_launch_reads_and_writes_regions_of_one_buffer,
     a_closure_sees_a_region_without_its_gaps,
     a_written_byte_is_in_no_other_operand,

@@ -93,6 +93,22 @@ fn both_sides_may_be_lists(rig: &Rig) {
     }
 }
 
+/// Strides may come from a longer list than the array that takes them.
+fn a_list_counts_only_as_far_as_its_axis(rig: &Rig) {
+    let mut memory = sample("u8[20,2048]", 1);
+    let listed = Region::indices(0, [2, 0, 17, 3]);
+    let strides =
+        memory.as_literal().region(&listed).unwrap().leaves()[0].strides().cloned().unwrap();
+    let (zeros, mut wanted) = (filled("u8[2,2048]", 0), sample("u8[20,2048]", 1));
+    let first_rows = &mut memory.slice_mut::<u8>(&[]).unwrap()[..3 * 2048];
+    let mut rows = LiteralMut::strided(first_rows, [2, 2048], strides).unwrap();
+    let buffer = rig.to_device(rows.as_literal()).unwrap();
+    assert!(rig.from_device(&buffer).unwrap() == rows.as_literal());
+    rig.from_device_into(&rig.to_device(&zeros).unwrap(), &mut rows).unwrap();
+    put(&mut wanted, &Region::indices(0, [2, 0]), &zeros.as_literal());
+    assert!(memory == wanted);
+}
+
 fn an_arena_holds_arrays_of_any_type_and_layout(rig: &Rig) {
     let mut arena = rig.allocate_zeroed(&shape("u8[1024]")).unwrap();
     let plan = [
@@ -262,6 +278,7 @@ super::cases![
     a_region_is_written_and_read_and_its_gaps_stay,
     regions_are_copied_between_layouts_and_devices,
     both_sides_may_be_lists,
+    a_list_counts_only_as_far_as_its_axis,
     an_arena_holds_arrays_of_any_type_and_layout,
     packed_elements_go_by_whole_bytes,
     a_strided_region_is_read_in_any_direction,

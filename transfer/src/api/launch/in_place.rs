@@ -49,12 +49,11 @@ impl Launch {
         }
         to.add_write_dependencies(&mut dependencies)?;
         self.follow(&mut dependencies)?;
-        // The stream now waits for all earlier work, so the launch's own order stands for that, however it ends.
-        to.redefine(
-            to.as_view().leaves(),
-            |_| (Promise::after(launch[0].label(), &launch), launch.iter().cloned().collect()),
-            |write| self.writes.push(write),
-        );
+        // Nothing is displaced, since all earlier work has been recorded.
+        let promise = || Promise::after(launch[0].label(), &launch);
+        to.redefine(to.as_view().leaves(), &mut Vec::new(), promise, |write| {
+            self.writes.push(write)
+        });
         to.as_view().retain(&mut self.memory);
         Ok(self.name(&to.as_view(), role, None))
     }

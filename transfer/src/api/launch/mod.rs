@@ -154,15 +154,13 @@ impl Launch {
     pub fn donate<'b>(&mut self, input: impl Into<BufferViewMut<'b>>) -> Result<Operand> {
         let mut input = input.into();
         self.manager.engine.check_for(&input.as_view())?;
-        input.check_donatable()?;
+        let shape = input.check_donatable()?;
         let mut dependencies = Dependencies::default();
         input.as_view().add_read_dependencies(&mut dependencies)?;
         input.add_write_dependencies(&mut dependencies)?;
         self.follow(&mut dependencies)?;
-        let (shape, is_region) =
-            (input.as_view().shape().clone(), input.as_view().leaf_region().is_some());
         let mut buffer = input.take()?;
-        if is_region {
+        if let Some(shape) = shape {
             self.reshaped.push((self.outputs.len(), buffer.shape().clone()));
             buffer.set_shape(shape);
         }

@@ -10,7 +10,6 @@ mod pending;
 
 use smallvec::SmallVec;
 
-pub(super) use self::index::Index;
 use self::parts::Parts;
 pub(crate) use self::pending::PendingWrite;
 pub(super) use self::pending::Previous;

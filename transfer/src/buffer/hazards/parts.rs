@@ -9,12 +9,14 @@ use std::sync::Arc;
 use bufferry_backend::runtime::{Mutex, WorkQueue};
 use smallvec::SmallVec;
 
-use super::Index;
+use super::index::Index;
 use crate::buffer::Footprint;
 use crate::order::{Completion, Dependencies, Label, Promise, Work};
 
 /// What is left of a failed write is written out as ranges, unless there are more than this.
 const MOST_RANGES: usize = 1 << 16;
+/// More reads of the same bytes than this are merged when a write meets them.
+const MOST_EQUAL_READS: usize = 8;
 /// The entries that may be passed before the first pruning.
 const SLACK: usize = 8;
 
@@ -40,6 +42,10 @@ struct Write {
     done: Option<Completion>,
     /// `None` if it is known to be final.
     fate: Option<Arc<Mutex<Fate>>>,
+    /// Until it is final, these stand for the work that came before it.
+    earlier: SmallVec<[Completion; 2]>,
+    /// If it has failed in too many ranges, how many entries must have been made before those are counted again.
+    recount_at: u64,
 }
 
 /// Whether a write takes effect. Until that is known, it keeps the earlier writes that it hides completely.
@@ -119,7 +125,7 @@ fn standing(mut writes: Vec<Write>) -> Vec<Write> {
                 writes.extend_from_slice(&hidden.0);
                 continue;
             }
-            Some(Fate::Final) => write.fate = None,
+            Some(Fate::Final) => (write.fate, write.earlier) = Default::default(),
             Some(Fate::Open(_)) | None => {}
         }
         position += 1;
@@ -193,7 +199,7 @@ impl Parts {
 
     /// Lays a final write over `bytes`. It follows all that a write had to.
     pub fn write(&mut self, bytes: &Footprint, done: Option<Completion>) {
-        self.lay(bytes, done, &[], |_| None);
+        self.lay(bytes, done, SmallVec::new(), |_| None);
     }
 
     /// [`write`](Self::write), for one that may yet be withdrawn. It is `earlier` that follows all that it had to.
@@ -201,7 +207,7 @@ impl Parts {
         &mut self,
         bytes: &Footprint,
         done: Completion,
-        earlier: &[Completion],
+        earlier: SmallVec<[Completion; 2]>,
     ) -> Undo {
         let undo = Undo(Arc::new(Mutex::new(Fate::Final)));
         self.lay(bytes, Some(done), earlier, |hidden| {
@@ -215,7 +221,7 @@ impl Parts {
         &mut self,
         bytes: &Footprint,
         done: Option<Completion>,
-        earlier: &[Completion],
+        earlier: SmallVec<[Completion; 2]>,
         fate: impl FnOnce(Hidden) -> Option<Arc<Mutex<Fate>>>,
     ) {
         let hidden = Hidden(standing(take_contained(&mut self.writes, bytes)));
@@ -226,11 +232,29 @@ impl Parts {
         self.newest.clone_from(&done);
         if done.is_some() || !is_alone {
             self.entries_made += 1;
-            let write = Write { number: self.entries_made, bytes: bytes.clone(), done, fate };
-            self.writes.insert(write.number, bytes.clone(), write);
+            let (number, earlier) = (self.entries_made, earlier.clone());
+            let write = Write { number, bytes: bytes.clone(), done, fate, earlier, recount_at: 0 };
+            self.writes.insert(number, bytes.clone(), write);
         }
         earlier.iter().for_each(|earlier| self.note_read(bytes, earlier));
         self.spend(1);
+    }
+
+    /// Merges the reads that overlap `bytes` wherever many have the same bytes, so that each later write does not
+    /// follow all of them again. The caller records each of the `promises` after its dependencies.
+    pub fn merge_reads(&mut self, bytes: &Footprint, promises: &mut Vec<(Promise, Dependencies)>) {
+        // Launches and exports are looked for by name.
+        let may_merge =
+            |read: &Completion| !matches!(read.label().work, Work::Launch | Work::Export);
+        let reads = self.reads.overlapping(bytes).filter(|(_, _, read)| may_merge(read));
+        let reads = Vec::from_iter(reads.map(|(key, bytes, _)| (*key, bytes.clone())));
+        let groups = reads.chunk_by(|(_, a), (_, b)| a.contains(b) && b.contains(a));
+        for group in groups.filter(|group| group.len() > MOST_EQUAL_READS) {
+            let mut all = Dependencies::default();
+            let removed = group.iter().filter_map(|(key, _)| self.reads.remove(key));
+            removed.for_each(|(_, read)| all.after(&read));
+            all.condense(promises).iter().for_each(|read| self.note_read(&group[0].1, read));
+        }
     }
 
     fn spend(&mut self, entries: usize) {
@@ -255,13 +279,15 @@ impl Parts {
                 continue;
             }
             if write.has_failed()
+                && write.recount_at <= self.entries_made
                 && let later = over(&finals, &write)
                 && !later.is_empty()
-                && let rest = write.bytes.shared_outside(&write.bytes, &later)
-                && let rest = Vec::from_iter(rest.take(MOST_RANGES))
-                && rest.len() < MOST_RANGES
             {
-                write.bytes = Footprint::of_ranges(rest);
+                let rest = write.bytes.shared_outside(&write.bytes, &later).take(MOST_RANGES);
+                match Vec::from_iter(rest) {
+                    rest if rest.len() < MOST_RANGES => write.bytes = Footprint::of_ranges(rest),
+                    _ => write.recount_at = self.entries_made + MOST_RANGES as u64,
+                }
             }
             kept.insert(write.number, write.bytes.clone(), write);
         }
@@ -304,7 +330,8 @@ impl History {
             return;
         }
         // A write that is withdrawn uncovers others, so some of the producers are found later.
-        let all: Vec<_> = self.writes.iter().filter_map(|write| write.done.clone()).collect();
+        let all: Vec<_> =
+            self.writes.iter().flat_map(|it| it.done.iter().chain(&it.earlier)).cloned().collect();
         let (promise, queue) = (Promise::after(Label::new(Work::EarlierUse), &all), queue());
         visit(promise.completion());
         queue.clone().spawn(async move {

@@ -156,6 +156,21 @@ impl Footprint {
         }
     }
 
+    /// The positions of two that share a byte, if any do. It walks all of their runs, in the order of their addresses.
+    pub fn find_overlap(all: &[&Self]) -> Option<[usize; 2]> {
+        let mut ahead: BinaryHeap<_> =
+            (0..all.len()).filter_map(|it| next_of(all, it, 0)).collect();
+        while let Some(Reverse((_, end, first))) = ahead.pop() {
+            match ahead.peek() {
+                Some(&Reverse((start, _, second))) if start < end => {
+                    return Some([first.min(second), first.max(second)]);
+                }
+                _ => ahead.extend(next_of(all, first, end)),
+            }
+        }
+        None
+    }
+
     /// The runs that both have, and that none of `holes` has.
     pub fn shared_outside<'a>(
         &'a self,
@@ -163,11 +178,8 @@ impl Footprint {
         holes: &'a [&'a Self],
     ) -> impl Iterator<Item = Range<usize>> {
         let mut from = self.cover.start.max(other.cover.start);
-        let next_of = |hole: usize, from| {
-            holes[hole].next(from).map(|run: Range<usize>| Reverse((run.start, run.end, hole)))
-        };
         let mut ahead: BinaryHeap<_> =
-            (0..holes.len()).filter_map(|hole| next_of(hole, from)).collect();
+            (0..holes.len()).filter_map(|hole| next_of(holes, hole, from)).collect();
         std::iter::from_fn(move || {
             loop {
                 let mut run = self.next_shared(other, from)?;
@@ -175,7 +187,7 @@ impl Footprint {
                     Some(&Reverse((start, end, hole))) if start <= run.start => {
                         from = end.max(run.start);
                         ahead.pop();
-                        ahead.extend(next_of(hole, from));
+                        ahead.extend(next_of(holes, hole, from));
                     }
                     hole => {
                         run.end = hole.map_or(run.end, |Reverse((start, ..))| run.end.min(*start));
@@ -186,6 +198,15 @@ impl Footprint {
             }
         })
     }
+}
+
+/// The next run of one of several, as an entry of a heap that gives the lowest first.
+fn next_of(
+    all: &[&Footprint],
+    which: usize,
+    from: usize,
+) -> Option<Reverse<(usize, usize, usize)>> {
+    all[which].next(from).map(|run| Reverse((run.start, run.end, which)))
 }
 
 impl Window {

@@ -110,6 +110,19 @@ impl LeafRegion {
         }
     }
 
+    /// The positions of two regions that share a byte, if any do. It compares pairs or walks runs, whichever are fewer.
+    pub fn find_overlap(regions: &[&Self]) -> Option<[usize; 2]> {
+        let runs = |region: &&Self| region.runs().map_or(1, |runs| runs.len() / runs.mean_run());
+        let footprints = regions.iter().map(|region| &region.footprint);
+        if regions.iter().map(runs).sum::<usize>() < regions.len().saturating_pow(2) {
+            return Footprint::find_overlap(&Vec::from_iter(footprints));
+        }
+        let earlier = footprints.clone();
+        footprints.enumerate().find_map(|(later, bytes)| {
+            Some([earlier.clone().take(later).position(|other| other.overlaps(bytes))?, later])
+        })
+    }
+
     pub fn check_writable(&self) -> Result<(), RegionProblem> {
         self.scattered
             .as_ref()

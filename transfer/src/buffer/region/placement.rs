@@ -131,7 +131,8 @@ impl Placement {
     pub fn of_strides(array: &ArrayShape, strides: &Strides) -> Self {
         let axes = array.dimensions().iter().zip(strides.byte_strides()).enumerate();
         let axes = axes.map(|(axis, (&size, &stride))| {
-            let listed = strides.indices(axis).cloned().map(Pick::List);
+            // A list may be longer than its axis.
+            let listed = strides.indices(axis).map(|list| Pick::list(list[..size].into()));
             Axis::new(listed.unwrap_or(Pick::all(size)), stride)
         });
         let (origin, unit) = (strides.origin() as isize, array.element_type().byte_width());

@@ -121,6 +121,7 @@ fn footprints_are_exact_sets_of_bytes() {
         assert_eq!(a.contains(&b), a_bytes.is_superset(&b_bytes), "seed {seed}");
         let rest = &(&a_bytes & &b_bytes) - &(&c_bytes | &d_bytes);
         assert!(listed(&mut a.shared_outside(&b, &[&c, &d])).iter().eq(&rest), "seed {seed}");
+        assert_eq!(Footprint::find_overlap(&[&a, &b]).is_some(), a.overlaps(&b), "seed {seed}");
         outcomes.insert((a.overlaps(&b), a.contains(&b)));
     }
     assert_eq!(outcomes.len(), 3);

@@ -1,4 +1,3 @@
-
 use bufferry_backend::{MemoryKind, Platform};
 
 use super::*;
