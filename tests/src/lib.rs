@@ -11,6 +11,9 @@ mod manual {
     #[doc = include_str!("../../README.md")]
     struct Readme;
 
+    #[doc = include_str!("../../docs/regions.md")]
+    struct Regions;
+
     #[doc = include_str!("../../docs/runtime.md")]
     struct Runtime;
 }

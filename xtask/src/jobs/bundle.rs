@@ -21,8 +21,10 @@ DIR must be new, empty or an earlier bundle. Copy it to that machine and start i
 const PROGRAMS: &[Program] = &[
     Bin("measure"),
     Bin("soak"),
+    Example("arena"),
     Example("checkpoint"),
     Example("jit"),
+    Example("kv_cache"),
     Example("pipeline"),
     Test("conformance"),
     Test("kernel"),

@@ -15,7 +15,8 @@ They are `lint`, `kernel --check`, `cargo test --workspace`, the examples, `ffi`
     run,
 };
 
-const EXAMPLES: [Program; 2] = [Example("checkpoint"), Example("pipeline")];
+const EXAMPLES: [Program; 4] =
+    [Example("arena"), Example("checkpoint"), Example("kv_cache"), Example("pipeline")];
 
 fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     no_arguments(arguments)?;
