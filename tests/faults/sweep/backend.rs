@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
+use bufferry::FaultKind;
 use bufferry::testing::{Call, TestBackend};
-use bufferry::{Device, DeviceOptions, FaultKind};
 
-use super::{Case, Operation, Pair, assert_one_cause, operations};
+use super::{Case, Scenario, assert_one_cause};
 use crate::rig::{Watchdog, bytes_of, eventually, row};
 
 /// Returns the calls that were failed.
 fn sweep(calls: &[Call], kind: FaultKind) -> Vec<Call> {
     let mut failed = Vec::new();
-    for &(name, operation) in operations::ALL {
+    for scenario in Scenario::all() {
         for &call in calls {
             let mut nth = 1;
-            while fail_once(name, operation, call, nth, kind) {
+            while fail_once(scenario, call, nth, kind) {
                 failed.push(call);
                 // How often an event is polled depends on the machine's load.
                 nth += if call == Call::Poll { 1 + nth / 8 } else { 1 };
@@ -25,16 +25,16 @@ fn sweep(calls: &[Call], kind: FaultKind) -> Vec<Call> {
 }
 
 /// Says whether the operation came as far as that call.
-fn fail_once(name: &str, operation: Operation, call: Call, nth: u64, kind: FaultKind) -> bool {
-    let case = Case(format!("{name}, with {call:?} number {nth} giving {kind:?}"));
+fn fail_once(scenario: Scenario, call: Call, nth: u64, kind: FaultKind) -> bool {
+    let case = Case(format!("{scenario}, with {call:?} number {nth} giving {kind:?}"));
     let _watchdog = Watchdog::new(&case.0);
-    let backends = [0, 1].map(|ordinal| Arc::new(TestBackend::discrete_host(ordinal)));
-    let pair =
-        Pair::new(backends.clone().map(|backend| Device::new(backend, DeviceOptions::default())));
+    let backends =
+        [0, 1].map(|ordinal| Arc::new(TestBackend::discrete_host(ordinal).with_kernels()));
+    let pair = scenario.open(backends.clone().map(|backend| backend as _));
     let has_fired = || backends[0].counters().faults_injected > 0;
 
     backends[0].inject(call, nth, kind);
-    let errors = pair.run(operation);
+    let errors = pair.run(scenario.operation);
     assert_one_cause(&errors, |fault| fault.to_string().ends_with(&format!("fault in {call:?}")));
     if pair.near.device().check().is_err() {
         assert_eq!(kind, FaultKind::Lost);
@@ -44,8 +44,10 @@ fn fail_once(name: &str, operation: Operation, call: Call, nth: u64, kind: Fault
         assert_eq!(bytes_of(&spared.unwrap()), [1]);
         return true;
     }
-    if has_fired() && kind != FaultKind::Lost {
-        let errors = pair.run(operation);
+    if !has_fired() {
+        scenario.assert_routes(&pair);
+    } else if kind != FaultKind::Lost {
+        let errors = pair.run(scenario.operation);
         assert!(errors.is_empty(), "the next try: {errors:#?}");
     }
 

@@ -1,9 +1,9 @@
 //! The sweep over the calls of the CUDA driver, through the real CUDA backend.
 
-use bufferry::{Device, Platform};
+use bufferry::Platform;
 use stand_in::{ANY_CALL, StandIn, code};
 
-use super::{Case, Operation, Pair, assert_one_cause, operations};
+use super::{Case, Pair, Scenario, assert_one_cause, operations};
 use crate::rig::{Watchdog, eventually};
 
 const OPERATION: &str = "BUFFERRY_SWEEP_OPERATION";
@@ -11,9 +11,11 @@ const NTH: &str = "BUFFERRY_SWEEP_NTH";
 const FIRED: &str = "the fault has fired";
 /// A quick sweep skips calls. The step is prime, so that it does not fall in with the pattern of the calls.
 const QUICK_STEP: u64 = 23;
+/// Parts of the names of the calls that a release makes.
+const RELEASES: [&str; 4] = ["Free", "Destroy", "cuCtx", "CaptureMode"];
 
-fn open() -> Pair {
-    Pair::new([0, 1].map(|ordinal| Device::open(Platform::Cuda, ordinal).unwrap()))
+fn open(scenario: Scenario) -> Pair {
+    scenario.open([0, 1].map(|ordinal| Platform::Cuda.backend(ordinal).unwrap()))
 }
 
 /// How many calls go to polling depends on the machine's load, so a sweep could otherwise go on for long.
@@ -26,38 +28,51 @@ fn variable(name: &str) -> u64 {
     std::env::var(name).unwrap().parse().unwrap()
 }
 
+/// In a child, the scenario that its parent chose.
+fn chosen() -> Scenario {
+    Scenario::all()[variable(OPERATION) as usize]
+}
+
 /// A child has limited time, so each operation has its own.
 fn sweep_recoverably(step: u64) {
     let sweep = || {
-        let ((name, operation), mut nth) = (operations::ALL[variable(OPERATION) as usize], 1);
-        while fail_recoverably(name, operation, nth) {
+        let (scenario, mut nth) = (chosen(), 1);
+        while fail_recoverably(scenario, nth) {
             nth = next(nth, step);
         }
-        assert!(nth > QUICK_STEP + 1, "{name} makes hardly a call");
+        assert!(nth > QUICK_STEP + 1, "{scenario} makes hardly a call");
     };
-    for position in 0..operations::ALL.len() {
+    for position in 0..Scenario::all().len() {
         if StandIn::new().variable(OPERATION, position as u64).rerun(sweep).is_none() {
             return;
         }
     }
 }
 
-fn fail_recoverably(name: &str, operation: Operation, nth: u64) -> bool {
-    let case = Case(format!("{name}, with driver call number {nth} failing"));
+fn fail_recoverably(scenario: Scenario, nth: u64) -> bool {
+    let case = Case(format!("{scenario}, with driver call number {nth} failing"));
     let _watchdog = Watchdog::new(&case.0);
-    let (before, pair) = (stand_in::counters().live, open());
+    let (before, pair) = (stand_in::counters().live, open(scenario));
     stand_in::reset_counters();
     stand_in::fail(ANY_CALL, nth, code::INVALID_VALUE);
-    let errors = pair.run(operation);
+    let errors = pair.run(scenario.operation);
     stand_in::clear_failures();
     let has_fired = stand_in::counters().faults_injected > 0;
     assert_one_cause(&errors, |fault| {
         fault.code() == Some(code::INVALID_VALUE) && !fault.is_fatal()
     });
-    let errors = pair.run(operation);
+    if !has_fired {
+        scenario.assert_routes(&pair);
+    }
+    let errors = pair.run(scenario.operation);
     assert!(errors.is_empty(), "the next try: {errors:#?}");
 
-    let kept = [&pair.near, &pair.far].map(|side| side.device().take_cleanup_faults().len());
+    // A release that fails in the kernel's trial is that trial's failure.
+    let kept = [&pair.near, &pair.far].map(|side| {
+        let trial = side.device().kernel_failure().map(|fault| fault.to_string());
+        let release = trial.filter(|fault| RELEASES.iter().any(|call| fault.contains(call)));
+        side.device().take_cleanup_faults().len() + release.iter().count()
+    });
     drop(pair);
     eventually(|| stand_in::counters().live.contexts == before.contexts);
     // What the driver itself refuses to take back stays with it.
@@ -71,24 +86,24 @@ fn fail_recoverably(name: &str, operation: Operation, nth: u64) -> bool {
 
 /// A fatal error lasts as long as its process, so each case has its own.
 fn sweep_fatally(step: u64, inject: fn(u64)) {
-    for (position, (name, _)) in operations::ALL.iter().enumerate() {
+    for (position, scenario) in Scenario::all().iter().enumerate() {
         let mut nth = 1;
         loop {
-            let _case = Case(format!("{name}, with fault number {nth}"));
+            let _case = Case(format!("{scenario}, with fault number {nth}"));
             let driver = StandIn::new().variable(OPERATION, position as u64).variable(NTH, nth);
             match driver.rerun(|| fail_fatally(inject)) {
                 None => return,
                 Some(output) if output.contains(FIRED) => nth = next(nth, step),
-                Some(_) => break assert!(nth > 1, "{name} meets no fault"),
+                Some(_) => break assert!(nth > 1, "{scenario} meets no fault"),
             }
         }
     }
 }
 
 fn fail_fatally(inject: fn(u64)) {
-    let pair = open();
+    let pair = open(chosen());
     inject(variable(NTH));
-    let errors = pair.run(operations::ALL[variable(OPERATION) as usize].1);
+    let errors = pair.run(chosen().operation);
     assert_one_cause(&errors, |fault| {
         fault.code() == Some(code::ILLEGAL_ADDRESS) && fault.is_fatal()
     });

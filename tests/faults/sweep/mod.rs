@@ -7,12 +7,66 @@ mod backend;
 #[cfg(target_os = "linux")]
 mod driver;
 mod operations;
+mod regions;
 
-use bufferry::{Device, Error, Result, TransferManager};
+use std::fmt;
+use std::sync::Arc;
 
-use crate::rig::{eventually, tiny_staging};
+use bufferry::{
+    Backend, Device, DeviceOptions, Error, Result, Route, TransferManager, TransferOptions,
+};
+
+use crate::rig::{KIB, eventually};
 
 type Operation = fn(&Pair, &mut Outcomes) -> Result<()>;
+
+/// An operation, and the devices that it runs on.
+#[derive(Clone, Copy)]
+struct Scenario {
+    name: &'static str,
+    operation: Operation,
+    staging: usize,
+    /// `None` on devices without kernels. Otherwise, what goes by the kernel when nothing fails.
+    by_kernel: Option<&'static [bufferry::Operation]>,
+}
+
+impl Scenario {
+    /// With no kernels, and four chunks of 1 KiB each way.
+    const fn new(name: &'static str, operation: Operation) -> Self {
+        Self { name, operation, staging: 8 * KIB, by_kernel: None }
+    }
+
+    fn all() -> Vec<Self> {
+        let whole = operations::ALL.iter().map(|&(name, operation)| Self::new(name, operation));
+        let regions = regions::ALL.iter().flat_map(|&it| [Self { by_kernel: None, ..it }, it]);
+        whole.chain(regions).collect()
+    }
+
+    fn open(self, backends: [Arc<dyn Backend>; 2]) -> Pair {
+        let [near, far] = backends.map(|backend| {
+            let device =
+                Device::new(backend, DeviceOptions::default().kernels(self.by_kernel.is_some()));
+            let options = TransferOptions::default().staging_bytes(self.staging);
+            TransferManager::with_options(device, options.small_leaf_bytes(256).pooled_streams(2))
+                .unwrap()
+        });
+        Pair { near, far }
+    }
+
+    /// For a pair that has met no fault.
+    fn assert_routes(self, Pair { near, far }: &Pair) {
+        for &way in self.by_kernel.unwrap_or_default() {
+            let bytes = [near, far].map(|side| side.stats().traffic(way, Route::Kernel).bytes);
+            assert_ne!(bytes, [0, 0], "no {way} went by the kernel");
+        }
+    }
+}
+
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.name, if self.by_kernel.is_some() { " with kernels" } else { "" })
+    }
+}
 
 /// The device under test, and another to copy to and from.
 struct Pair {
@@ -31,13 +85,6 @@ impl Outcomes {
 }
 
 impl Pair {
-    fn new(devices: [Device; 2]) -> Self {
-        let options = || tiny_staging().small_leaf_bytes(256).pooled_streams(2);
-        let [near, far] =
-            devices.map(|device| TransferManager::with_options(device, options()).unwrap());
-        Self { near, far }
-    }
-
     /// Runs the operation, checks that it lets go of all that it borrowed, and returns its errors.
     fn run(&self, operation: Operation) -> Vec<Error> {
         let mut outcomes = Outcomes::default();

@@ -43,13 +43,18 @@ fn fresh() -> Vec<u8> {
 
 impl Outcomes {
     /// Says whether the download succeeded.
-    fn expect(&mut self, download: Transfer<OwnedLiteral>, data: &[u8]) -> bool {
+    pub(super) fn expect(&mut self, download: Transfer<OwnedLiteral>, data: &[u8]) -> bool {
         let literal = self.note(download.wait());
         literal.inspect(|literal| assert!(bytes_of(literal) == data, "wrong data")).is_some()
     }
 
     /// Reads a buffer, whose failure must be that of its reader too.
-    fn expect_in(&mut self, manager: &TransferManager, buffer: &ShapedBuffer, data: &[u8]) {
+    pub(super) fn expect_in(
+        &mut self,
+        manager: &TransferManager,
+        buffer: &ShapedBuffer,
+        data: &[u8],
+    ) {
         let was_read = self.expect(manager.from_device_async(buffer), data);
         let defined = buffer.definition_event().wait();
         assert!(defined.is_ok() || !was_read, "a reader missed {defined:?}");
