@@ -79,6 +79,44 @@ rules! {
         wrong: "manager.copy(&buffer).over(&manager, &mut buffer)?;",
         ""
     }
+    a_buffer_is_not_read_while_a_split_part_is_alive: "E0502" {
+        "let parts = BufferViewMut::from(&mut buffer).split(&[Region::slice(0, 0..2)])?;",
+        wrong: "buffer.region(&Region::slice(0, 2..4))?;",
+        "drop(parts); buffer.region(&Region::slice(0, 2..4))?;"
+    }
+    a_buffer_is_not_written_while_a_split_part_is_alive: "E0499" {
+        "let parts = BufferViewMut::from(&mut buffer).split(&[Region::slice(0, 0..2)])?;",
+        wrong: "buffer.region_mut(&Region::slice(0, 0..2))?;",
+        "drop(parts); buffer.region_mut(&Region::slice(0, 0..2))?;"
+    }
+    a_split_part_does_not_outlive_its_buffer: "E0505" {
+        "let mut parts = BufferViewMut::from(&mut buffer).split(&[Region::slice(0, 0..4)])?;",
+        wrong: "drop(buffer);",
+        "manager.to_device_into(Literal::array(&data, [4])?, parts.remove(0))?;"
+    }
+    a_view_is_not_split_twice_at_once: "E0499" {
+        "let (mut view, half) = (BufferViewMut::from(&mut buffer), [Region::slice(0, 0..2)]);
+        let parts = BufferViewMut::from(&mut view).split(&half)?;",
+        wrong: "BufferViewMut::from(&mut view).split(&half)?;",
+        "drop(parts); view.split(&half)?;"
+    }
+    a_split_part_has_one_writer: "E0499" {
+        "let mut part = BufferViewMut::from(&mut buffer).split(&[Region::slice(0, 0..2)])?.remove(0);
+        std::thread::scope(|scope| { scope.spawn(|| drop(BufferViewMut::from(&mut part)));",
+        wrong: "scope.spawn(|| drop(BufferViewMut::from(&mut part)));",
+        "});"
+    }
+    a_split_part_is_not_copied_over_itself: "E0502" {
+        "let halves = [Region::slice(0, 0..2), Region::slice(0, 2..4)];
+        let [mut first, mut second] = BufferViewMut::from(&mut buffer).split(&halves)?.try_into().unwrap();",
+        wrong: "manager.copy(&first).over(&manager, &mut first)?;",
+        "manager.copy(&first).over(&manager, &mut second)?;"
+    }
+    a_literal_is_not_read_while_its_region_is_written: "E0502" {
+        "let half = LiteralMut::array(&mut data, [4])?.region(&Region::slice(0, 0..2))?;",
+        wrong: "let early = data[3];",
+        "manager.download(buffer.region(&Region::slice(0, 0..2))?, half).wait()?; let late = data[3];"
+    }
     a_shared_buffer_is_not_donated: "E0596" {
         "let (shared, stream) = (std::sync::Arc::new(buffer), manager.device().create_stream(Priority::Default)?);
         let mut launch = manager.launch(&stream)?; launch.read(&*shared)?;",
