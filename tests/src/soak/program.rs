@@ -55,7 +55,7 @@ pub struct Program<'w> {
 }
 
 impl<'w> Program<'w> {
-    const OPERATIONS: [Operation<'w>; 41] = [
+    const OPERATIONS: [Operation<'w>; 42] = [
         (8, "upload", Self::upload),
         (3, "new arena", Self::new_arena),
         (2, "allocate", Self::allocate),
@@ -90,6 +90,7 @@ impl<'w> Program<'w> {
         (3, "copy of a region to new memory", Self::copy_region_out),
         (3, "copy of a promise to a region", Self::copy_promise),
         (10, "launch in place", Self::launch_in_place),
+        (4, "launch tried on a region", Self::try_launch),
         (4, "doomed writes of regions", Self::doomed_writes),
         (2, "threads on a split leaf", Self::split),
         (4, "failure mended in pieces", Self::mend),

@@ -12,11 +12,12 @@ use crate::soak::model::Reasons;
 use crate::soak::program::Program;
 
 /// The launches that a soak must meet.
-pub const KINDS: &[&str] = &[OVERWRITE, UPDATE, ONE_LEAF, OVERLAP, FAILED, CANCELLED];
+pub const KINDS: &[&str] = &[OVERWRITE, UPDATE, ONE_LEAF, OVERLAP, PARKED, FAILED, CANCELLED];
 const OVERWRITE: &str = "launch that overwrites a region";
 const UPDATE: &str = "launch that updates a region";
 const ONE_LEAF: &str = "launch that reads and writes one leaf";
 const OVERLAP: &str = "launch refused for an overlap";
+const PARKED: &str = "launch refused for a parked region";
 const FAILED: &str = "launch that fails a region";
 const CANCELLED: &str = "cancelled launch on a region";
 
@@ -149,6 +150,27 @@ impl Program<'_> {
             end()?
         };
         self.maybe_check_arena(arena)
+    }
+
+    /// A launch never waits for a duty. It may only be refused, and only if its operand is parked.
+    pub fn try_launch(&mut self) -> Checked<bool> {
+        let access = if self.random.bool() { Access::Read } else { Access::Write };
+        let spot = self.draw_spot(access);
+        let is_parked = self.enter(&spot, access, false)?;
+        let side = self.side(self.arenas[spot.arena].side);
+        let (arena, mut launch) =
+            (&mut self.arenas[spot.arena], side.manager.launch(&side.compute[0])?);
+        let named = match access {
+            Access::Read => launch.read(arena.view(&spot.place)?),
+            Access::Write => launch.update(arena.view_mut(&spot.place)?),
+        };
+        launch.cancel();
+        match named {
+            Err(Error::NotRecorded { .. }) if is_parked => self.tally.count(PARKED, 1),
+            Err(refusal) => arena.history(&spot.place).explain(&refusal)?,
+            Ok(_) => {}
+        }
+        Ok(true)
     }
 
     /// A region on the same device, which seldom overlaps `output`.
