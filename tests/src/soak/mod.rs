@@ -5,7 +5,7 @@
 //! though not how the threads interleave.
 //!
 //! A new kind of operation is a line in `Program::OPERATIONS`, which the tally then requires too. A new reason to fail
-//! is an arm of `Reasons::allow`. Whole leaves and trees have one model, and [`regions`] have their own.
+//! is an arm of `Reasons::allow`. Whole leaves and trees have one model, and regions have their own.
 
 mod cancellations;
 mod deadlines;

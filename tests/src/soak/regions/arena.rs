@@ -8,8 +8,8 @@ use fastrand::Rng;
 use super::array;
 use super::place::{Access, Place};
 use super::value::{History, Value};
-use crate::soak::Checked;
 use crate::soak::faults::Since;
+use crate::soak::{Checked, Difference};
 
 /// The leaf lies between two small ones, which may share its slab.
 pub struct Arena {
@@ -69,6 +69,11 @@ impl Arena {
         place.view_mut(self.buffer.view_mut(LEAF)?)
     }
 
+    /// Says where a difference was found.
+    pub fn blame(&self, place: &Place, difference: Difference) -> Difference {
+        format!("in {place} in {}: {difference}", self.buffer.shape()).into()
+    }
+
     pub fn read(&self, place: &Place) -> Value {
         Value::gather(place, &self.bytes, self.history(place))
     }
@@ -78,7 +83,7 @@ impl Arena {
         for run in place.footprint() {
             self.writers[run.clone()].iter().for_each(|&writer| is_there[writer] = true);
         }
-        // An empty region may still be refused for a fault of the leaf as a whole.
+        // An empty region has no writer, but work on it may still meet a fault.
         let first = History::good(&self.histories[0].since);
         let there = self.histories.iter().zip(is_there).filter(|(_, is_there)| *is_there);
         there.map(|(history, _)| history.clone()).reduce(|a, b| a.and(&b)).unwrap_or(first)

@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use super::array;
 use super::place::{Access, Place, grown};
-use super::value::Value;
+use super::value::{Value, compare};
 use crate::soak::faults::Since;
 use crate::soak::transfers::pinned_literal;
 use crate::soak::{Checked, Tally};
@@ -162,11 +162,8 @@ impl Host {
     pub fn check_bytes(&self, got: &[u8], expected: &Value) -> Checked {
         let mut bytes = self.whole.bytes.clone();
         expected.scatter(&self.place, &mut bytes);
-        if got == bytes {
-            return Ok(());
-        }
-        let (byte, place) =
-            (got.iter().zip(&bytes).take_while(|(a, b)| a == b).count(), &self.place);
-        Err(format!("a download to {place}, a {}, differs at byte {byte}", self.whole.array).into())
+        let (place, whole) = (&self.place, &self.whole.array);
+        compare(got, &bytes)
+            .map_err(|it| format!("{it} in a {whole}, after a download to {place}").into())
     }
 }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::arena::{Arena, LEAF};
 use super::host::Host;
 use super::place::{Access, Place};
-use super::value::Value;
+use super::value::{Value, compare};
 use super::{Spot, array};
 use crate::soak::Checked;
 use crate::soak::launches::commit;
@@ -121,19 +121,21 @@ impl Program<'_> {
                 .map(|&byte| Place::range(byte..byte + 1)),
         );
         places.push(if good.len() == len { Place::range(0..len) } else { Place::bytes(good) });
-        let expect =
-            |view, expected: &Value| match expected.history.check(manager.from_device(view))? {
-                Some(got) if got.leaves().any(|got| got.bytes() != expected.bytes) => {
-                    Err("the bytes differ".into())
-                }
-                _ => Checked::Ok(()),
+        let expect = |view, expected: &Value| {
+            let Some(got) = expected.history.check(manager.from_device(view))? else {
+                return Ok(());
             };
+            got.leaves().try_for_each(|got| compare(got.bytes(), &expected.bytes))
+        };
         for place in &places {
-            expect(arena.view(place)?, &arena.read(place)).map_err(|difference| {
-                format!("in {place} of {}: {difference}", arena.buffer.shape())
-            })?;
+            let checked = expect(arena.view(place)?, &arena.read(place));
+            checked.map_err(|difference| arena.blame(place, difference))?;
         }
-        [0, 2].into_iter().try_for_each(|guard| expect(arena.buffer.view([guard])?, &arena.guard))
+        [0, 2].into_iter().try_for_each(|guard| {
+            let checked = expect(arena.buffer.view([guard])?, &arena.guard);
+            checked
+                .map_err(|it| format!("in leaf {guard} of {}: {it}", arena.buffer.shape()).into())
+        })
     }
 
     pub(super) fn all_of(&self, arena: usize) -> Spot {

@@ -111,7 +111,8 @@ impl Program<'_> {
                 let done = prepared.from_device_into(arena.view(&spot.place)?, [&mut back[..]]);
                 let expected = arena.read(&spot.place);
                 if expected.history.check(done)?.is_some() {
-                    host.check_bytes(&back, &expected)?;
+                    host.check_bytes(&back, &expected)
+                        .map_err(|it| arena.blame(&spot.place, it))?;
                 }
                 continue;
             }

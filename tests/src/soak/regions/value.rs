@@ -117,6 +117,14 @@ impl Value {
     }
 }
 
+pub fn compare(got: &[u8], expected: &[u8]) -> Checked {
+    if got == expected {
+        return Ok(());
+    }
+    let byte = got.iter().zip(expected).take_while(|(got, expected)| got == expected).count();
+    Err(format!("byte {byte} differs").into())
+}
+
 /// Rounding is held to its own reference elsewhere, so the CPU's engine casts this plain row.
 fn cast(elements: Vec<u8>, arrays: [&ArrayShape; 2]) -> Vec<u8> {
     let [from, to] = arrays.map(|it| array::row(it.element_type(), it.element_count()));
