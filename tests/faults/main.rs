@@ -15,6 +15,7 @@ mod fairness;
 mod full_pool;
 mod held_work;
 mod host_kernels;
+mod kernel_load;
 mod lanes;
 mod layouts;
 mod lent_memory;

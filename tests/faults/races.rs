@@ -242,3 +242,23 @@ fn a_donation_can_wait_for_its_parked_readers() {
     assert_eq!(rig.read(&promised), [1; 8]);
     filler.join().unwrap();
 }
+
+#[test]
+fn a_launch_is_not_refused_once_the_user_has_ended_all_of_their_work() {
+    let rig = Rig::new();
+    let stream = rig.stream();
+    for _ in 0..100 {
+        let (mut buffer, mut first) = (rig.holding(&[1; 8]), rig.launch(&stream).unwrap());
+        first.read(&buffer).unwrap();
+        let writes = [0..2, 2..4].map(|bytes| {
+            let part = buffer.view_mut([]).unwrap().bytes(bytes).unwrap();
+            rig.to_device_into(row(&[2; 2]), part).unwrap()
+        });
+        let copy = |from: &ShapedBuffer| rig.copy(from).to(&rig).unwrap();
+        let last = (0..300).fold(copy(&buffer), |last, _| copy(&last));
+        // This frees the copies on another thread, while the launch's end frees them on this one.
+        writes.iter().for_each(|write| _ = (write.cancel(), write.event().wait()));
+        first.cancel();
+        rig.launch(&stream).unwrap().read(&last).unwrap();
+    }
+}

@@ -296,3 +296,18 @@ fn a_failed_column_does_not_slow_later_writes() {
     let allocated = write(200);
     assert!(allocated < 200 * 8192, "{allocated} bytes");
 }
+
+#[test]
+fn polling_a_parked_region_leaves_nothing_behind() {
+    let (manager, _) = host();
+    let (mut cache, _producer) = manager.promise(&"u8[4,4]".parse().unwrap()).unwrap();
+    for index in 0..2 {
+        let value = Literal::array(&[1u8; 4], [1, 4]).unwrap();
+        manager.to_device_into(value, cache.region_mut(&page(index)).unwrap()).unwrap();
+    }
+    let views = [cache.as_view(), cache.region(&page(1)).unwrap()];
+    let poll = || views.iter().for_each(|it| assert!(it.definition_event().status().is_none()));
+    poll();
+    let (allocated, freed) = counted(|| (0..1000).for_each(|_| poll()));
+    assert!(allocated < freed + 4000, "1000 polls kept {} bytes", allocated - freed);
+}

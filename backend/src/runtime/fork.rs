@@ -1,5 +1,6 @@
 //! Notices a fork without a system call.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -21,6 +22,15 @@ impl Process {
             INSTALL.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
         }
         Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// Runs `code` under the one lock that all of this process shares.
+    pub fn exclusively<R>(self, code: impl FnOnce() -> R) -> R {
+        // A forked child takes the next lock, since one of its parent's threads may have held this one.
+        static LOCKS: [Mutex<()>; 16] = [const { Mutex::new(()) }; 16];
+        // loom runs all of its threads on one.
+        let _held = cfg!(not(loom)).then(|| LOCKS[self.0 as usize % LOCKS.len()].lock());
+        code()
     }
 
     /// Whether the caller is a forked child of this process.

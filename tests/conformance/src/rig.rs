@@ -41,6 +41,8 @@ impl Rig {
 
     fn over(open: &Open, backend: Arc<dyn Backend>, options: DeviceOptions) -> Self {
         let device = Device::new(Arc::clone(&backend), options);
+        // Otherwise the first transfers would go without the kernel while it loads.
+        device.kernels();
         let stream = device.create_stream(Priority::Default).unwrap();
         Self { open: Arc::clone(open), backend, stream, manager: TransferManager::new(device) }
     }

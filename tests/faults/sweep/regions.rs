@@ -142,6 +142,8 @@ fn pinned_pages(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()>
 
 /// Into all columns but one of a transposed leaf, and back.
 fn pinned_transpose(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
+    // A change of layout does not wait for the kernel to load.
+    near.device().kernels();
     let rows = (64 * KIB).div_ceil(PAGE);
     let mut buffer = near.allocate_zeroed(&shape(&format!("u8[{rows},{}]{{0,1}}", PAGE + 1)))?;
     buffer.definition_event().wait()?;
@@ -170,6 +172,7 @@ fn relayout_from_peer(Pair { near, far }: &Pair, outcomes: &mut Outcomes) -> Res
 }
 
 fn relayout(from: &TransferManager, to: &TransferManager, outcomes: &mut Outcomes) -> Result<()> {
+    to.device().kernels();
     let (mut cache, new) = (Pages::new(to)?, fresh(LISTED.len()));
     let mut tiled = from.allocate(&shape(&format!("u8[{},{PAGE}]{{0,1:T(2,4)}}", LISTED.len())))?;
     from.to_device_into(pages(&new)?, &mut tiled)?.wait()?;

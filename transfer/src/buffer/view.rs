@@ -335,14 +335,19 @@ impl<'a> BufferView<'a> {
                 Definition::InParts(parts) => {
                     let all = parts.all();
                     let bytes = self.leaf_region().map_or(&all, |region| &region.footprint);
-                    histories.push(parts.history(bytes));
+                    histories.push((leaf, parts.history(bytes)));
                 }
                 Definition::Undefined => return Err(Error::Undefined { index: index() }),
                 Definition::Taken => return Err(Error::Taken { index: index() }),
             }
         }
-        for history in histories {
-            history.for_each_producer(|| self.watcher(), &mut visit);
+        for (leaf, history) in histories {
+            // The borrow keeps writers of these bytes away meanwhile.
+            if let Some(watcher) = history.for_each_producer(|| self.watcher(), &mut visit)
+                && let Definition::InParts(parts) = &mut self.buffer.hazards.lock()[leaf].definition
+            {
+                parts.note_watcher(watcher);
+            }
         }
         Ok(())
     }

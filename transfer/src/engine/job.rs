@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use bufferry_backend::{Block, Device, Event, Frontier, Kernels, Stream, SubmitError};
+use bufferry_backend::{Block, Event, Frontier, Stream, SubmitError};
 use bufferry_shape::Shape;
 use smallvec::{SmallVec, smallvec};
 
@@ -239,14 +239,6 @@ impl Job {
         self.wait_for_dependencies().await?;
         self.dependencies.check_producers()?;
         Ok(streams.borrow().await?)
-    }
-
-    /// The device's kernels. Their first use may take long, so a task leaves its caller's thread for it.
-    pub async fn load_kernels(&mut self, device: &Device) -> Kernels {
-        if device.known_kernels().is_none() {
-            self.mode.yield_if_async().await;
-        }
-        device.kernels()
     }
 
     /// Call this before each write of the destination. After it, a cancellation cannot leave the old value.

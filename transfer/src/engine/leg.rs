@@ -16,7 +16,7 @@ use super::cpu::Cpu;
 use super::job::Job;
 use super::ring::Slot;
 use super::streams::Borrowed;
-use super::{Channel, Engine};
+use super::{Channel, Engine, kernels};
 use crate::order::WaitMode;
 use crate::plan::{Batch, Batches, Direction, Plan, Segment};
 use crate::{Result, Route};
@@ -139,7 +139,14 @@ impl Leg {
         if !self.plan.suits_kernel || std::mem::replace(&mut self.has_route, true) {
             return;
         }
-        self.cut(job, self.engine.device.kernels());
+        let known = self.engine.device.known_kernels();
+        self.cut(job, known.unwrap_or(Kernels::AlsoPinnedMemory));
+        let mut runs = self.batches.iter().flat_map(|batch| &batch.runs);
+        if known.is_none() && runs.any(|run| run.route == Route::Kernel) {
+            // It is for later transfers. This one does without.
+            kernels::load(&self.engine.device);
+            return self.cut(job, Kernels::None);
+        }
         if let Some(len) =
             self.batches.iter().map(|batch| batch.scratch).max().filter(|len| *len > 0)
         {
@@ -148,6 +155,13 @@ impl Leg {
                 self.cut(job, Kernels::None);
             }
         }
+    }
+
+    /// Whether the kernel has yet to be loaded, and a copy for each run could take far longer than that.
+    pub fn awaits_kernel(&self) -> bool {
+        self.plan.suits_kernel
+            && self.engine.device.known_kernels().is_none()
+            && self.plan.segments.iter().any(Segment::has_short_runs_on_device)
     }
 
     /// Takes a stream, or decides to work in place, if that needs no waiting. The dependencies must be recorded.
@@ -193,8 +207,8 @@ impl Leg {
     /// [`try_acquire`](Self::try_acquire), waiting for as long as that says no.
     pub async fn acquire(&mut self, job: &mut Job) -> Result<()> {
         job.wait_for_records().await?;
-        if self.plan.suits_kernel {
-            job.load_kernels(&self.engine.device).await;
+        if self.awaits_kernel() {
+            kernels::load(&self.engine.device).outcome(job.mode).await?;
         }
         if !self.try_acquire(job)? {
             job.wait_for_dependencies().await?;

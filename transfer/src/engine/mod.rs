@@ -6,6 +6,7 @@ mod cpu;
 mod download;
 mod hold;
 mod job;
+mod kernels;
 mod lanes;
 mod leg;
 mod memory;

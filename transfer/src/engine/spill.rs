@@ -59,7 +59,7 @@ impl SpillBudget {
 impl Leg {
     /// Either acquires a borrowed upload, or gives it a host side that the job holds. It says whether it spilled.
     pub fn acquire_or_spill(&mut self, job: &mut Job, deadline: Option<Instant>) -> Result<bool> {
-        if job.dependencies.is_recorded() && self.try_acquire(job)? {
+        if job.dependencies.is_recorded() && !self.awaits_kernel() && self.try_acquire(job)? {
             return Ok(false);
         }
         let limit = self.engine.spill.limit;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker, ready};
 
 use bufferry_backend::runtime::atomic::{AtomicBool, AtomicUsize, Ordering};
-use bufferry_backend::runtime::{Mutex, Wakers};
+use bufferry_backend::runtime::{Mutex, Process, Wakers};
 use bufferry_backend::{Event, Fault, Frontier};
 use bufferry_shape::Shape;
 use smallvec::SmallVec;
@@ -365,21 +365,40 @@ impl Completion {
         if !self.needs_user() {
             return;
         }
-        let mut dependents = self.0.end_user_waits(count);
-        while let Some(dependent) = dependents.pop() {
-            dependents
-                .extend(dependent.upgrade().into_iter().flat_map(|node| node.end_user_waits(1)));
+        let state = self.0.state.lock();
+        if state.dependents.is_empty() {
+            self.0.were_last_waits(count);
+            return;
         }
+        drop(state);
+        // One walk at a time. Otherwise the user's could stop at work that has ended early, and return while that
+        // work's own walk has yet to reach the rest.
+        let mut dropped = Vec::new();
+        Process::current().exclusively(|| {
+            let mut dependents = self.0.end_user_waits(count);
+            while let Some(dependent) = dependents.pop() {
+                let Some(node) = dependent.upgrade() else { continue };
+                dependents.extend(node.end_user_waits(1));
+                // An error's destructor is not run under the lock.
+                dropped.extend(Arc::into_inner(node));
+            }
+        });
     }
 }
 
 impl Node {
+    /// Ends up to `count` waits, and says whether none is left now.
+    fn were_last_waits(&self, count: usize) -> bool {
+        let fewer = |waits: usize| (waits > 0).then(|| waits.saturating_sub(count));
+        let before = self.user_waits.fetch_update(Ordering::AcqRel, Ordering::Acquire, fewer);
+        before.is_ok_and(|waits| waits <= count)
+    }
+
     /// Returns the dependents if these were its last waits.
     fn end_user_waits(&self, count: usize) -> Vec<Weak<Self>> {
-        let fewer = |waits: usize| (waits > 0).then(|| waits.saturating_sub(count));
-        match self.user_waits.fetch_update(Ordering::AcqRel, Ordering::Acquire, fewer) {
-            Ok(waits) if waits <= count => std::mem::take(&mut self.state.lock().dependents),
-            _ => Vec::new(),
+        match self.were_last_waits(count) {
+            true => std::mem::take(&mut self.state.lock().dependents),
+            false => Vec::new(),
         }
     }
 }

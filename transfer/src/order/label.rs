@@ -15,6 +15,7 @@ pub(crate) enum Work {
     /// Whatever used some memory before its present writer or owner.
     EarlierUse,
     Refusal,
+    KernelLoad,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +43,7 @@ impl fmt::Display for Label {
             Work::Import => "import",
             Work::EarlierUse => "earlier use",
             Work::Refusal => "refusal",
+            Work::KernelLoad => "kernel load",
         };
         write!(f, "{name} {}", self.id)
     }

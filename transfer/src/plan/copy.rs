@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use bufferry_backend::{Address, Device, MemoryKind, Unit};
+use bufferry_backend::{Address, Device, MemoryKind, Transform, Unit};
 use bufferry_shape::{ArrayShape, Shape, ShapeIndex, ShapeKind};
 
-use super::kernel::{element_unit, has_padding, may_have_kernels, transforms};
+use super::kernel::{element_unit, has_padding, may_have_kernels, most_units, transforms};
 use super::run::zeros;
-use super::{Casts, Commands, HostForm, Padding, Plan, Run, Segment, check_fits};
+use super::{Casts, Commands, HostForm, MOST_RUNS, Padding, Plan, Run, Segment, check_fits};
 use crate::buffer::{BufferSide, BufferView, LeafMemory, LeafRegion, Placement};
 use crate::error::leaf_index;
 use crate::{Error, Result, Route};
@@ -92,6 +92,10 @@ impl OnDevice {
             return None;
         }
         from.origin -= sides[0].offset() as isize;
+        // The lists become the major axes, so that no submission repeats another's blocks.
+        let mut order: Vec<_> = (0..from.axes.len()).rev().collect();
+        order.sort_by_key(|&axis| from.axes[axis].is_list() || to.axes[axis].is_list());
+        let (from, to) = (from.in_order(&order), to.in_order(&order));
         let (leaf, len) = (sides[1].first_leaf + position, to_array.device_byte_size());
         Some(Self {
             source: (source.address.offset(sides[0].offset()), from_array.device_byte_size()),
@@ -103,16 +107,39 @@ impl OnDevice {
         })
     }
 
-    /// Adds the copy, whose [source](Self::source) is now at `source`.
-    pub fn add_to(&self, commands: &mut Commands, source: Address) {
-        if self.has_padding {
-            commands.before.extend(self.target.device_runs(0..self.target.len).map(zeros));
-        }
-        commands.transforms.extend(transforms(
-            (source, &self.from),
-            (self.to.0, &self.to.1),
-            self.unit,
-        ));
+    /// About how many entries it makes in a stream's queue.
+    pub fn entries(&self) -> usize {
+        let lists = self.axes().filter_map(|(len, is_list)| is_list.then_some(len));
+        let fills = if self.has_padding { self.target.len / self.target.mean_runs()[1] } else { 0 };
+        fills + lists.product::<usize>().div_ceil(Transform::BLOCKS_PER_LAUNCH)
+    }
+
+    /// The length of each axis, and whether either side picks it by a list.
+    fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, bool)> {
+        let both = self.from.axes.iter().zip(&self.to.1.axes);
+        both.map(|(from, to)| (from.len(), from.is_list() || to.is_list()))
+    }
+
+    /// The copy, whose [source](Self::source) is now at `source`. Each submission is made when it is asked for.
+    pub fn submissions(&self, source: Address) -> impl Iterator<Item = Commands> {
+        let padded = if self.has_padding { self.target.len } else { 0 };
+        let mut fills = self.target.device_runs(0..padded).map(zeros).peekable();
+        let (most, mut start) = (most_units(self.axes()), 0);
+        std::iter::from_fn(move || {
+            let before = fills.by_ref().take(MOST_RUNS).collect();
+            let mut commands = Commands { before, ..Commands::default() };
+            if fills.peek().is_none() && start < self.from.units() {
+                let end = self.from.window_end(start, most);
+                let [from, to] = [&self.from, &self.to.1].map(|side| side.window(start, end));
+                commands.transforms.extend(transforms(
+                    (source, &from),
+                    (self.to.0, &to),
+                    self.unit,
+                ));
+                start = end;
+            }
+            (commands.len() > 0).then_some(commands)
+        })
     }
 }
 
@@ -164,8 +191,9 @@ impl CopyPlan {
                 (MemoryKind::Device, MemoryKind::Device, Some(route)) => {
                     let mut upload = upload();
                     if upload.conversion.is_some() {
-                        let on_device =
-                            (route == Route::OnDevice && upload.suits_kernel()).then(on_device);
+                        // The kernel would zero the padding, which a copy of the same layout keeps.
+                        let suits = upload.suits_kernel() && !has_padding(to_array);
+                        let on_device = (route == Route::OnDevice && suits).then(on_device);
                         plan.scattered = Some((upload, on_device.flatten()));
                         continue;
                     }

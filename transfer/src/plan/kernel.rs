@@ -6,6 +6,7 @@ use bufferry_backend::{Address, Device, Float, Kernels, Loop, Transform, Unit};
 use bufferry_literal::Strides;
 use bufferry_shape::{ArrayShape, Pick, PrimitiveType};
 
+use super::FEW_ENTRIES;
 use crate::buffer::{Axis, LeafRegion, Placement, displace, gcd};
 
 /// A driver spends about half a microsecond on each copy of a batch, in which the bus moves some 25 KiB.
@@ -16,6 +17,21 @@ const FEW_RUNS: usize = 16;
 pub(super) const SHORTEST_DIRECT_RUN: usize = 4 << 10;
 /// The CPU changes the layout of a smaller array before a launch would have begun.
 const SMALLEST_PERMUTATION: usize = 64 << 10;
+/// The most blocks in one submission, which bounds its memory and its launches.
+const MOST_BLOCKS: usize = FEW_ENTRIES * Transform::BLOCKS_PER_LAUNCH;
+
+/// How many units a window may have, so that its lists make at most [`MOST_BLOCKS`]. `axes` gives each one's length and
+/// whether it is a list, major first.
+pub(super) fn most_units(axes: impl DoubleEndedIterator<Item = (usize, bool)>) -> usize {
+    let (mut units, mut blocks) = (1, 1);
+    for (len, is_list) in axes.rev() {
+        if is_list && len > MOST_BLOCKS / blocks {
+            return units * (MOST_BLOCKS / blocks);
+        }
+        (units, blocks) = (units * len, if is_list { blocks * len } else { blocks });
+    }
+    units
+}
 
 /// Whether one kernel is quicker than a copy for each run, where `len` bytes lie in runs of about `run`.
 pub(super) fn beats_copies(run: usize, len: usize) -> bool {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bufferry_backend::{Address, Op, Transform, Unit};
 use smallvec::SmallVec;
 
-use super::kernel::transforms;
+use super::kernel::{most_units, transforms};
 use super::{Direction, HostForm, Segment};
 use crate::Route;
 use crate::buffer::{Placement, Runs};
@@ -71,13 +71,6 @@ impl Commands {
     pub fn len(&self) -> usize {
         self.before.len() + self.transforms.len() + self.then.len()
     }
-
-    /// How many entries it makes in a stream's queue.
-    pub fn entries(&self) -> usize {
-        self.before.len()
-            + self.transforms.iter().map(Transform::launches).sum::<usize>()
-            + self.then.len()
-    }
 }
 
 /// The units that a kernel moves for a segment, in the order in which they cross the bus.
@@ -107,7 +100,8 @@ impl<'a> Units<'a> {
 
     /// Where a chunk that begins at the byte `start` ends, if it is to be at most `longest` bytes.
     pub fn chunk_end(&self, start: usize, longest: usize) -> usize {
-        self.placement.window_end(start / self.width, longest / self.width) * self.width
+        let most = most_units(self.placement.axes.iter().map(|axis| (axis.len(), axis.is_list())));
+        self.placement.window_end(start / self.width, most.min(longest / self.width)) * self.width
     }
 
     fn window(&self, chunk: &Range<usize>) -> Placement {
@@ -248,7 +242,10 @@ impl Run {
                 );
                 launch((segment.host, &window), (base, &device), units.unit);
             }
-            _ => commands.before.extend(copies(segment.device_runs(chunk))),
+            (via, ..) => {
+                debug_assert_eq!(via, Via::Pieces);
+                commands.before.extend(copies(segment.device_runs(chunk)));
+            }
         }
     }
 }

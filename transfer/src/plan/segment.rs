@@ -9,7 +9,7 @@ use bufferry_literal::relayout::{self, Values};
 use super::kernel::{self, Permutation};
 use crate::buffer::{LeafMemory, LeafRegion, Placement, Runs};
 
-/// The most runs that one chunk is cut into, which bounds the operations that are held or queued at once.
+/// The most runs that one chunk is cut into, which bounds the operations of one submission.
 pub(crate) const MOST_RUNS: usize = 4096;
 /// So many runs are issued on a caller's thread. More could take milliseconds, or fill the stream's queue.
 pub(crate) const FEW_ENTRIES: usize = 64;
@@ -174,6 +174,11 @@ impl Segment {
         !self.is_host_leaf()
             && (matches!(self.host_form(), HostForm::Relayout { on_device: Some(_), .. })
                 || self.mean_runs().iter().any(|&run| kernel::beats_copies(run, self.len)))
+    }
+
+    pub fn has_short_runs_on_device(&self) -> bool {
+        let is_short = |scatter: &Scatter| kernel::beats_copies(scatter.runs.mean_run(), self.len);
+        !self.is_host_leaf() && self.scatter().is_some_and(is_short)
     }
 
     /// Where a chunk that begins at `start` ends, if it is to be at most `longest` bytes.

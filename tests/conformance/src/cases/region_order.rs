@@ -186,7 +186,24 @@ fn an_empty_region_waits_for_nothing(rig: &Rig) {
     assert_waiting(&buffer.definition_event());
 }
 
+fn a_write_of_padding_follows_a_read_of_it(rig: &Rig) {
+    let mut buffer = rig.produce("u8[4,3,3]{2,1,0:T(2,2)}", 1);
+    let stream = rig.new_stream();
+    let mut reader = rig.launch(&stream).unwrap();
+    reader.read(buffer.region(&Region::indices(0, [0, 2])).unwrap()).unwrap();
+    // It has all the elements of that read, but cuts their tiles.
+    let planes = buffer.region_mut(&Region::indices(0, [0, 2, 3])).unwrap();
+    let elements = planes.region(&Region::indices(1, [2, 1, 0])).unwrap();
+    rig.to_device_into(filled("u8[3,3,3]", 2), elements).unwrap();
+    let padding = BufferViewMut::from(&mut buffer).bytes(15..16).unwrap();
+    let write = rig.to_device_into(filled("u8[1]", 3), padding).unwrap();
+    assert_waiting(write.event());
+    reader.cancel();
+    outcome(&write).unwrap();
+}
+
 super::cases![
+    a_write_of_padding_follows_a_read_of_it,
     an_empty_region_waits_for_nothing,
     a_pending_write_holds_up_only_its_own_bytes,
     a_read_holds_up_only_writes_of_its_own_bytes,

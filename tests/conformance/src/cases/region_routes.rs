@@ -106,7 +106,16 @@ fn a_full_device_has_no_scratch_memory_and_goes_on_without(rig: &Rig) {
     assert_eq!(by_kernel(&rig, Operation::ToDevice), 0);
 }
 
+fn a_copy_to_the_same_layout_keeps_its_padding(rig: &Rig) {
+    let buffer = rig.produce("u8[64,3]{1,0:T(4)}", 7);
+    let [even, odd] = [0, 1].map(|start| Region::window([start, 0], [32, 3], [2, 1]));
+    let mut copy = rig.produce("u8[64,3]{1,0:T(4)}", 9);
+    rig.copy(buffer.region(&even).unwrap()).over(rig, copy.region_mut(&odd).unwrap()).unwrap();
+    assert_eq!(rig.device_bytes(&copy), [[9; 4], [7; 4]].concat().repeat(32));
+}
+
 super::cases![
+    a_copy_to_the_same_layout_keeps_its_padding,
     pinned_memory_is_permuted_on_the_device,
     so_is_a_buffer_in_pinned_memory,
     a_change_of_layout_stays_on_the_device,

@@ -49,11 +49,14 @@ impl Launch {
         }
         to.add_write_dependencies(&mut dependencies)?;
         self.follow(&mut dependencies)?;
-        // Nothing is displaced, since all earlier work has been recorded.
-        let promise = || Promise::after(launch[0].label(), &launch);
-        to.redefine(to.as_view().leaves(), &mut Vec::new(), promise, |write| {
+        let (promise, mut displaced) = (|| Promise::after(launch[0].label(), &launch), Vec::new());
+        to.redefine(to.as_view().leaves(), &mut displaced, promise, |write| {
             self.writes.push(write)
         });
+        // A thread with another view of a split buffer may have merged earlier reads meanwhile.
+        for (promise, earlier) in displaced {
+            promise.record_after(earlier, &self.manager.engine.outcomes);
+        }
         to.as_view().retain(&mut self.memory);
         Ok(self.name(&to.as_view(), role, None))
     }

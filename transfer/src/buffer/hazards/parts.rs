@@ -3,6 +3,11 @@
 //! It is a log of the unfinished reads, and of the writes that are unfinished or have failed, each with its bytes.
 //! Later writes lie over earlier ones. A read gets the outcome of each write that shows through in its bytes, and bytes
 //! with no write hold good data.
+//!
+//! Say that write A of bytes 0..8 has failed, and write B of 0..4 is parked. A read of 4..8 fails with A. A read of 0..4
+//! waits for B. If B goes ahead, its *fate* is final and the read has B's outcome. If B is cancelled first, it is
+//! *withdrawn*, and the read fails with A after all. Until that is known, a *watcher* task stands for the read's
+//! producers. Once B has succeeded it is *harmless*, and pruning drops it and cuts A down to 4..8.
 
 use std::sync::Arc;
 
@@ -26,6 +31,8 @@ pub(crate) struct Parts {
     len: usize,
     writes: Index<Write>,
     reads: Index<Completion>,
+    /// The watcher of each set of bytes that has been read and not written since, so that polling starts only one.
+    watchers: Index<Completion>,
     entries_made: u64,
     /// The last write, until it is known to have succeeded.
     newest: Option<Completion>,
@@ -186,8 +193,17 @@ impl Parts {
         let (mut passed, near) = (0, self.writes.near(bytes));
         let near = near.inspect(|_| passed += 1).filter(|(_, other, _)| other.overlaps(bytes));
         let writes = near.map(|(_, _, write)| write.clone()).collect();
+        let watcher = self.watchers.near(bytes).find(|(_, other, _)| other.is(bytes));
+        let watcher = watcher.map(|(_, _, watcher)| watcher.clone());
         self.spend(passed);
-        History { bytes: bytes.clone(), writes }
+        History { bytes: bytes.clone(), writes, watcher }
+    }
+
+    /// Keeps the watcher that a [`History`] started. Nothing may have written its bytes meanwhile.
+    pub fn note_watcher(&mut self, (bytes, watcher): (Footprint, Completion)) {
+        self.entries_made += 1;
+        self.watchers.insert(self.entries_made, bytes, watcher);
+        self.spend(1);
     }
 
     /// A write that was hidden left its order among the reads, so it need not be looked for.
@@ -226,6 +242,8 @@ impl Parts {
     ) {
         let hidden = Hidden(standing(take_contained(&mut self.writes, bytes)));
         take_contained(&mut self.reads, bytes);
+        let outdated = Vec::from_iter(self.watchers.overlapping(bytes).map(|(key, _, _)| *key));
+        outdated.iter().for_each(|key| _ = self.watchers.remove(key));
         let is_alone = self.writes.overlapping(bytes).next().is_none();
         let is_clean = is_alone && hidden.0.iter().all(Write::is_harmless);
         let fate = fate(if is_clean { Hidden::default() } else { hidden });
@@ -248,7 +266,7 @@ impl Parts {
             |read: &Completion| !matches!(read.label().work, Work::Launch | Work::Export);
         let reads = self.reads.overlapping(bytes).filter(|(_, _, read)| may_merge(read));
         let reads = Vec::from_iter(reads.map(|(key, bytes, _)| (*key, bytes.clone())));
-        let groups = reads.chunk_by(|(_, a), (_, b)| a.contains(b) && b.contains(a));
+        let groups = reads.chunk_by(|(_, a), (_, b)| a.is(b));
         for group in groups.filter(|group| group.len() > MOST_EQUAL_READS) {
             let mut all = Dependencies::default();
             let removed = group.iter().filter_map(|(key, _)| self.reads.remove(key));
@@ -261,13 +279,14 @@ impl Parts {
         self.credit = self.credit.saturating_sub(entries);
         if self.credit == 0 {
             self.prune();
-            self.credit = SLACK + self.writes.len() + self.reads.len();
+            self.credit = SLACK + self.writes.len() + self.reads.len() + self.watchers.len();
         }
     }
 
     /// Drops the work that is over, but for what is left of failures, and for successes that lie over other work.
     fn prune(&mut self) {
         self.reads.retain(|read| !read.is_reached());
+        self.watchers.retain(|watcher| !watcher.is_recorded());
         self.newest.take_if(|newest| newest.is_known_to_have_succeeded());
         let writes = standing(self.writes.values().cloned().collect());
         let finals = indexed(writes.iter().filter(|write| write.fate.is_none()));
@@ -314,26 +333,34 @@ fn take_contained<T>(index: &mut Index<T>, bytes: &Footprint) -> Vec<T> {
 pub(crate) struct History {
     bytes: Footprint,
     writes: Vec<Write>,
+    /// That of an earlier read of the same bytes and the same writes.
+    watcher: Option<Completion>,
 }
 
 impl History {
-    /// Visits the work whose output the read gets. `queue` is asked for only if that is not settled yet.
+    /// Visits the work whose output the read gets. If that is not settled yet, it may start a watcher on `queue`,
+    /// which it gives back for [`Parts::note_watcher`].
     pub fn for_each_producer(
         mut self,
         queue: impl FnOnce() -> WorkQueue,
         mut visit: impl FnMut(&Completion),
-    ) {
+    ) -> Option<(Footprint, Completion)> {
         self.showing(|_, done| visit(done));
         let open = || self.writes.iter().filter(|write| write.fate.is_some());
         let live = self.writes.iter().filter(|write| !write.is_harmless());
         if open().next().is_none() || live.count() == 1 && !open().any(Write::hides_any) {
-            return;
+            return None;
+        }
+        if let Some(watcher) = &self.watcher {
+            visit(watcher);
+            return None;
         }
         // A write that is withdrawn uncovers others, so some of the producers are found later.
         let all: Vec<_> =
             self.writes.iter().flat_map(|it| it.done.iter().chain(&it.earlier)).cloned().collect();
         let (promise, queue) = (Promise::after(Label::new(Work::EarlierUse), &all), queue());
         visit(promise.completion());
+        let started = (self.bytes.clone(), promise.completion().clone());
         queue.clone().spawn(async move {
             loop {
                 let (mut producers, mut is_settled) = (Dependencies::default(), true);
@@ -347,6 +374,7 @@ impl History {
                 producers.recorded().await;
             }
         });
+        Some(started)
     }
 
     /// Brings the writes up to date, and visits those that show through and are not known to have succeeded.

@@ -21,7 +21,7 @@ pub(crate) struct Footprint {
 #[derive(Clone, Debug)]
 enum Form {
     Solid,
-    /// In order, and apart.
+    /// In order, and with no byte twice.
     Ranges(Arc<[Range<usize>]>),
     Window(Arc<Window>),
 }
@@ -31,6 +31,8 @@ struct Window {
     /// The array that it is a window of, its start, and the sorted indices of each of its axes.
     of: (ArrayShape, usize),
     picks: Picks,
+    /// It keeps its tiles, and they hold more than the picked elements.
+    has_padding: bool,
     origin: usize,
     unit: usize,
     /// The same bytes as units, in the order of their addresses.
@@ -52,7 +54,7 @@ impl Footprint {
         Self { cover, form: Form::Solid }
     }
 
-    /// Ranges that are in order and apart.
+    /// Ranges that are in order and do not overlap.
     pub fn of_ranges(ranges: Vec<Range<usize>>) -> Self {
         let cover = ranges.first().zip(ranges.last()).map_or(0..0, |(a, b)| a.start..b.end);
         Self {
@@ -66,6 +68,7 @@ impl Footprint {
     pub(super) fn window(
         (array, start): (&ArrayShape, usize),
         picks: Picks,
+        has_padding: bool,
         units: &Placement,
     ) -> Option<Self> {
         let mut levels = Vec::new();
@@ -84,6 +87,7 @@ impl Footprint {
         let window = Window {
             of: (array.clone(), start),
             picks,
+            has_padding,
             origin: units.origin as usize,
             unit: units.unit,
             unit_picks: units.axes.iter().map(|axis| axis.pick.clone()).collect(),
@@ -145,12 +149,22 @@ impl Footprint {
             }
     }
 
+    fn has_padding(&self) -> bool {
+        matches!(&self.form, Form::Window(window) if window.has_padding)
+    }
+
+    /// Whether both have the same bytes.
+    pub fn is(&self, other: &Self) -> bool {
+        self.contains(other) && other.contains(self)
+    }
+
     pub fn contains(&self, other: &Self) -> bool {
         if self.cover.start > other.cover.start || self.cover.end < other.cover.end {
             return false;
         }
         match self.axes_with(other) {
             _ if matches!(self.form, Form::Solid) => true,
+            Some(_) if other.has_padding() && !self.has_padding() => false,
             Some(mut axes) => axes.all(|(ours, theirs)| has_all(ours, theirs)),
             None => other.shared_outside(other, &[self]).next().is_none(),
         }

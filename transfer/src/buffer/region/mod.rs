@@ -186,7 +186,8 @@ impl Parent {
                     Some(RegionProblem::RepeatedIndex { axis, index: index? })
                 });
                 let units = units(&sorted)?;
-                let footprint = Footprint::window((array, self.start), sorted, &units);
+                let has_padding = keeps_tiles && tiling.slots > array.element_count();
+                let footprint = Footprint::window((array, self.start), sorted, has_padding, &units);
                 (footprint.ok_or(RegionProblem::CutsTile)?, repeated)
             }
         };

@@ -42,6 +42,10 @@ impl Axis {
         self.pick.len()
     }
 
+    pub fn is_list(&self) -> bool {
+        matches!(self.pick, Pick::List(_))
+    }
+
     #[inline]
     pub fn offset(&self, position: usize) -> isize {
         let (mut index, mut offset) = (self.pick.at(position), 0);

@@ -6,7 +6,7 @@ mod through_host;
 use std::sync::Arc;
 
 use bufferry_backend::runtime::{contain_panic, yield_now};
-use bufferry_backend::{Address, Device, Fault, FaultKind, Frontier, Op, Stream};
+use bufferry_backend::{Address, Device, Event, Fault, FaultKind, Frontier, Op, Stream};
 use bufferry_shape::Shape;
 
 use super::Engine;
@@ -107,7 +107,7 @@ impl BufferCopy {
     pub async fn run(mut self: Box<Self>, job: &mut Job) -> Result<()> {
         job.wait_for_records().await?;
         self.target.device.check()?;
-        let by_kernel = self.take_kernels(job).await;
+        let by_kernel = self.take_kernels(job).await?;
         let needs_host =
             self.function.is_some() || !self.plan.reshaped.is_empty() || self.plan.relayed().0 > 0;
         let needs_stream = self.commands.len() + by_kernel.len() > 0
@@ -164,10 +164,7 @@ impl BufferCopy {
                     Some(stream) => stream,
                     None => stream.insert(self.stream(job, copies).await?),
                 };
-                if let Some(oldest) = std::mem::replace(&mut earlier, job.last().cloned()) {
-                    // A failure is reported with the job's other submissions.
-                    _ = job.mode.wait(&oldest).await;
-                }
+                wait_for_room(job, &mut earlier).await;
                 // SAFETY: the stream was acquired for this job, and both sides of each run are in its buffers.
                 unsafe { submit(job, stream, &commands, |_| leaf) }?;
             }
@@ -210,6 +207,14 @@ impl BufferCopy {
             promise.conclude(points, &[], issued.as_slice(), &source.outcomes);
         });
         called.outcome(WaitMode::Async).await
+    }
+}
+
+/// Call this before each of a series of long submissions, so that few are queued at once. `earlier` starts as `None`.
+async fn wait_for_room(job: &mut Job, earlier: &mut Option<Event>) {
+    if let Some(oldest) = std::mem::replace(earlier, job.last().cloned()) {
+        // A failure is reported with the job's other submissions.
+        _ = job.mode.wait(&oldest).await;
     }
 }
 

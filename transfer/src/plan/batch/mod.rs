@@ -11,7 +11,6 @@ mod tests;
 use std::ops::Range;
 
 use bufferry_backend::{Address, Block, Device, Kernels, Transform};
-use bufferry_shape::Pick;
 use smallvec::SmallVec;
 
 use super::kernel::beats_copies;
@@ -219,7 +218,7 @@ impl Batcher<'_> {
 
 /// About how many entries in a stream's queue a kernel takes for `len` bytes of these units.
 fn launches(units: &Units<'_>, len: usize) -> usize {
-    let lists = units.placement.axes.iter().filter(|axis| matches!(axis.pick, Pick::List(_)));
+    let lists = units.placement.axes.iter().filter(|axis| axis.is_list());
     let blocks = lists.map(Axis::len).product::<usize>().min(len / units.width);
     4 + blocks / Transform::BLOCKS_PER_LAUNCH
 }

@@ -76,6 +76,8 @@ enum Yardstick {
 
 pub fn run(options: &Options) -> Result<()> {
     let bench = Bench { manager: TransferManager::new(options.open_device()?), options };
+    // Otherwise it would load during the first rounds.
+    bench.manager.device().kernels();
     let blocks = |count| Shape::array(F32, [count, BLOCK_BYTES / size_of::<f32>()]);
     let count = options.shrink(BLOCKS);
     let (dense, pool) = (Side::whole(blocks(count)?), blocks(2 * count)?);
