@@ -16,8 +16,8 @@ fn zeros(text: &str) -> OwnedLiteral {
 #[test]
 fn a_transfer_that_would_not_use_the_kernel_does_not_load_it() {
     StandIn::new().rerun(|| {
-        let (manager, value) = (open(), zeros("f32[256,256]"));
-        let mut buffer = manager.allocate(&"f32[256,256]{0,1}".parse().unwrap()).unwrap();
+        let (manager, value) = (open(), zeros("f32[1024,1024]"));
+        let mut buffer = manager.allocate(&"f32[1024,1024]{0,1}".parse().unwrap()).unwrap();
         manager.to_device_into(&value, &mut buffer).unwrap();
         assert!(manager.from_device(&buffer).unwrap() == value);
         stand_in::settle();

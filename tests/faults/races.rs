@@ -2,6 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 use std::{mem, thread};
 
 use bufferry::testing::{Call, TestBackend};
@@ -247,7 +248,7 @@ fn a_donation_can_wait_for_its_parked_readers() {
 fn a_launch_is_not_refused_once_the_user_has_ended_all_of_their_work() {
     let rig = Rig::new();
     let stream = rig.stream();
-    for _ in 0..100 {
+    for _ in 0..20 {
         let (mut buffer, mut first) = (rig.holding(&[1; 8]), rig.launch(&stream).unwrap());
         first.read(&buffer).unwrap();
         let writes = [0..2, 2..4].map(|bytes| {
@@ -255,9 +256,12 @@ fn a_launch_is_not_refused_once_the_user_has_ended_all_of_their_work() {
             rig.to_device_into(row(&[2; 2]), part).unwrap()
         });
         let copy = |from: &ShapedBuffer| rig.copy(from).to(&rig).unwrap();
-        let last = (0..300).fold(copy(&buffer), |last, _| copy(&last));
-        // This frees the copies on another thread, while the launch's end frees them on this one.
-        writes.iter().for_each(|write| _ = (write.cancel(), write.event().wait()));
+        let head = copy(&buffer);
+        let last = (0..2000).fold(copy(&head), |last, _| copy(&last));
+        // This frees the chain on another thread. The launch ends once that has begun.
+        writes.iter().for_each(Transfer::cancel);
+        let mut probe = rig.with_deadline(Instant::now()).launch(&stream).unwrap();
+        while matches!(probe.read(&head), Err(Error::NotRecorded { .. })) {}
         first.cancel();
         rig.launch(&stream).unwrap().read(&last).unwrap();
     }
