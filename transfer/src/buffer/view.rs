@@ -324,8 +324,29 @@ impl<'a> BufferView<'a> {
     #[inline(always)]
     fn for_each_producer(&self, mut visit: impl FnMut(&Completion)) -> Result<()> {
         self.device().check_process()?;
+        let mut rest = self.leaves();
+        // Most reads are of whole leaves that are not in parts.
+        if self.leaf_region().is_none() {
+            for hazards in &self.buffer.hazards.lock()[self.leaves()] {
+                match &hazards.definition {
+                    Definition::Complete => {}
+                    Definition::By(producer) => visit(producer),
+                    _ => break,
+                }
+                rest.start += 1;
+            }
+        }
+        if rest.is_empty() { Ok(()) } else { self.for_each_producer_of(rest, &mut visit) }
+    }
+
+    #[inline(never)]
+    fn for_each_producer_of(
+        &self,
+        leaves: Range<usize>,
+        mut visit: &mut dyn FnMut(&Completion),
+    ) -> Result<()> {
         let mut histories = Vec::new();
-        for (leaf, hazards) in self.leaves().zip(&mut self.buffer.hazards.lock()[self.leaves()]) {
+        for (leaf, hazards) in leaves.clone().zip(&mut self.buffer.hazards.lock()[leaves]) {
             let index = || leaf_index(self.tree(), leaf);
             match &mut hazards.definition {
                 Definition::Complete => {}

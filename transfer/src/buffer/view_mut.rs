@@ -170,6 +170,20 @@ impl<'a> BufferViewMut<'a> {
     /// What a write of the view must wait for.
     #[inline(always)]
     pub(crate) fn add_write_dependencies(&mut self, dependencies: &mut Dependencies) -> Result<()> {
+        if let (Access::Alone(buffer), None) = (&mut self.buffer, &self.part.region) {
+            // Most writes are of whole leaves, and this loop is a good part of their time.
+            for hazards in &buffer.hazards.get_mut()[self.part.leaves.clone()] {
+                if !hazards.add_plain_write_dependencies(dependencies) {
+                    return self.add_any_write_dependencies(dependencies);
+                }
+            }
+            return Ok(());
+        }
+        self.add_any_write_dependencies(dependencies)
+    }
+
+    #[inline(never)]
+    fn add_any_write_dependencies(&mut self, dependencies: &mut Dependencies) -> Result<()> {
         self.with_target(|Target { tree, is_draft, hazards, leaves, region }| {
             for (leaf, hazards) in leaves.clone().zip(&hazards[leaves]) {
                 let index = || leaf_index(tree, leaf);

@@ -149,7 +149,7 @@ impl Dependencies {
     }
 
     /// Fails if a producer is already known to have failed. It never blocks.
-    #[inline]
+    #[inline(always)]
     pub fn check_producers(&self) -> Result<()> {
         self.producers.iter().try_for_each(|producer| producer.status().unwrap_or(Ok(())))
     }

@@ -173,7 +173,7 @@ impl Run {
     }
 
     /// Adds what the stream does for it. Its part of the scratch memory starts at `scratch`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_to(
         &self,
         commands: &mut Commands,
@@ -196,6 +196,7 @@ impl Run {
         }
     }
 
+    #[inline(never)]
     fn add_scattered(
         &self,
         commands: &mut Commands,

@@ -22,7 +22,7 @@ pub(crate) struct Segment {
     /// The length on the device.
     pub len: usize,
     /// `None` if both sides are the same run of bytes.
-    pub conversion: Option<Box<Conversion>>,
+    pub conversion: Option<Arc<Conversion>>,
     /// The position among the leaves of the whole buffer.
     pub leaf: u32,
     pub kind: MemoryKind,
@@ -99,7 +99,7 @@ impl Segment {
         match region.runs() {
             Some(runs) => {
                 let scatter = Scatter { base: self.device, runs: Arc::clone(runs) };
-                self.conversion.get_or_insert_default().scatter = Some(scatter);
+                Arc::make_mut(self.conversion.get_or_insert_default()).scatter = Some(scatter);
             }
             None => self.device = self.device.offset(region.start),
         }
@@ -107,7 +107,7 @@ impl Segment {
 
     #[must_use]
     pub fn with_host_form(mut self, form: HostForm) -> Self {
-        self.conversion.get_or_insert_default().host = form;
+        Arc::make_mut(self.conversion.get_or_insert_default()).host = form;
         self
     }
 
@@ -118,8 +118,8 @@ impl Segment {
         let device =
             self.scatter().map(|it| Conversion { host: HostForm::Same, scatter: Some(it.clone()) });
         (
-            Self { device: between, conversion: host.map(Box::new), ..*self },
-            Self { host: between, conversion: device.map(Box::new), ..*self },
+            Self { device: between, conversion: host.map(Arc::new), ..*self },
+            Self { host: between, conversion: device.map(Arc::new), ..*self },
         )
     }
 

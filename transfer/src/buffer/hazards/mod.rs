@@ -135,6 +135,19 @@ impl Hazards {
         self.reads.iter().for_each(|read| dependencies.after(read));
     }
 
+    /// The same for the whole leaf, if that may be written and is not in parts. It says whether it is.
+    #[inline(always)]
+    pub fn add_plain_write_dependencies(&self, dependencies: &mut Dependencies) -> bool {
+        match &self.definition {
+            _ if self.is_frozen => return false,
+            Definition::Taken | Definition::InParts(_) => return false,
+            Definition::By(producer) => dependencies.after(producer),
+            Definition::Undefined | Definition::Complete => {}
+        }
+        self.reads.iter().for_each(|read| dependencies.after(read));
+        true
+    }
+
     /// Notes a read of the whole leaf.
     pub fn note_read(&mut self, read: &Completion) {
         if let Definition::InParts(parts) = &mut self.definition {

@@ -66,7 +66,7 @@ impl Batch {
     }
 
     /// What its stream is given, once it has a slot and scratch memory. It was cut from `segments`.
-    #[inline]
+    #[inline(always)]
     pub fn commands(
         &self,
         direction: Direction,
