@@ -80,11 +80,13 @@ fn scattered(seed: u64) -> Region {
     Region::indices(0, &pages[..4096])
 }
 
-/// With as many lanes as the largest machine has by default, since they make the chunks shorter.
-/// The bus is free, so that no poll ends in a sleep, which would depend on the machine.
-fn check_scattered_blocks(driver: StandIn) {
-    driver.free_bus().rerun(|| {
-        let options = TransferOptions::default().threads(8);
+/// A thread that has polled for long sleeps in `cuEventSynchronize`, with the context and the capture mode set around it.
+const CALLS_OF_A_SLEEP: u64 = 5;
+
+/// More than four lanes make the chunks shorter. The sleeps for those are left out, since they depend on the bus.
+fn check_scattered_blocks(driver: StandIn, lanes: usize) {
+    driver.rerun(|| {
+        let options = TransferOptions::default().threads(lanes);
         let manager =
             TransferManager::with_options(Device::open_default().unwrap(), options).unwrap();
         let (cache_shape, pages) = ("u8[8192,16384]".parse().unwrap(), scattered(1));
@@ -96,7 +98,7 @@ fn check_scattered_blocks(driver: StandIn) {
             (blocks, Region::slice(0, 0..4096), 250),
         ];
         for (host, region, most) in hosts {
-            let host = Arc::new(host);
+            let (counts_sleeps, host) = (lanes <= 4 || most == 100, Arc::new(host));
             let up = warm(|| {
                 let source = Source::from(Arc::clone(&host)).region(&region).unwrap();
                 manager
@@ -111,9 +113,10 @@ fn check_scattered_blocks(driver: StandIn) {
                 host = Some(manager.download(cache.region(&pages).unwrap(), to).wait().unwrap());
             });
             for counters in [up, down] {
-                let calls = counters.by_function();
-                println!("{} calls, of at most {most}: {calls:?}", counters.calls_besides_polls());
-                assert!(counters.calls_besides_polls() <= most && counters.pageable_copies == 0);
+                let sleeps = if counts_sleeps { 0 } else { counters.calls("cuEventSynchronize") };
+                let calls = counters.calls_besides_polls() - CALLS_OF_A_SLEEP * sleeps;
+                println!("{calls} calls, of at most {most}: {:?}", counters.by_function());
+                assert!((1..=most).contains(&calls) && counters.pageable_copies == 0);
             }
         }
     });
@@ -121,12 +124,17 @@ fn check_scattered_blocks(driver: StandIn) {
 
 #[test]
 fn scattered_blocks_take_few_calls() {
-    check_scattered_blocks(StandIn::new());
+    check_scattered_blocks(StandIn::new(), 4);
 }
 
 #[test]
 fn so_they_do_without_the_kernel() {
-    check_scattered_blocks(StandIn::new().kernels(false));
+    check_scattered_blocks(StandIn::new().kernels(false), 4);
+}
+
+#[test]
+fn so_they_do_with_the_most_lanes() {
+    check_scattered_blocks(StandIn::new(), 8);
 }
 
 #[test]
