@@ -17,7 +17,7 @@ DIR must be new, empty or an earlier bundle. Copy it to that machine and start i
     run,
 };
 
-/// What benches/bundle/run finds in `bin`.
+/// What benches/bundle/run finds in `bin`, but for the examples, which are in an archive.
 const PROGRAMS: &[Program] = &[
     Bin("measure"),
     Bin("soak"),
@@ -51,6 +51,9 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
     for &program in PROGRAMS {
         strip(built.program(program)?, program.name())?;
     }
+    // Each has its own copy of the library, which would take the bundle past its limit.
+    let examples = PROGRAMS.iter().filter(|it| matches!(it, Example(_))).map(|it| it.name());
+    cmd!(sh, "tar --remove-files -czf {bundle}/examples.tar.gz -C {bin} {examples...}").run()?;
     strip(built.library()?, LIBRARY)?;
     offer_driver(project, &stand_in(&built)?, &bundle.join("drivers/stand-in"))?;
     add_answers(project, bundle)?;
