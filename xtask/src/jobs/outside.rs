@@ -53,11 +53,13 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
 fn package(project: &Project, scratch: &Path) -> Result<String> {
     let (sh, packages) = (&project.sh, cargo::packages(project)?);
     let selection = PUBLISHED.map(|name| format!("--package={name}"));
-    step(cmd!(sh, "cargo package --locked {selection...}"))?;
+    // Cargo keeps what it has unpacked by folder and version, and would check these crates against an earlier run's.
+    let target = scratch.join(cmd!(sh, "git rev-parse HEAD").read()?);
+    step(cmd!(sh, "cargo package --locked --target-dir {target} {selection...}"))?;
     let mut patches = String::from("[patch.crates-io]\n");
     for name in PUBLISHED.into_iter().filter(|&name| name != "bufferry-ffi") {
         let version = packages[name]["version"].as_str().context("cargo lists no version")?;
-        step(cmd!(sh, "tar -xzf target/package/{name}-{version}.crate -C {scratch}"))?;
+        step(cmd!(sh, "tar -xzf {target}/package/{name}-{version}.crate -C {scratch}"))?;
         patches += &format!("{name} = {{ path = \"{}/{name}-{version}\" }}\n", scratch.display());
     }
     Ok(patches)
