@@ -82,7 +82,8 @@ fn lanes_leave_a_transfer_that_is_held_up_and_come_back_to_it() {
     let held = rig
         .to_device(bufferry::Source::owned(data.clone(), |data| Ok(row(data))).unwrap())
         .unwrap();
-    eventually(|| rig.stats().lanes_woken == 3);
+    // Until its first copy, the hold could still catch the upload below.
+    eventually(|| rig.stats().lanes_woken == 3 && rig.backend.counters().bytes_uploaded > 0);
     eventually(|| (rig.holding(&data), rig.stats().lanes_woken).1 > 3);
     let woken = rig.stats().lanes_woken;
     hold.release();
