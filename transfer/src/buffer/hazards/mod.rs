@@ -132,7 +132,7 @@ impl Hazards {
             }
             _ => {}
         }
-        self.reads.iter().for_each(|read| dependencies.after(read));
+        self.add_reads(dependencies);
     }
 
     /// The same for the whole leaf, if that may be written and is not in parts. It says whether it is.
@@ -144,8 +144,13 @@ impl Hazards {
             Definition::By(producer) => dependencies.after(producer),
             Definition::Undefined | Definition::Complete => {}
         }
-        self.reads.iter().for_each(|read| dependencies.after(read));
+        self.add_reads(dependencies);
         true
+    }
+
+    #[inline(always)]
+    fn add_reads(&self, dependencies: &mut Dependencies) {
+        self.reads.iter().for_each(|read| dependencies.after(read));
     }
 
     /// Notes a read of the whole leaf.
