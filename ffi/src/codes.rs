@@ -24,7 +24,8 @@ pub(crate) fn reported(error: &Error) -> &Error {
 
 pub(crate) fn of(error: &Error) -> Codes {
     match error {
-        Error::Refused { cause, .. } => of(cause),
+        Error::Refused { cause, .. } | Error::Tensor { cause, .. } => of(cause),
+        Error::Checkpoint(_) => INVALID,
         Error::Allocation { cause, .. }
         | Error::Copy { cause, .. }
         | Error::Kernel { cause }

@@ -27,6 +27,8 @@ compile_error!("elements are little-endian in every format that bufferry reads a
 
 mod access;
 mod check;
+#[cfg(feature = "checkpoint")]
+pub mod checkpoint;
 mod compare;
 mod copy;
 #[cfg(any(feature = "file", feature = "proto", feature = "serde"))]

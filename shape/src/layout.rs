@@ -135,6 +135,12 @@ impl Layout {
         self.attributes.is_none()
     }
 
+    /// Whether it [is only an order](Self::is_order_only) but for its memory space, so that elements lie as on the host.
+    #[doc(hidden)]
+    pub fn is_order_and_space_only(&self) -> bool {
+        self.is_order_only() || self.clone().with_memory_space(0).is_order_only()
+    }
+
     /// Whether the dimension order is the default one, whatever the attributes.
     #[inline]
     pub fn is_row_major(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, Range};
+use std::path::Path;
 use std::sync::Arc;
 
 use bufferry_backend::runtime::{Mutex, WorkQueue};
@@ -185,6 +186,20 @@ pub enum Error {
         /// The inputs.
         donated: HandedBack,
     },
+    /// A checkpoint's file cannot be read or written, or is not what it should be.
+    #[cfg(feature = "checkpoint")]
+    #[error(transparent)]
+    Checkpoint(#[from] bufferry_literal::checkpoint::CheckpointError),
+    /// Any other error that is about one tensor of a checkpoint.
+    #[error("{path:?}: tensor {name:?}: {cause}")]
+    Tensor {
+        /// Its file.
+        path: Arc<Path>,
+        /// Its name.
+        name: Arc<str>,
+        /// What went wrong.
+        cause: Box<Error>,
+    },
     /// The device cannot be opened or used.
     #[error(transparent)]
     Device(#[from] DeviceError),
@@ -349,6 +364,7 @@ impl Error {
             | Self::Copy { cause, .. }
             | Self::Kernel { cause }
             | Self::Device(cause) => Some(cause),
+            Self::Tensor { cause, .. } => cause.device_error(),
             _ => None,
         }
     }
@@ -360,6 +376,32 @@ impl Error {
 
     pub(crate) fn copy(tree: &Shape, leaf: usize, cause: impl Into<DeviceError>) -> Self {
         Self::Copy { index: leaf_index(tree, leaf), cause: cause.into() }
+    }
+}
+
+/// What errors call a tensor. Unlike the tensor, it does not keep its file open.
+#[cfg(feature = "checkpoint")]
+#[derive(Debug)]
+pub(crate) struct TensorName {
+    path: Arc<Path>,
+    name: Arc<str>,
+}
+
+#[cfg(feature = "checkpoint")]
+impl TensorName {
+    pub fn of(tensor: &crate::StoredTensor) -> Self {
+        Self { path: tensor.path().into(), name: tensor.name().into() }
+    }
+
+    /// Names the tensor in an error, unless that is about the whole transfer or names one already.
+    pub fn blame(&self, error: Error) -> Error {
+        use Error::*;
+        let cause = match error {
+            Cancelled | TimedOut | ShutDown | Checkpoint(_) | Tensor { .. } => return error,
+            Copy { cause, .. } => Device(cause),
+            error => error,
+        };
+        Tensor { path: Arc::clone(&self.path), name: Arc::clone(&self.name), cause: cause.into() }
     }
 }
 

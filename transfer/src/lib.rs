@@ -21,6 +21,7 @@
 //! | move it | [`TransferManager`], [`Prepared`], [`DeviceCopy`], [`Producer`], [`Infeed`] |
 //! | use a part of it | [`Region`], [`BufferView::region`], [`BufferViewMut::split`] |
 //! | spread it over several devices | [`DeviceGroup`], [`Sharding`] |
+//! | load it from files, or save it | [`Checkpoint`], [`Load`], [`Save`] |
 //! | run a kernel on it | [`Launch`] |
 //! | wait for it | [`Transfer`], [`DefinitionEvent`] |
 //! | share a device with other code | [`Device`], [`Export`], [`TransferManager::import`] |
@@ -63,6 +64,10 @@ pub use bufferry_backend::{
 };
 #[cfg(feature = "proto")]
 pub use bufferry_literal::LiteralProtoError;
+#[cfg(feature = "checkpoint")]
+pub use bufferry_literal::checkpoint::{
+    Checkpoint, CheckpointError, CheckpointProblem, ReadMode, StoredTensor,
+};
 pub use bufferry_literal::{
     Complex, Element, HostMemory, Leaf, LeafError, LeafMut, Literal, LiteralDisplay, LiteralError,
     LiteralMut, OwnedLiteral, Strides, bf16, f8e4m3fn, f8e5m2, f16, relayout,
@@ -84,6 +89,10 @@ pub use self::api::{
     Destination, DeviceCopy, DeviceGroup, Infeed, Launch, Operand, Outfeed, Prepared, Producer,
     Scope, Sharding, Source, TransferManager,
 };
+#[cfg(feature = "checkpoint")]
+pub use self::api::{Load, Save, Saving, Selection};
+#[cfg(feature = "checkpoint")]
+pub use self::engine::Progress;
 // The manual uses these by their short names. They are documented with their kin in `backend`.
 #[cfg(feature = "cuda")]
 #[doc(no_inline)]

@@ -5,26 +5,26 @@ use bufferry_shape::{ArrayShape, MAX_TEXT_BYTES, Shape};
 use serde::{Deserialize, Serialize};
 
 use super::StoredLiteralError as Error;
-use crate::{Literal, check};
+use crate::check;
 
-pub(super) const VERSION: u32 = 1;
-pub(super) const PREAMBLE_BYTES: usize = 24;
-pub(super) const ALIGNMENT: usize = 64;
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const PREAMBLE_BYTES: usize = 24;
+pub(crate) const ALIGNMENT: usize = 64;
 
 const MAGIC: [u8; 8] = *b"\x89BFY\r\n\x1a\n";
 const MAX_HEADER_BYTES: usize = 1 << 30;
 
 /// `length`, and the zeros that follow it in a file.
-pub(super) fn padded(length: usize) -> usize {
+pub(crate) fn padded(length: usize) -> usize {
     length.next_multiple_of(ALIGNMENT)
 }
 
 /// The zeros that follow `length` bytes in a file.
-pub(super) fn padding(length: usize) -> &'static [u8] {
+pub(crate) fn padding(length: usize) -> &'static [u8] {
     &[0; ALIGNMENT][..padded(length) - length]
 }
 
-pub(super) fn payload_length(leaf: &Shape) -> usize {
+pub(crate) fn payload_length(leaf: &Shape) -> usize {
     leaf.as_array().map_or(0, ArrayShape::host_byte_size)
 }
 
@@ -33,7 +33,7 @@ fn encoding() -> impl Config {
 }
 
 /// The start of a file, which has the same form in every version.
-pub(super) struct Preamble {
+pub(crate) struct Preamble {
     version: u32,
     header_length: u32,
     header_checksum: u32,
@@ -49,7 +49,7 @@ impl Preamble {
     }
 
     /// Reads the first bytes of `file`, which may be too few.
-    pub(super) fn decode(file: &[u8]) -> Result<Self, Error> {
+    pub(crate) fn decode(file: &[u8]) -> Result<Self, Error> {
         let has_magic = file.iter().zip(MAGIC).all(|(&given, expected)| given == expected);
         let Some(bytes) = file.first_chunk::<PREAMBLE_BYTES>() else {
             let cut_off = Error::cut_off(file.len() as u64, PREAMBLE_BYTES as u64);
@@ -75,7 +75,7 @@ impl Preamble {
     }
 
     /// Where the first payload starts.
-    pub(super) fn header_end(&self) -> usize {
+    pub(crate) fn header_end(&self) -> usize {
         padded(PREAMBLE_BYTES + self.header_length as usize)
     }
 }
@@ -88,18 +88,17 @@ struct Header<'a> {
     dynamic_sizes: Vec<i32>,
 }
 
-/// The preamble and the padded header for `literal`, whose leaves have what `checksums` returns.
-pub(super) fn encode_front(
-    literal: &Literal<'_>,
+/// The preamble and the padded header for a literal whose leaves have what `checksums` returns.
+pub(crate) fn encode_front(
+    shape: &Shape,
+    dynamic_sizes: Vec<i32>,
     checksums: impl FnOnce() -> Result<Vec<u32>, Error>,
 ) -> Result<Vec<u8>, Error> {
-    let too_large = || Error::HeaderTooLarge { shape: literal.shape().clone() };
-    let shape = literal.shape().to_string();
+    let too_large = || Error::HeaderTooLarge { shape: shape.clone() };
+    let shape = shape.to_string();
     if shape.len() > MAX_TEXT_BYTES {
         return Err(too_large());
     }
-    let sizes = literal.leaves().iter().flat_map(|leaf| leaf.dynamic_sizes().unwrap_or_default());
-    let dynamic_sizes = sizes.copied().collect();
     let header = Header { shape: &shape, checksums: checksums()?, dynamic_sizes };
     let header = bincode::serde::encode_to_vec(&header, encoding()).ok();
     let mut header =
@@ -112,16 +111,16 @@ pub(super) fn encode_front(
 
 /// A header whose parts fit each other: a host shape, and a checksum and valid sizes for each leaf.
 #[derive(Clone)]
-pub(super) struct Contents {
-    pub(super) shape: Shape,
-    pub(super) file_size: u64,
-    checksums: Vec<u32>,
+pub(crate) struct Contents {
+    pub(crate) shape: Shape,
+    pub(crate) file_size: u64,
+    pub(crate) checksums: Vec<u32>,
     dynamic_sizes: Vec<i32>,
 }
 
 impl Contents {
     /// Reads what the file has between its preamble and its first payload, which may be too little.
-    pub(super) fn decode(preamble: &Preamble, bytes: &[u8]) -> Result<Self, Error> {
+    pub(crate) fn decode(preamble: &Preamble, bytes: &[u8]) -> Result<Self, Error> {
         let (size, needed) = ((PREAMBLE_BYTES + bytes.len()) as u64, preamble.header_end() as u64);
         if size < needed {
             return Err(Error::cut_off(size, needed));
@@ -164,7 +163,7 @@ impl Contents {
     }
 
     /// The dynamic sizes of each leaf. A static one has none.
-    pub(super) fn sizes_by_leaf(&self) -> impl ExactSizeIterator<Item = &[i32]> {
+    pub(crate) fn sizes_by_leaf(&self) -> impl ExactSizeIterator<Item = &[i32]> {
         let mut rest = &self.dynamic_sizes[..];
         self.shape.leaves().iter().map(move |leaf| {
             let (own, after) = rest.split_at(size_count(leaf));
@@ -173,7 +172,7 @@ impl Contents {
         })
     }
 
-    pub(super) fn check_file_size(&self, size: u64) -> Result<(), Error> {
+    pub(crate) fn check_file_size(&self, size: u64) -> Result<(), Error> {
         match self.file_size {
             needed if size < needed => Err(Error::cut_off(size, needed)),
             described if size > described => Err(Error::corrupt(format!(
@@ -183,7 +182,7 @@ impl Contents {
         }
     }
 
-    pub(super) fn check_leaf(&self, position: usize, checksum: u32) -> Result<(), Error> {
+    pub(crate) fn check_leaf(&self, position: usize, checksum: u32) -> Result<(), Error> {
         if checksum == self.checksums[position] {
             return Ok(());
         }
@@ -195,6 +194,7 @@ impl Contents {
     }
 }
 
-fn size_count(leaf: &Shape) -> usize {
+/// How many dynamic sizes a header has for a leaf.
+pub(crate) fn size_count(leaf: &Shape) -> usize {
     leaf.as_array().filter(|array| !array.is_static()).map_or(0, ArrayShape::rank)
 }

@@ -1,9 +1,9 @@
 //! The stored-literal file. `docs/stored-literals.md` specifies it.
 
 mod error;
-mod format;
-mod read;
-mod replace;
+pub(crate) mod format;
+pub(crate) mod read;
+pub(crate) mod replace;
 mod write;
 
 use std::fmt;

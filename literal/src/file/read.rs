@@ -55,14 +55,14 @@ fn load(path: &Path) -> Result<OwnedLiteral, Error> {
 }
 
 /// What the header says, and where the payloads start.
-fn read_front(reader: &mut impl Read) -> Result<(Contents, u64), Error> {
+pub(crate) fn read_front(reader: &mut impl Read) -> Result<(Contents, u64), Error> {
     let preamble = Preamble::decode(&read_up_to(reader, PREAMBLE_BYTES as u64)?)?;
     let header = read_up_to(reader, (preamble.header_end() - PREAMBLE_BYTES) as u64)?;
     Ok((Contents::decode(&preamble, &header)?, preamble.header_end() as u64))
 }
 
 /// Memory grows with the bytes that arrive, and not with `limit`.
-fn read_up_to(reader: &mut impl Read, limit: u64) -> io::Result<Vec<u8>> {
+pub(crate) fn read_up_to(reader: &mut impl Read, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     reader.take(limit).read_to_end(&mut bytes)?;
     Ok(bytes)

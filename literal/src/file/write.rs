@@ -5,7 +5,7 @@ use std::path::Path;
 
 use bufferry_shape::Shape;
 
-use super::replace::replace;
+use super::replace::Replacement;
 use super::{StoredLiteralError as Error, format};
 use crate::{Leaf, Literal, OwnedLiteral, dense};
 
@@ -20,14 +20,21 @@ impl Literal<'_> {
     /// cannot give to a new one, once the whole new file is on disk beside it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
-        replace(path, |file| self.write_to(file)).map_err(|error| error.at_path(path))
+        let save = || {
+            let replacement = Replacement::begin(path)?;
+            self.write_to(replacement.file())?;
+            Ok(replacement.commit()?)
+        };
+        save().map_err(|error: Error| error.at_path(path))
     }
 
     /// Writes this value as a stored-literal file to any stream, and flushes it.
     pub fn write_to(&self, writer: impl Write) -> Result<(), Error> {
         self.check_values()?;
         let leaves = || self.shape().leaves().iter().zip(self.leaves());
-        let front = format::encode_front(self, || leaves().map(checksum).collect())?;
+        let sizes = self.leaves().iter().flat_map(|leaf| leaf.dynamic_sizes().unwrap_or_default());
+        let checksums = || leaves().map(checksum).collect();
+        let front = format::encode_front(self.shape(), sizes.copied().collect(), checksums)?;
         let mut writer = BufWriter::new(writer);
         writer.write_all(&front)?;
         for (shape, leaf) in leaves() {

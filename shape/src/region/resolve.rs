@@ -55,7 +55,7 @@ impl Region {
                 let array = held_array(shape)?;
                 static_dimensions(&array)?;
                 check_rank(byte_strides, &array)?;
-                if !array.layout().clone().with_memory_space(0).is_order_only() {
+                if !array.layout().is_order_and_space_only() {
                     return Err(Problem::LayoutAttributes);
                 }
                 let (start, end) = reach(&array, byte_strides);

@@ -1,5 +1,7 @@
 //! What users call. Each entry point checks and plans its transfer, and hands it to the engine.
 
+#[cfg(feature = "checkpoint")]
+mod checkpoint;
 mod copy;
 mod destination;
 mod feed;
@@ -12,6 +14,8 @@ mod scope;
 mod sizes;
 mod source;
 
+#[cfg(feature = "checkpoint")]
+pub use self::checkpoint::{Load, Save, Saving, Selection};
 pub use self::copy::DeviceCopy;
 pub use self::destination::Destination;
 pub use self::feed::{Infeed, Outfeed};

@@ -4,10 +4,9 @@
 //! that borrows it, so cancelling is dropping that future.
 
 use std::collections::VecDeque;
-use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::Context;
 use std::time::Instant;
 
 use bufferry_backend::{Block, Event, Frontier, Stream, SubmitError};
@@ -22,7 +21,7 @@ use super::{Engine, HostHold};
 use crate::buffer::{Blocks, BufferView, PendingWrite};
 use crate::order::{
     Blame, CancelToken, Completion, DefinitionEvent, Dependencies, Issued, Label, Promise,
-    Transfer, WaitMode, Work, block_until, unregister_on_drop,
+    Transfer, WaitMode, Work, block_until,
 };
 use crate::plan::Commands;
 use crate::{Error, Result};
@@ -50,7 +49,7 @@ pub(super) struct Job {
     defines: bool,
     /// It has begun to write.
     pub touched: bool,
-    issued: SmallVec<[Issued; 1]>,
+    pub issued: SmallVec<[Issued; 1]>,
     /// The newest of those. Lanes may issue batches out of order.
     last: Option<Event>,
     /// The submissions before this one belong to writes that have been concluded.
@@ -90,16 +89,23 @@ impl Job {
             _ => smallvec![enter(engine, &[&named])?],
         };
         buffers.source().inspect(|from| from.note_read(done.completion()));
-        Ok(Self {
+        let mut job = Self::detached(engine, tree, trace, CancelToken::new());
+        (job.dependencies, job.done, job.registrations) = (dependencies, Some(done), registrations);
+        Ok(job)
+    }
+
+    /// A job that follows nothing, holds nothing and promises nothing. It runs legs for one that does.
+    pub fn detached(engine: &Arc<Engine>, tree: Shape, trace: Trace, cancel: CancelToken) -> Self {
+        Self {
             engine: Arc::clone(engine),
-            dependencies,
+            dependencies: Dependencies::default(),
             own: Dependencies::default(),
             mode: WaitMode::Async,
             trace,
             hold: None,
             tree,
-            cancel: CancelToken::new(),
-            done: Some(done),
+            cancel,
+            done: None,
             writes: VecDeque::new(),
             displaced: Vec::new(),
             defines: false,
@@ -107,8 +113,8 @@ impl Job {
             issued: SmallVec::new(),
             last: None,
             concluded: 0,
-            registrations,
-        })
+            registrations: SmallVec::new(),
+        }
     }
 
     /// Makes the job the definition of the destination, in groups of leaves that end at these positions in the tree.
@@ -134,10 +140,15 @@ impl Job {
 
     /// The user's handle. It is ready only when the leaves' own events are too.
     pub fn transfer(&self) -> Transfer {
-        let promises = self.done.iter().chain(self.writes.iter().map(|(_, write)| &write.promise));
-        let completions = promises.map(Promise::completion).cloned().collect();
+        let completions = self.completions().cloned().collect();
         let device = self.registrations.last().map_or(&self.engine.device, Registration::device);
         Transfer::new(DefinitionEvent::new(device, completions).of_job(&self.cancel))
+    }
+
+    /// Its own, and then those of the leaves that it defines.
+    pub fn completions(&self) -> impl Iterator<Item = &Completion> {
+        let promises = self.done.iter().chain(self.writes.iter().map(|(_, write)| &write.promise));
+        promises.map(Promise::completion)
     }
 
     /// Runs `body` as a task, until it ends or the job is cancelled. An `async fn` would hold the job twice.
@@ -147,21 +158,11 @@ impl Job {
         async move {
             let result = {
                 let mut work = pin!(body.run(&mut self));
-                unregister_on_drop(poll_fn(move |cx| {
+                let poll = move |cx: &mut Context<'_>| {
                     let _entered = trace.enter();
-                    if !cancel.is_cancelled() {
-                        if let Poll::Ready(result) = work.as_mut().poll(cx) {
-                            return Poll::Ready(result);
-                        }
-                        cancel.register(cx.waker());
-                    }
-                    if cancel.is_cancelled() {
-                        Poll::Ready(Err(Error::Cancelled))
-                    } else {
-                        Poll::Pending
-                    }
-                }))
-                .await
+                    work.as_mut().poll(cx)
+                };
+                cancel.guard(poll).await
             };
             self.finish(result);
         }
@@ -281,6 +282,10 @@ impl Job {
 
     /// Makes a submission the job's own. If it fails, the error names `leaf` of `tree`.
     pub fn note(&mut self, event: Event, tree: &Shape, leaf: usize) {
+        self.note_with(event, || Blame::Copy { tree: tree.clone(), leaf });
+    }
+
+    pub fn note_with(&mut self, event: Event, blame: impl FnOnce() -> Blame) {
         self.own.points.insert(&event);
         if !self.last().is_some_and(|last| last.covers(&event)) {
             self.last = Some(event.clone());
@@ -289,9 +294,7 @@ impl Job {
         match self.issued[self.concluded..].last_mut().map(|issued| &mut issued.event) {
             Some(known) if event.fails_only_with_device() && known.covers(&event) => {}
             Some(known) if known.fails_only_with_device() && event.covers(known) => *known = event,
-            _ => {
-                self.issued.push(Issued { event, blame: Blame::Copy { tree: tree.clone(), leaf } })
-            }
+            _ => self.issued.push(Issued { event, blame: blame() }),
         }
     }
 
@@ -326,7 +329,7 @@ impl Job {
     }
 
     /// Ends the job. Its memory goes first, since whoever is told may want that at once.
-    fn finish(&mut self, result: Result<()>) {
+    pub fn finish(&mut self, result: Result<()>) {
         let Some(done) = self.done.take() else { return };
         self.own.refresh();
         self.registrations.iter().for_each(|entry| entry.release_blocks(&self.own.points));

@@ -1,9 +1,12 @@
-//! Runs transfers. [`Engine::start`] is the only way in. What it cannot issue at once becomes a [`Job`](job::Job).
+//! Runs transfers. [`Engine::start`] is the way in for memory, and what it cannot issue at once becomes a
+//! [`Job`](job::Job). A transfer of files is many jobs, which `file` starts.
 
 mod copy;
 mod cost;
 mod cpu;
 mod download;
+#[cfg(feature = "checkpoint")]
+mod file;
 mod hold;
 mod job;
 mod kernels;
@@ -36,6 +39,10 @@ pub(crate) use self::copy::CopyChoices;
 use self::cost::CostModel;
 use self::cpu::Cpu;
 pub(crate) use self::download::Readback;
+#[cfg(feature = "checkpoint")]
+pub use self::file::Progress;
+#[cfg(feature = "checkpoint")]
+pub(crate) use self::file::{Controls, FileTransfer, Sources};
 pub(crate) use self::hold::HostHold;
 use self::lanes::Helpers;
 pub(crate) use self::memory::{WhenFull, has_users_memory};
@@ -73,6 +80,8 @@ pub(crate) struct Engine {
     pub outcomes: WorkQueue,
     plans: PlanCache,
     workers: Arc<Workers>,
+    #[cfg(feature = "checkpoint")]
+    file_threads: file::Threads,
     sharers: Sharers,
     pub spill: SpillBudget,
     pub running: Running,
@@ -167,6 +176,8 @@ impl Engine {
             outcomes: WorkQueue::new("bufferry-watch"),
             plans: PlanCache::default(),
             workers: sibling.map_or_else(|| workers().into(), |it| Arc::clone(&it.workers)),
+            #[cfg(feature = "checkpoint")]
+            file_threads: sibling.map(|it| it.file_threads.clone()).unwrap_or_default(),
             sharers: Sharers::join(sibling.map(|sibling| &sibling.sharers)),
             spill: SpillBudget::new(options.spill_bytes),
             running: Running::new(&device),
@@ -244,6 +255,10 @@ impl Engine {
     }
 
     fn stop_shared_threads(&self, deadline: Instant) -> bool {
+        #[cfg(feature = "checkpoint")]
+        if !self.file_threads.drain(deadline) {
+            return false;
+        }
         [&self.up, &self.down].iter().all(|channel| channel.helpers.drain(deadline))
             && self.workers.shut_down(Some(deadline))
     }

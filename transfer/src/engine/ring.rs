@@ -311,6 +311,16 @@ impl Slot {
         self.address
     }
 
+    /// Its memory.
+    ///
+    /// # Safety
+    /// No copy that uses the slot runs while the slice is used.
+    #[cfg(feature = "checkpoint")]
+    pub unsafe fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: a pool's host memory is initialised, and this part of it is the holder's alone.
+        unsafe { std::slice::from_raw_parts_mut(self.address.as_ptr(), self.len) }
+    }
+
     /// Keeps the slot from being refilled until `copy` has been reached.
     #[inline]
     pub fn note_use(&mut self, copy: &Event) {

@@ -5,7 +5,7 @@ use crate::{StreamPolicy, TransferOptions};
 /// A lane gets at least this many chunks, so that filling one overlaps with sending another.
 const CHUNKS_PER_LANE: usize = 4;
 /// Each lane can have one chunk on the bus while it works on another.
-const SLOTS_PER_LANE: usize = 2;
+pub(super) const SLOTS_PER_LANE: usize = 2;
 /// The pieces of pinned memory in flight. The others keep the bus busy while the host replaces one.
 const PIECES_IN_FLIGHT: usize = 4;
 
@@ -53,6 +53,12 @@ impl Sizes {
         let wanted = wanted.min(self.longest_chunk).next_power_of_two();
         let chunk = (bytes / CHUNKS_PER_LANE / lanes).max(wanted).min(self.staging / slots / lanes);
         power_of_two_below(chunk).clamp(self.shortest_chunk, self.longest_chunk)
+    }
+
+    /// The chunk of a transfer of files, of which each lane has two slots.
+    #[cfg(feature = "checkpoint")]
+    pub fn file_chunk(&self) -> usize {
+        power_of_two_below(self.staging / SLOTS_PER_LANE / self.most_lanes).min(self.longest_chunk)
     }
 
     /// The most pinned memory that one kernel moves, and so the most scratch memory that a transfer has. The bus rests

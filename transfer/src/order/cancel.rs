@@ -1,10 +1,14 @@
 //! Asking a job to stop.
 
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Context, Poll};
 
 use bufferry_backend::runtime::atomic::{AtomicBool, AtomicUsize, Ordering};
 use bufferry_backend::runtime::{Mutex, Process, Wakers};
+
+use super::unregister_on_drop;
+use crate::{Error, Result};
 
 /// Shared by a job and its handles.
 #[derive(Clone, Debug)]
@@ -50,9 +54,20 @@ impl CancelToken {
         self.0.ignored.store(true, Ordering::Release);
     }
 
-    /// Has `waker` woken by a later cancellation. Check [`is_cancelled`](Self::is_cancelled) afterwards.
-    pub fn register(&self, waker: &Waker) {
-        self.0.job.lock().register(waker);
+    /// Calls `poll` until it is ready, or until a cancellation.
+    pub fn guard<T>(
+        self,
+        mut poll: impl FnMut(&mut Context<'_>) -> Poll<Result<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        unregister_on_drop(poll_fn(move |cx| {
+            if !self.is_cancelled() {
+                if let Poll::Ready(result) = poll(cx) {
+                    return Poll::Ready(result);
+                }
+                self.0.job.lock().register(cx.waker());
+            }
+            if self.is_cancelled() { Poll::Ready(Err(Error::Cancelled)) } else { Poll::Pending }
+        }))
     }
 }
 

@@ -32,8 +32,13 @@ pub(crate) struct Issued {
 /// What to name if a submission fails.
 #[derive(Clone, Debug)]
 pub(crate) enum Blame {
-    Copy { tree: Shape, leaf: usize },
+    Copy {
+        tree: Shape,
+        leaf: usize,
+    },
     Kernel,
+    #[cfg(feature = "checkpoint")]
+    Tensor(Arc<crate::error::TensorName>),
 }
 
 impl Issued {
@@ -41,6 +46,8 @@ impl Issued {
         match &self.blame {
             Blame::Copy { tree, leaf } => Error::copy(tree, *leaf, fault),
             Blame::Kernel => Error::Kernel { cause: fault.into() },
+            #[cfg(feature = "checkpoint")]
+            Blame::Tensor(tensor) => tensor.blame(fault.into()),
         }
     }
 

@@ -22,7 +22,7 @@ impl Casts {
     }
 
     /// Refuses a cast that could do nothing for a source of this shape.
-    fn check(self, source: &Shape) -> Result<()> {
+    pub fn check(self, source: &Shape) -> Result<()> {
         let Self::To(to) = self else { return Ok(()) };
         let mut arrays = source.leaves().iter().filter_map(Shape::as_array);
         if is_castable(to) && arrays.any(|array| is_castable(array.element_type())) {

@@ -56,7 +56,7 @@ impl Reshaped {
     /// Its host shape and its address, if its bytes are those of a dense literal that the CPU can reach.
     pub fn as_host_array(&self, device: &Device) -> Option<(Shape, Address)> {
         let array = self.shape.as_array().filter(|array| array.is_static())?;
-        let is_dense = array.layout().clone().with_memory_space(0).is_order_only()
+        let is_dense = array.layout().is_order_and_space_only()
             && self.region.as_ref().is_none_or(|region| region.runs().is_none());
         let start = self.memory.address.offset(self.side(device).offset());
         (is_dense && is_reachable(device, &self.memory))

@@ -230,7 +230,7 @@ impl LeafPlanner<'_> {
 /// The runs of a strided host array in the order of `array`, if they are its bytes and are long or one.
 fn long_runs(host: &ArrayShape, strides: &Strides, array: &ArrayShape) -> Option<Placement> {
     let layout = array.layout();
-    if !array.is_static() || !layout.clone().with_memory_space(0).is_order_only() {
+    if !array.is_static() || !layout.is_order_and_space_only() {
         return None;
     }
     let runs = Placement::of_strides(host, strides).in_order(layout.minor_to_major()).merged();

@@ -6,6 +6,8 @@ mod batch;
 mod check;
 mod copy;
 mod dynamic;
+#[cfg(feature = "checkpoint")]
+pub(crate) mod file;
 mod kernel;
 mod leaf;
 mod run;

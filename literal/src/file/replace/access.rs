@@ -8,7 +8,7 @@ use super::system;
 /// Gives `new` the owner, group, ACL and mode of `old`, and says whether this process was allowed to.
 ///
 /// In this order, nobody can open `new` at any step who cannot open `old`.
-pub(super) fn copy(old: &File, new: &File) -> io::Result<bool> {
+pub(crate) fn copy(old: &File, new: &File) -> io::Result<bool> {
     let copied = copy_owner(old, new)
         .and_then(|()| system::copy_access_lists(old, new))
         .and_then(|()| copy_mode(old, new));

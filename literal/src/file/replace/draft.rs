@@ -2,22 +2,22 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
 
-use super::system;
+use super::{in_step, sync_folder, system};
 
-pub(super) struct Draft<'a> {
+pub(crate) struct Draft {
     file: File,
-    folder: &'a Path,
+    folder: PathBuf,
     /// Where the system allows, it has no name until it needs one, so that a killed process leaves none.
     name: Option<TempPath>,
 }
 
-impl<'a> Draft<'a> {
+impl Draft {
     /// A private draft is its owner's alone from the start: whoever has opened a file can go on reading it.
-    pub fn new(folder: &'a Path, is_private: bool) -> io::Result<Self> {
+    pub fn new(folder: &Path, is_private: bool) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).write(true);
         #[cfg(unix)]
@@ -26,10 +26,11 @@ impl<'a> Draft<'a> {
             if is_private { 0o600 } else { 0o666 },
         );
         if let Some(file) = system::create_unnamed(folder, options.clone()) {
-            return Ok(Self { file, folder, name: None });
+            return Ok(Self { file, folder: folder.into(), name: None });
         }
-        let (file, name) = with_new_name(folder, |path| options.create_new(true).open(path))?;
-        Ok(Self { file, folder, name: Some(name) })
+        let (file, name) = with_new_name(folder, |path| options.create_new(true).open(path))
+            .map_err(in_step(format_args!("cannot create a file in the folder {folder:?}")))?;
+        Ok(Self { file, folder: folder.into(), name: Some(name) })
     }
 
     pub fn file(&self) -> &File {
@@ -40,7 +41,7 @@ impl<'a> Draft<'a> {
     pub fn name(&mut self) -> io::Result<&Path> {
         let name = match self.name.take() {
             Some(name) => name,
-            None => with_new_name(self.folder, |path| system::link(&self.file, path))?.1,
+            None => with_new_name(&self.folder, |path| system::link(&self.file, path))?.1,
         };
         Ok(self.name.insert(name))
     }
@@ -55,10 +56,22 @@ impl<'a> Draft<'a> {
         if self.name.is_none() && system::link(&self.file, target).is_ok() {
             return Ok(());
         }
-        fs::rename(self.name()?, target)?;
+        let renamed = self.name().and_then(|name| fs::rename(name, target));
+        renamed.map_err(in_step("cannot put the new file in its place"))?;
         // The name is free again, and somebody else's to remove.
         self.keep();
         Ok(())
+    }
+
+    pub fn sync_folder(&self) -> io::Result<()> {
+        sync_folder(&self.folder, &self.file)
+    }
+
+    /// The last step, after the [rename](Self::rename).
+    pub fn sync_new_name(&self) -> io::Result<()> {
+        self.sync_folder().map_err(in_step(
+            "the new file is in place, but may not survive a crash, since syncing its folder failed",
+        ))
     }
 }
 

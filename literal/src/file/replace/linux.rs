@@ -26,7 +26,7 @@ pub(super) fn link(file: &File, name: &Path) -> io::Result<()> {
     Ok(linkat(CWD, in_proc(file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
 }
 
-fn in_proc(file: &File) -> PathBuf {
+pub(crate) fn in_proc(file: &File) -> PathBuf {
     format!("/proc/thread-self/fd/{}", file.as_raw_fd()).into()
 }
 

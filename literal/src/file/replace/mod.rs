@@ -1,67 +1,89 @@
 //! Gives a path new contents, so that it never loses the old ones before the new ones are on disk.
 
-mod access;
+pub(crate) mod access;
 mod draft;
 #[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
-mod system;
+pub(crate) mod system;
 
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek};
 use std::path::{Path, PathBuf};
 
-use super::StoredLiteralError as Error;
-use draft::Draft;
+pub(crate) use draft::Draft;
 
 /// Linux's limit.
 const MAX_LINKS: usize = 40;
 
-pub(super) fn replace(
-    path: &Path,
-    write: impl FnOnce(&File) -> Result<(), Error>,
-) -> Result<(), Error> {
-    // A rename asks only the folder's leave, so ask the file's.
-    let old = match File::options().write(true).open(path) {
-        Ok(old) => Some(old),
-        Err(error) if error.kind() == ErrorKind::NotFound => None,
-        Err(error) => return Err(error.into()),
-    };
-    let target = follow_links(path)?;
-    if let Some(mut old) = old.as_ref() {
-        let is_file = old.metadata()?.is_file();
-        // A pipe, a device, or a file that only a link in /proc leads to.
-        if !is_file || !target.try_exists()? {
-            write(old)?;
-            if is_file {
-                old.set_len(old.stream_position()?)?;
+/// A path's new contents while they are written. Dropping it leaves the old ones.
+pub(crate) enum Replacement {
+    /// A pipe, a device, or a file that only a link in /proc leads to.
+    InPlace(File),
+    Beside {
+        draft: Draft,
+        target: PathBuf,
+        old: Option<File>,
+    },
+}
+
+impl Replacement {
+    pub fn begin(path: &Path) -> io::Result<Self> {
+        let (old, target) = (open_to_replace(path)?, follow_links(path)?);
+        match old {
+            Some(old) if !old.metadata()?.is_file() || !target.try_exists()? => {
+                Ok(Self::InPlace(old))
             }
-            return Ok(sync(old)?);
+            old => {
+                let draft = Draft::new(target.parent().unwrap_or(&target), old.is_some())?;
+                Ok(Self::Beside { draft, target, old })
+            }
         }
     }
 
-    let folder = target.parent().unwrap_or(&target);
-    let mut draft = Draft::new(folder, old.is_some())
-        .map_err(in_step(format_args!("cannot create a file in the folder {folder:?}")))?;
-    write(draft.file())?;
-    let is_alike = old.as_ref().map_or(Ok(true), |old| access::copy(old, draft.file()))?;
-    sync(draft.file())?;
-    match old {
-        Some(old) if !is_alike => overwrite(&old, draft, folder)?,
-        _ => match (draft.rename(&target), old) {
-            // The file is a mount point.
-            (Err(error), Some(old)) if error.kind() == ErrorKind::ResourceBusy => {
-                overwrite(&old, draft, folder)?;
-            }
-            (renamed, _) => {
-                renamed.map_err(in_step("cannot put the new file in its place"))?;
-                sync_folder(folder, draft.file()).map_err(in_step(
-                    "the new file is in place, but may not survive a crash, since syncing its folder failed",
-                ))?;
-            }
-        },
+    pub fn file(&self) -> &File {
+        match self {
+            Self::InPlace(file) => file,
+            Self::Beside { draft, .. } => draft.file(),
+        }
     }
-    Ok(())
+
+    /// Makes the new contents durable, and the path's. They end at the file's cursor.
+    pub fn commit(self) -> io::Result<()> {
+        let (mut draft, target, old) = match self {
+            Self::Beside { draft, target, old } => (draft, target, old),
+            Self::InPlace(mut file) => {
+                if file.metadata()?.is_file() {
+                    let end = file.stream_position()?;
+                    file.set_len(end)?;
+                }
+                return sync(&file);
+            }
+        };
+        let is_alike = old.as_ref().map_or(Ok(true), |old| access::copy(old, draft.file()))?;
+        sync(draft.file())?;
+        match old {
+            Some(old) if !is_alike => overwrite(&old, draft),
+            _ => match (draft.rename(&target), old) {
+                // The file is a mount point.
+                (Err(error), Some(old)) if error.kind() == ErrorKind::ResourceBusy => {
+                    overwrite(&old, draft)
+                }
+                (renamed, _) => {
+                    renamed?;
+                    draft.sync_new_name()
+                }
+            },
+        }
+    }
+}
+
+/// The file at `path`, if there is one. A rename asks only the folder's leave, so this asks the file's.
+pub(crate) fn open_to_replace(path: &Path) -> io::Result<Option<File>> {
+    match File::options().write(true).open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        opened => opened.map(Some),
+    }
 }
 
 /// Where `path` leads. Unlike `fs::canonicalize`, it follows a link to a file that does not exist.
@@ -77,9 +99,9 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Copies the draft over a file that it cannot take the place of. Until that is done, the draft has a name.
-fn overwrite(mut old: &File, mut draft: Draft<'_>, folder: &Path) -> io::Result<()> {
+fn overwrite(mut old: &File, mut draft: Draft) -> io::Result<()> {
     let name = draft.name()?.to_owned();
-    sync_folder(folder, draft.file())?;
+    draft.sync_folder()?;
     let mut new = draft.file();
     let copied = new.rewind().and_then(|()| io::copy(&mut new, &mut old));
     copied.and_then(|length| old.set_len(length)).and_then(|()| sync(old)).map_err(|error| {
@@ -91,7 +113,7 @@ fn overwrite(mut old: &File, mut draft: Draft<'_>, folder: &Path) -> io::Result<
 }
 
 /// Pipes and some file systems have nothing to sync, and say so.
-fn sync(file: &File) -> io::Result<()> {
+pub(crate) fn sync(file: &File) -> io::Result<()> {
     file.sync_all().or_else(|error| match error.kind() {
         ErrorKind::InvalidInput | ErrorKind::Unsupported => Ok(()),
         _ => Err(error),
@@ -99,7 +121,7 @@ fn sync(file: &File) -> io::Result<()> {
 }
 
 /// Makes the name of `file` durable. If the folder may not be read, syncing the file is all that can be done.
-fn sync_folder(folder: &Path, file: &File) -> io::Result<()> {
+pub(crate) fn sync_folder(folder: &Path, file: &File) -> io::Result<()> {
     match File::open(folder) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => sync(file),
         opened => sync(&opened?),

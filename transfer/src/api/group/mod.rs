@@ -3,7 +3,7 @@
 //! Each call plans and checks every shard, and only then starts them all.
 
 mod loans;
-mod sharding;
+pub(super) mod sharding;
 
 use std::time::Instant;
 
@@ -224,7 +224,7 @@ impl DeviceGroup {
     }
 
     /// Checks that there is one view for each device, in order.
-    fn shapes_of<'v>(&self, views: &'v [BufferView<'_>]) -> Result<Vec<&'v Shape>> {
+    pub(super) fn shapes_of<'v>(&self, views: &'v [BufferView<'_>]) -> Result<Vec<&'v Shape>> {
         let (given, wanted) = (views.len(), self.managers.len());
         if given != wanted {
             return Err(Error::InvalidUse(format!(

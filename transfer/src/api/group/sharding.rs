@@ -39,7 +39,7 @@ pub(super) fn slices_for(whole: &Shape, axis: usize, shards: &[&Shape]) -> Resul
 }
 
 /// The array that at least one shard make up, in the first one's dimension order, and the slice of it that each is.
-pub(super) fn join(shards: &[&Shape], axis: usize) -> Result<(ArrayShape, Vec<Region>)> {
+pub(in crate::api) fn join(shards: &[&Shape], axis: usize) -> Result<(ArrayShape, Vec<Region>)> {
     let first = shards[0].to_host_shape();
     let first = splittable(&first, axis)?;
     let length = |(number, shard): (usize, &&Shape)| {
