@@ -32,13 +32,17 @@ struct DLManagedTensorVersioned;
 #define BUFFERRY_VERSION_MAJOR 0
 
 // The header's minor version. A later one only adds functions, constants and trailing fields.
-#define BUFFERRY_VERSION_MINOR 2
+#define BUFFERRY_VERSION_MINOR 3
 
 // A timeout that never ends, as does any other below zero.
 #define BUFFERRY_FOREVER -1
 
 // A tree of arrays on a device, with a definition event on each leaf.
 typedef struct BufferryBuffer BufferryBuffer;
+
+// The names, shapes and metadata of a checkpoint, whose files it keeps open. It never changes, even if another is
+// saved to its path.
+typedef struct BufferryCheckpoint BufferryCheckpoint;
 
 // An open device. Opening the same hardware again gives another, with its own streams, limits and buffers.
 typedef struct BufferryDevice BufferryDevice;
@@ -315,6 +319,150 @@ typedef struct {
   const BufferryPart *part;
 } BufferryShard;
 
+// Facts about a checkpoint.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // All of it, as a host shape: a flat tuple, or a stored literal's own tree.
+  const BufferryShape *shape;
+  // There is a tensor for each leaf of `shape`, in that order.
+  size_t tensor_count;
+  // The number of entries in the `__metadata__` of its files.
+  size_t metadata_count;
+} BufferryCheckpointInfo;
+
+// UTF-8 that may hold a NUL. The library's has a terminator after its `size` bytes. The caller's needs none.
+typedef struct {
+  // Its first byte.
+  const char *data;
+  // Its length in bytes.
+  size_t size;
+} BufferryText;
+
+// Facts about a tensor of a checkpoint.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // That of a stored literal's leaf is its index, such as `{1,0}`.
+  BufferryText name;
+  // Its host shape: an array, or a stored literal's token.
+  const BufferryShape *shape;
+  // The file that has it.
+  const char *path;
+  // Where that file has its elements.
+  uint64_t file_offset;
+  // How many bytes they take there.
+  uint64_t file_bytes;
+} BufferryTensorInfo;
+
+// An entry of a safetensors file's `__metadata__`.
+typedef struct {
+  // Its key.
+  BufferryText key;
+  // Its value.
+  BufferryText value;
+} BufferryMetadata;
+
+// Which tensors an entry of a load wants.
+typedef int64_t BufferrySelection;
+
+// Some tensors of a checkpoint, and where they go.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // That of the device that they go to.
+  const BufferryManager *manager;
+  // Which they are.
+  BufferrySelection selection;
+  // Their names.
+  const BufferryText *names;
+  // How many there are.
+  size_t name_count;
+  // Slices, windows or indices of one tensor, each a region of the one before. The other rows are not read.
+  const BufferryRegion *regions;
+  // How many there are.
+  size_t region_count;
+  // Zero, or a `BufferryType` to cast floating-point tensors to, as in `BufferryLiteral`.
+  int64_t cast;
+  // Null, or for one tensor in new memory, an array of the same rank whose layout it takes.
+  const BufferryShape *layout;
+  // Null for new memory, or a buffer to overwrite after all earlier work on it. The layouts may differ.
+  BufferryBuffer *buffer;
+  // The part of that buffer, or null for all of it.
+  const BufferryPart *part;
+} BufferryLoadEntry;
+
+// How a load reads its files.
+typedef int64_t BufferryReadMode;
+
+// Is told how many bytes of tensors have been read or written, and how many there are in all. It runs on the callback
+// thread of the first entry's device, perhaps before the load or the save has returned. A slow one is called
+// less often.
+//
+// Its last call has returned before the `done` of a load, or the `durable` of a save, has an outcome. After a call
+// that returns an error it never runs. Either way, `user_data` is then free. A wait that gives up is no outcome:
+// after `BUFFERRY_TIMED_OUT`, `bufferry_event_poll` tells the two apart.
+typedef void (*BufferryOnProgress)(void *user_data, uint64_t bytes, uint64_t total_bytes);
+
+// The choices of a whole load. Zero gives each its default.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // How to read.
+  BufferryReadMode read_mode;
+  // It may be null.
+  BufferryOnProgress on_progress;
+  // What that is given.
+  void *user_data;
+} BufferryLoadOptions;
+
+// Tensors to save: the leaves of one buffer, or one tensor that is split among a group's devices. The fields of the
+// other kind stay zero.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // One for each leaf of the part, or one for the split tensor.
+  const BufferryText *names;
+  // How many there are.
+  size_t name_count;
+  // That of the buffer's device.
+  const BufferryManager *manager;
+  // The buffer.
+  const BufferryBuffer *buffer;
+  // Its part, or null for all of it.
+  const BufferryPart *part;
+  // The devices that the tensor is split among.
+  const BufferryGroup *group;
+  // One for each of them.
+  const BufferryShard *shards;
+  // How many there are.
+  size_t shard_count;
+  // The axis that it is split along.
+  size_t axis;
+} BufferrySaveEntry;
+
+// What a save writes at its path.
+typedef int64_t BufferryFormat;
+
+// The choices of a whole save. Zero gives each its default.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // What to write.
+  BufferryFormat format;
+  // `BUFFERRY_FORMAT_SHARDS` needs this, and no other format takes it. Each file has at most so many bytes of
+  // tensors, or one tensor that is longer.
+  uint64_t shard_bytes;
+  // What goes in each safetensors file's `__metadata__`. The last of a repeated key counts.
+  const BufferryMetadata *metadata;
+  // How many entries that has.
+  size_t metadata_count;
+  // It may be null.
+  BufferryOnProgress on_progress;
+  // What that is given.
+  void *user_data;
+} BufferrySaveOptions;
+
 // Bytes that lie together on a device.
 typedef struct {
   // The first.
@@ -450,6 +598,15 @@ typedef struct {
 // The transfer, or the one that was to write the data, was cancelled. See `bufferry_event_cancel`.
 #define BUFFERRY_CANCELLED 15
 
+// A file is missing, a folder has no checkpoint to choose, or a checkpoint has no tensor of that name.
+#define BUFFERRY_NOT_FOUND 16
+
+// The system could not open, read, write or sync a file, as on a full disk. The message has its reason.
+#define BUFFERRY_IO_FAILED 17
+
+// A file is cut off, corrupt or of another format, disagrees with its index, or has changed since it was opened.
+#define BUFFERRY_BAD_FILE 18
+
 // The device's own memory.
 #define BUFFERRY_MEMORY_DEVICE 0
 
@@ -574,6 +731,33 @@ typedef struct {
 // Each device has all of the value, which may be a tuple.
 #define BUFFERRY_REPLICATED -1
 
+// All of them, in the checkpoint's own shape. It takes no names.
+#define BUFFERRY_SELECT_ALL 1
+
+// The one that is named, as an array.
+#define BUFFERRY_SELECT_TENSOR 2
+
+// Those that are named, as a tuple.
+#define BUFFERRY_SELECT_TUPLE 3
+
+// Direct reads for each large file that is mostly not in the page cache, and buffered ones for the others.
+#define BUFFERRY_READ_AUTO 0
+
+// Through the page cache, which then has the file for the next load or for other processes.
+#define BUFFERRY_READ_BUFFERED 1
+
+// Past the page cache, wherever the file system allows it.
+#define BUFFERRY_READ_DIRECT 2
+
+// One safetensors file.
+#define BUFFERRY_FORMAT_SAFETENSORS 0
+
+// A folder of safetensors files and their index.
+#define BUFFERRY_FORMAT_SHARDS 1
+
+// A stored literal, which keeps any tree and has checksums. It takes one buffer, with no names and no metadata.
+#define BUFFERRY_FORMAT_STORED_LITERAL 2
+
 // Refuse what would need a copy, and say why.
 #define BUFFERRY_DLPACK_MUST_SHARE 1
 
@@ -652,8 +836,9 @@ const char *bufferry_error_message(const BufferryError *error);
 void bufferry_error_free(BufferryError *error);
 
 // For a language runtime that is shutting down, as from Python's `atexit`. Once this has succeeded, no release
-// callback, `BufferryOnReady` or deleter of an imported tensor runs in this process again, and what they would have
-// freed is leaked. It waits for those that are running, so hold no lock that they take. Transfers go on.
+// callback, `BufferryOnReady`, `BufferryOnProgress` or deleter of an imported tensor runs in this process again, and
+// what they would have freed is leaked. It waits for those that are running, so hold no lock that they take.
+// Transfers go on.
 //
 // Ownership: borrows.
 // Threads: any.
@@ -888,7 +1073,7 @@ BufferryError *bufferry_event_on_ready(const BufferryEvent *event, BufferryOnRea
 // Threads: any.
 BufferryError *bufferry_event_hold_back(const BufferryEvent *event, const BufferryStream *stream);
 
-// Asks the transfer that gave `event` as its `*done` to stop, and returns at once. It ends with
+// Asks the transfer that gave `event` as its `*done` or `*durable` to stop, and returns at once. It ends with
 // `BUFFERRY_CANCELLED`, unless only the device had work left. Its host memory is free again as after any other
 // outcome, and not before. An event from `bufferry_buffer_event` cancels nothing.
 //
@@ -1271,6 +1456,90 @@ BufferryError *bufferry_from_devices_into(const BufferryGroup *group,
                                           size_t count,
                                           BufferrySharding sharding,
                                           const BufferryLiteral *literal);
+
+// Opens a safetensors file, an index of shards (`*.json`), a folder that holds either, or a stored literal. It reads
+// and checks every header, and no tensor. A path need not be UTF-8.
+//
+// Ownership: the caller frees `*checkpoint`.
+// Threads: any.
+BufferryError *bufferry_checkpoint_open(const char *path, BufferryCheckpoint **checkpoint);
+
+// Fills `info`.
+//
+// Ownership: its shape lives as long as `checkpoint`.
+// Threads: any.
+BufferryError *bufferry_checkpoint_info(const BufferryCheckpoint *checkpoint, BufferryCheckpointInfo *info);
+
+// Fills `info` for the tensor at `position`. They come shard by shard, in the order of their bytes.
+//
+// Ownership: its name, shape and path live as long as `checkpoint`.
+// Threads: any.
+BufferryError *bufferry_checkpoint_tensor(const BufferryCheckpoint *checkpoint,
+                                          size_t position,
+                                          BufferryTensorInfo *info);
+
+// The position of the tensor whose name is these `size` bytes, found in constant time, or `BUFFERRY_NOT_FOUND`.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_checkpoint_find(const BufferryCheckpoint *checkpoint,
+                                        const char *name,
+                                        size_t size,
+                                        size_t *position);
+
+// The entry of the metadata at `position`, in the order of their keys. Where two shards have the same key, the first
+// one's value counts.
+//
+// Ownership: its key and value live as long as `checkpoint`.
+// Threads: any.
+BufferryError *bufferry_checkpoint_metadata(const BufferryCheckpoint *checkpoint,
+                                            size_t position,
+                                            BufferryMetadata *entry);
+
+// Frees a checkpoint. Its loads go on, and its files are closed after the last of them.
+//
+// Ownership: takes `checkpoint`.
+// Threads: exclusive use of `checkpoint`.
+void bufferry_checkpoint_free(BufferryCheckpoint *checkpoint);
+
+// Starts to load `count` entries, at least one, on any number of devices. The files are read once, in order, and each
+// leaf is ready as soon as its own tensor has landed. A tensor that fails spoils only its own leaves. Where entries
+// overlap in a buffer, they are written in their order. `options` may be null.
+//
+// `buffers` has a place for each entry, which gets its new buffer or else null. It may be null if no entry is for new
+// memory. The buffers can be used at once. The call blocks only as `bufferry_buffer_allocate` does.
+//
+// `done`, which may be null, has the first failure once every tensor has had its turn, and can be cancelled. If the
+// load is still reading after `timeout_ns`, it is cancelled, and `*done` has `BUFFERRY_TIMED_OUT`.
+//
+// Ownership: the caller frees each new buffer, and `*done`. `user_data` lasts as `BufferryOnProgress` says.
+// Threads: exclusive use of each entry's `part`.
+BufferryError *bufferry_load(const BufferryCheckpoint *checkpoint,
+                             const BufferryLoadEntry *entries,
+                             size_t count,
+                             const BufferryLoadOptions *options,
+                             int64_t timeout_ns,
+                             BufferryBuffer **buffers,
+                             BufferryEvent **done);
+
+// Creates new files, and starts to fill them from `count` entries, at least one, on any number of devices. It waits
+// for no buffer. `path` keeps its earlier checkpoint until the new one is whole and on disk, also if the process is
+// killed. Null `options` give one safetensors file.
+//
+// `released`, which may be null, says when the buffers have been read. Later writes to them wait for that by
+// themselves. `durable` says when the new checkpoint is in place and on disk. Until it is in place, cancelling
+// `*durable` leaves the earlier one. So does the end of `timeout_ns`, after which it has `BUFFERRY_TIMED_OUT`.
+//
+// Ownership: the caller frees both events, and may free the buffers at once. `user_data` lasts as
+// `BufferryOnProgress` says.
+// Threads: any.
+BufferryError *bufferry_save(const char *path,
+                             const BufferrySaveEntry *entries,
+                             size_t count,
+                             const BufferrySaveOptions *options,
+                             int64_t timeout_ns,
+                             BufferryEvent **released,
+                             BufferryEvent **durable);
 
 // Begins a launch on a stream of the manager's device.
 //

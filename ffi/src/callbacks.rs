@@ -48,6 +48,7 @@ macro_rules! callback {
 
 callback!(first: A);
 callback!(first: A, second: B);
+callback!(first: A, second: B, third: C);
 
 /// Dropped only if the thread is being ended.
 struct StopThread;

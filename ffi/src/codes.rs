@@ -3,7 +3,12 @@
 // The enums may grow, and this lint names each variant that has no row yet.
 #![deny(clippy::wildcard_enum_match_arm)]
 
-use bufferry::{DeviceError, Error, FaultKind, LiteralError};
+use std::io::{self, ErrorKind};
+
+use bufferry::{
+    CheckpointProblem, DeviceError, Error, FaultKind, LiteralError, SafetensorsError,
+    StoredLiteralError,
+};
 
 use crate::c::*;
 use crate::xla_abi::Code;
@@ -11,6 +16,8 @@ use crate::xla_abi::Code;
 const INVALID: Codes = Codes(BUFFERRY_INVALID_ARGUMENT, Code::INVALID_ARGUMENT);
 const WRONG_STATE: Codes = Codes(BUFFERRY_INVALID_STATE, Code::FAILED_PRECONDITION);
 const NO_MEMORY: Codes = Codes(BUFFERRY_OUT_OF_MEMORY, Code::RESOURCE_EXHAUSTED);
+const UNSUPPORTED: Codes = Codes(BUFFERRY_UNSUPPORTED, Code::UNIMPLEMENTED);
+const NOT_FOUND: Codes = Codes(BUFFERRY_NOT_FOUND, Code::NOT_FOUND);
 /// An error without a row is our mistake, and not the caller's.
 const UNLISTED: Codes = Codes(BUFFERRY_INTERNAL, Code::INTERNAL);
 
@@ -25,7 +32,7 @@ pub(crate) fn reported(error: &Error) -> &Error {
 pub(crate) fn of(error: &Error) -> Codes {
     match error {
         Error::Refused { cause, .. } | Error::Tensor { cause, .. } => of(cause),
-        Error::Checkpoint(_) => INVALID,
+        Error::Checkpoint(error) => of_checkpoint(error.problem()),
         Error::Allocation { cause, .. }
         | Error::Copy { cause, .. }
         | Error::Kernel { cause }
@@ -45,9 +52,7 @@ pub(crate) fn of(error: &Error) -> Codes {
         | Error::Exported { .. }
         | Error::ReadOnly { .. }
         | Error::Consumed => WRONG_STATE,
-        Error::NotCopyable { .. } | Error::Relayout { .. } => {
-            Codes(BUFFERRY_UNSUPPORTED, Code::UNIMPLEMENTED)
-        }
+        Error::NotCopyable { .. } | Error::Relayout { .. } => UNSUPPORTED,
         Error::NotRecorded { .. } => Codes(BUFFERRY_NOT_RECORDED, Code::FAILED_PRECONDITION),
         Error::WouldDeadlock => Codes(BUFFERRY_WOULD_DEADLOCK, Code::FAILED_PRECONDITION),
         Error::TimedOut => Codes(BUFFERRY_TIMED_OUT, Code::DEADLINE_EXCEEDED),
@@ -80,12 +85,65 @@ fn of_device(error: &DeviceError) -> Codes {
     }
 }
 
+fn of_checkpoint(problem: &CheckpointProblem) -> Codes {
+    use CheckpointProblem as Problem;
+    match problem {
+        Problem::Io(cause) | Problem::StoredLiteral(StoredLiteralError::Io { cause, .. }) => {
+            of_io(cause)
+        }
+        Problem::Folder(_) | Problem::NoSuchTensor => NOT_FOUND,
+        Problem::NotAFile
+        | Problem::CannotSave(_)
+        | Problem::StoredLiteral(StoredLiteralError::HeaderTooLarge { .. }) => INVALID,
+        Problem::Safetensors(SafetensorsError::Dtype { .. })
+        | Problem::StoredLiteral(StoredLiteralError::Newer { .. }) => UNSUPPORTED,
+        // Nothing is lost: it may be opened again.
+        Problem::Changed => Codes(BUFFERRY_BAD_FILE, Code::ABORTED),
+        Problem::Safetensors(_)
+        | Problem::StoredLiteral(_)
+        | Problem::Index(_)
+        | Problem::OutsideFolder(_)
+        | Problem::NotInShard
+        | Problem::NotInIndex
+        | Problem::CutOff { .. }
+        | Problem::Checksum
+        | Problem::Value => Codes(BUFFERRY_BAD_FILE, Code::DATA_LOSS),
+        _ => UNLISTED,
+    }
+}
+
+#[expect(clippy::wildcard_enum_match_arm, reason = "the message tells the other kinds apart")]
+fn of_io(error: &io::Error) -> Codes {
+    match error.kind() {
+        ErrorKind::NotFound => NOT_FOUND,
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
+            Codes(BUFFERRY_IO_FAILED, Code::PERMISSION_DENIED)
+        }
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+            Codes(BUFFERRY_IO_FAILED, Code::RESOURCE_EXHAUSTED)
+        }
+        _ => Codes(BUFFERRY_IO_FAILED, Code::UNKNOWN),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use bufferry::ShapeIndex;
 
     use super::*;
     use crate::xla_abi::Status;
+
+    #[test]
+    fn a_full_disk_is_neither_a_full_pool_nor_a_bad_file() {
+        for (number, code) in [
+            (libc::ENOSPC, Code::RESOURCE_EXHAUSTED),
+            (libc::EACCES, Code::PERMISSION_DENIED),
+            (libc::EIO, Code::UNKNOWN),
+        ] {
+            let problem = io::Error::from_raw_os_error(number).into();
+            assert_eq!(of_checkpoint(&problem), Codes(BUFFERRY_IO_FAILED, code));
+        }
+    }
 
     #[test]
     fn a_sound_request_is_never_called_an_invalid_argument() {

@@ -68,6 +68,22 @@ pub(super) unsafe fn array_mut<'a, T>(
     Ok(unsafe { slice::from_raw_parts_mut(start, len) })
 }
 
+/// `count` places for results, each of which is `blank` until the call has succeeded.
+///
+/// # Safety
+/// As [`array_mut`].
+pub(super) unsafe fn results<'a, T: Copy>(
+    start: *mut T,
+    count: usize,
+    name: &str,
+    blank: T,
+) -> Result<&'a mut [T]> {
+    // SAFETY: the caller's promise.
+    let results = unsafe { array_mut(start, count, name) }?;
+    results.fill(blank);
+    Ok(results)
+}
+
 /// # Safety
 /// Unless it is null, `start` is terminated text that lasts for `'a`.
 pub(super) unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a str> {

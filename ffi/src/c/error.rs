@@ -42,6 +42,12 @@ pub const BUFFERRY_FORKED: BufferryCode = 13;
 pub const BUFFERRY_INTERNAL: BufferryCode = 14;
 /// The transfer, or the one that was to write the data, was cancelled. See `bufferry_event_cancel`.
 pub const BUFFERRY_CANCELLED: BufferryCode = 15;
+/// A file is missing, a folder has no checkpoint to choose, or a checkpoint has no tensor of that name.
+pub const BUFFERRY_NOT_FOUND: BufferryCode = 16;
+/// The system could not open, read, write or sync a file, as on a full disk. The message has its reason.
+pub const BUFFERRY_IO_FAILED: BufferryCode = 17;
+/// A file is cut off, corrupt or of another format, disagrees with its index, or has changed since it was opened.
+pub const BUFFERRY_BAD_FILE: BufferryCode = 18;
 
 /// A code and a message.
 #[derive(Debug)]
@@ -93,6 +99,14 @@ impl Failure {
     #[cold]
     pub fn invalid(message: impl Display) -> Self {
         Self::new(BUFFERRY_INVALID_ARGUMENT, message)
+    }
+
+    /// For `map_err`, to say which of many arguments an error is about.
+    pub fn about<E: Into<Self>>(name: &str) -> impl FnOnce(E) -> Self {
+        move |error| {
+            let Self(error) = error.into();
+            Self::new(error.code, format_args!("`{name}`: {}", error.message.to_string_lossy()))
+        }
     }
 }
 

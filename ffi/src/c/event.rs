@@ -101,7 +101,7 @@ pub extern "C" fn bufferry_event_hold_back(
     call(|| Ok(required(event, "event")?.0.hold_back(&required(stream, "stream")?.0)?))
 }
 
-/// Asks the transfer that gave `event` as its `*done` to stop, and returns at once. It ends with
+/// Asks the transfer that gave `event` as its `*done` or `*durable` to stop, and returns at once. It ends with
 /// `BUFFERRY_CANCELLED`, unless only the device had work left. Its host memory is free again as after any other
 /// outcome, and not before. An event from `bufferry_buffer_event` cancels nothing.
 ///

@@ -5,7 +5,7 @@ use std::ptr;
 
 use bufferry::{BufferView, BufferViewMut, DeviceGroup, Sharding};
 
-use super::arguments::{array, array_mut, deadline, null, required, unknown};
+use super::arguments::{array, deadline, null, required, results, unknown};
 use super::call::{call, create, create_boxed, free_with};
 use super::error::{Failure, Result};
 use super::feed_names::{free_handle, new_handle};
@@ -21,7 +21,7 @@ use super::{
 /// Several devices that hold shards of the same arrays. Each has a manager, and those share their threads.
 #[derive(Debug)]
 pub struct BufferryGroup {
-    group: DeviceGroup,
+    pub(super) group: DeviceGroup,
     /// They keep the managers' feeds attached.
     #[expect(clippy::vec_box, reason = "handles are counted by their addresses")]
     handles: Vec<Box<BufferryManager>>,
@@ -59,44 +59,29 @@ pub struct BufferryShard {
     pub part: *const BufferryPart,
 }
 
-/// What `view` makes of each shard.
+/// What `view` makes of each shard in the argument `name`.
 ///
 /// # Safety
 /// There are `count` shards, which follow the header's rules and last for `'a`.
-unsafe fn views<'a, V>(
+pub(super) unsafe fn views<'a, V>(
     shards: *const BufferryShard,
     count: usize,
+    name: &str,
     view: impl Fn(&'a BufferryBuffer, Part<'a>) -> Result<V>,
 ) -> Result<Vec<V>> {
     // SAFETY: the caller's promise.
     unsafe {
-        let views = array(shards, count, "shards")?.iter().enumerate().map(|(position, shard)| {
-            let missing = || null(format_args!("shards[{position}].buffer"));
-            let part = Part::new(shard.part, &format!("shards[{position}].part"))?;
+        let views = array(shards, count, name)?.iter().enumerate().map(|(position, shard)| {
+            let missing = || null(format_args!("{name}[{position}].buffer"));
+            let part = Part::new(shard.part, &format!("{name}[{position}].part"))?;
             view(shard.buffer.as_ref().ok_or_else(missing)?, part)
         });
         views.collect()
     }
 }
 
-fn to_read<'a>(buffer: &'a BufferryBuffer, part: Part<'_>) -> Result<BufferView<'a>> {
+pub(super) fn to_read<'a>(buffer: &'a BufferryBuffer, part: Part<'_>) -> Result<BufferView<'a>> {
     part.of(Some(buffer))
-}
-
-/// `count` places for results, each of which is `blank` until the call has succeeded.
-///
-/// # Safety
-/// As [`array_mut`].
-unsafe fn results<'a, T: Copy>(
-    start: *mut T,
-    count: usize,
-    name: &str,
-    blank: T,
-) -> Result<&'a mut [T]> {
-    // SAFETY: the caller's promise.
-    let results = unsafe { array_mut(start, count, name) }?;
-    results.fill(blank);
-    Ok(results)
 }
 
 /// A group of `count` devices, at least one, whose managers each have these `options`, which may be null. A device
@@ -227,8 +212,9 @@ pub unsafe extern "C" fn bufferry_to_devices_into(
         let (done, source, to) = unsafe {
             let done =
                 results(done, if done.is_null() { 0 } else { count }, "done", ptr::null_mut())?;
-            let to =
-                views(shards, count, |buffer, part| part.of_mut(BufferViewMut::shared(&buffer.0)));
+            let to = views(shards, count, "shards", |buffer, part| {
+                part.of_mut(BufferViewMut::shared(&buffer.0))
+            });
             (done, source(literal, release)?, to?)
         };
         for (later, shard) in to.iter().map(BufferViewMut::as_view).enumerate() {
@@ -263,7 +249,7 @@ pub unsafe extern "C" fn bufferry_from_devices(
 ) -> Option<Box<BufferryError>> {
     create(owned, "owned", || {
         // SAFETY: the header's rules.
-        let from = unsafe { views(shards, count, to_read) }?;
+        let from = unsafe { views(shards, count, "shards", to_read) }?;
         Ok(required(group, "group")?.group.from_devices(from, to_sharding(sharding)?)?.into())
     })
 }
@@ -283,8 +269,9 @@ pub unsafe extern "C" fn bufferry_from_devices_into(
 ) -> Option<Box<BufferryError>> {
     call(|| {
         // SAFETY: the header's rules.
-        let (from, mut to) =
-            unsafe { (views(shards, count, to_read)?, BufferryLiteral::destination(literal)?) };
+        let (from, mut to) = unsafe {
+            (views(shards, count, "shards", to_read)?, BufferryLiteral::destination(literal)?)
+        };
         let group = &required(group, "group")?.group;
         Ok(group.from_devices_into(from, to_sharding(sharding)?, &mut to)?)
     })

@@ -47,6 +47,16 @@ mod prepared;
 
 mod group;
 
+mod text;
+
+mod checkpoint;
+
+mod progress;
+
+mod load;
+
+mod save;
+
 mod launch;
 
 mod foreign;
@@ -60,6 +70,7 @@ mod feed_names;
 mod stats;
 
 pub use self::buffer::*;
+pub use self::checkpoint::*;
 pub use self::device::*;
 pub use self::dlpack::*;
 pub use self::element::*;
@@ -70,13 +81,17 @@ pub use self::foreign::*;
 pub use self::group::*;
 pub use self::launch::*;
 pub use self::literal::*;
+pub use self::load::*;
 pub use self::manager::*;
 pub use self::part::BufferryPart;
 pub use self::prepared::*;
+pub use self::progress::BufferryOnProgress;
 pub use self::region::*;
 pub use self::release::{BufferryRelease, bufferry_stop_callbacks};
+pub use self::save::*;
 pub use self::shape::*;
 pub use self::stats::*;
 pub use self::stream::*;
 pub use self::symbols::*;
+pub use self::text::BufferryText;
 pub use self::transfer::*;

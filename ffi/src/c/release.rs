@@ -20,8 +20,9 @@ pub type BufferryRelease =
     Option<unsafe extern "C" fn(user_data: *mut c_void, may_be_in_use: bool)>;
 
 /// For a language runtime that is shutting down, as from Python's `atexit`. Once this has succeeded, no release
-/// callback, `BufferryOnReady` or deleter of an imported tensor runs in this process again, and what they would have
-/// freed is leaked. It waits for those that are running, so hold no lock that they take. Transfers go on.
+/// callback, `BufferryOnReady`, `BufferryOnProgress` or deleter of an imported tensor runs in this process again, and
+/// what they would have freed is leaked. It waits for those that are running, so hold no lock that they take.
+/// Transfers go on.
 ///
 /// Ownership: borrows.
 /// Threads: any.

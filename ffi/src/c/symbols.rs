@@ -6,7 +6,7 @@ use std::ptr;
 /// The header's major version. A library with another is not compatible.
 pub const BUFFERRY_VERSION_MAJOR: u32 = 0;
 /// The header's minor version. A later one only adds functions, constants and trailing fields.
-pub const BUFFERRY_VERSION_MINOR: u32 = 2;
+pub const BUFFERRY_VERSION_MINOR: u32 = 3;
 
 /// A function of this library.
 #[repr(C)]
@@ -58,7 +58,8 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_prepared_to_part bufferry_prepared_from_part bufferry_launch_overwrite bufferry_launch_update
     bufferry_launch_byte_strides bufferry_launch_runs bufferry_group_new bufferry_group_with_deadline
     bufferry_group_manager bufferry_group_free bufferry_to_devices bufferry_to_devices_into bufferry_from_devices
-    bufferry_from_devices_into
+    bufferry_from_devices_into bufferry_checkpoint_open bufferry_checkpoint_info bufferry_checkpoint_tensor
+    bufferry_checkpoint_find bufferry_checkpoint_metadata bufferry_checkpoint_free bufferry_load bufferry_save
 };
 
 /// The library's version, to compare with the header's. Either argument may be null.

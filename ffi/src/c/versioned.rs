@@ -26,16 +26,22 @@ macro_rules! oldest_sizes {
 
 // A row never changes. `cargo xtask compatibility c` compares them with the last release.
 oldest_sizes! {
+    BufferryCheckpointInfo = 32,
     BufferryDeviceInfo = 56,
     BufferryDeviceOptions = 40,
     BufferryLeaf = 48,
     BufferryLiteral = 32,
+    BufferryLoadEntry = 88,
+    BufferryLoadOptions = 32,
     BufferryManagerOptions = 96,
     BufferryMemoryStats = 80,
     BufferryPart = 32,
     BufferryRegion = 104,
+    BufferrySaveEntry = 80,
+    BufferrySaveOptions = 56,
     BufferryShapeInfo = 80,
     BufferryStats = 104,
+    BufferryTensorInfo = 56,
     BufferryTraffic = 32,
 }
 
@@ -98,6 +104,23 @@ pub(super) unsafe trait Versioned: Copy + Published {
         unsafe { if pointer.is_null() { Ok(mem::zeroed()) } else { Self::read(pointer, name) } }
     }
 
+    /// An array of them.
+    ///
+    /// # Safety
+    /// There are `count` of them, each as [`read`](Self::read) asks.
+    unsafe fn read_all(mut next: *const Self, count: usize, name: &str) -> Result<Vec<Self>> {
+        let all = (0..count).map(|position| {
+            let name = format_args!("{name}[{position}]");
+            // SAFETY: the caller's promise, and each starts where the one before says that it ends.
+            unsafe {
+                let given = Self::read(next, name)?;
+                next = next.wrapping_byte_add(Self::size_at(next, name)?);
+                Ok(given)
+            }
+        });
+        all.collect()
+    }
+
     /// Fills the fields that both sides know, and sets `struct_size` to their size.
     ///
     /// # Safety
@@ -130,13 +153,9 @@ mod tests {
     #[test]
     fn each_old_struct_of_an_array_is_read_without_its_neighbour() {
         let old = [16usize, 1, 16, 2];
-        let first = old.as_ptr().cast::<Grown>();
         // SAFETY: each has the size that it says.
-        unsafe {
-            let read = Grown::read(first, "first").unwrap();
-            assert_eq!(read, Grown([16, 1, 0]));
-            assert_eq!(Grown::read(first.byte_add(read.0[0]), "next").unwrap(), Grown([16, 2, 0]));
-        }
+        let read = unsafe { Grown::read_all(old.as_ptr().cast(), 2, "old") };
+        assert_eq!(read.unwrap(), [Grown([16, 1, 0]), Grown([16, 2, 0])]);
     }
 
     #[test]

@@ -173,7 +173,7 @@ static void no_callback_runs_once_they_are_stopped(void) {
 }
 
 int main(void) {
-    const Test *suites[] = {basics, transfers, launches, regions, shards, sharing, stopping};
+    const Test *suites[] = {basics, transfers, launches, regions, shards, checkpoints, sharing, stopping};
     int count = 0;
     for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++) {
         for (const Test *test = suites[suite]; *test; test++, count++) run(*test);

@@ -78,6 +78,6 @@ int cuda(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d);
 typedef void (*Test)(void);
 
 // Each ends with a null entry.
-extern const Test basics[], transfers[], launches[], regions[], shards[], sharing[], stopping[];
+extern const Test basics[], transfers[], launches[], regions[], shards[], checkpoints[], sharing[], stopping[];
 
 #endif
