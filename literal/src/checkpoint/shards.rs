@@ -4,7 +4,6 @@
 //! finds that save's shards, or none. The earlier files go afterwards.
 
 use std::fs::{self, File, TryLockError};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -95,7 +94,7 @@ impl Shards {
             plain.chain([index_path.clone()]).all(|path| path.symlink_metadata().is_err());
         let tag = match is_first && is_alone {
             true => String::new(),
-            false => format!("-{:016x}", RandomState::new().hash_one(std::process::id())),
+            false => format!("-{}", replace::random_tag()),
         };
         for (position, (draft, names)) in self.drafts.iter_mut().enumerate() {
             // An index can name only a shard that has a tensor.

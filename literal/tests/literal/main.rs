@@ -2,6 +2,8 @@
 
 mod access;
 mod building;
+#[cfg(feature = "checkpoint")]
+mod checkpoint;
 mod copies;
 #[cfg(feature = "file")]
 mod file;

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::TempPath;
 
-use super::{in_step, sync_folder, system};
+use super::{in_step, random_tag, sync_folder, system};
 
 pub(crate) struct Draft {
     file: File,
@@ -75,12 +75,11 @@ impl Draft {
     }
 }
 
+/// `tempfile` could choose the name, but its generator leaks a few bytes of a thread that Rust did not start.
 fn with_new_name<T>(
     folder: &Path,
-    create: impl FnMut(&Path) -> io::Result<T>,
+    create: impl FnOnce(&Path) -> io::Result<T>,
 ) -> io::Result<(T, TempPath)> {
-    tempfile::Builder::new()
-        .prefix(".bufferry-")
-        .make_in(folder, create)
-        .map(NamedTempFile::into_parts)
+    let path = folder.join(format!(".bufferry-{}", random_tag()));
+    Ok((create(&path)?, TempPath::try_from_path(path)?))
 }

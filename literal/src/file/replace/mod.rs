@@ -8,6 +8,7 @@ pub(crate) mod system;
 
 use std::fmt::Display;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Seek};
 use std::path::{Path, PathBuf};
 
@@ -84,6 +85,11 @@ pub(crate) fn open_to_replace(path: &Path) -> io::Result<Option<File>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         opened => opened.map(Some),
     }
+}
+
+/// 16 hexadecimal digits that no other file has in its name. A forked child has its parent's seeds, but not its id.
+pub(crate) fn random_tag() -> String {
+    format!("{:016x}", RandomState::new().hash_one(std::process::id()))
 }
 
 /// Where `path` leads. Unlike `fs::canonicalize`, it follows a link to a file that does not exist.
