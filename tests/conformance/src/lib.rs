@@ -23,6 +23,7 @@
 //! closure that blocks, and expect the other streams' copies to go on meanwhile.
 
 mod cases;
+mod files;
 mod random;
 mod rig;
 mod support;

@@ -4,6 +4,7 @@
 //! recoverable fault the operation works at the next try, and all that it took goes back.
 
 mod backend;
+mod checkpoints;
 #[cfg(target_os = "linux")]
 mod driver;
 mod operations;
@@ -37,7 +38,8 @@ impl Scenario {
     }
 
     fn all() -> Vec<Self> {
-        let whole = operations::ALL.iter().map(|&(name, operation)| Self::new(name, operation));
+        let whole = operations::ALL.iter().chain(checkpoints::ALL);
+        let whole = whole.map(|&(name, operation)| Self::new(name, operation));
         let regions = regions::ALL.iter().flat_map(|&it| [Self { by_kernel: None, ..it }, it]);
         whole.chain(regions).collect()
     }

@@ -31,13 +31,13 @@ pub(super) const ALL: &[(&str, Operation)] = &[
 ];
 
 /// Two leaves that share a copy, one in three chunks, and one more that has its own definition event.
-fn tree(data: &[u8]) -> Literal<'_> {
+pub(super) fn tree(data: &[u8]) -> Literal<'_> {
     let leaves = [0..10, 10..100, 100..2700, 2700..3000];
     Literal::tuple(leaves.map(|leaf| row(&data[leaf]))).unwrap()
 }
 
 /// New bytes each time, so that what an earlier run left in a pool cannot pass for them.
-fn fresh() -> Vec<u8> {
+pub(super) fn fresh() -> Vec<u8> {
     pattern(3000, fastrand::u64(..))
 }
 

@@ -46,7 +46,8 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
 fn slow_tests(project: &Project) -> Result<()> {
     step(cmd!(
         project.sh,
-        "cargo test --workspace --test literal --test faults --test kernel -- --ignored"
+        "cargo test --workspace --test literal --test faults --test kernel --test checkpoints
+         -- --ignored"
     ))
 }
 

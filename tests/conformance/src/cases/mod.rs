@@ -16,6 +16,7 @@ mod host_memory;
 mod interop;
 mod launches;
 mod layouts;
+mod loads;
 mod observing;
 mod ordering;
 mod policies;
@@ -27,6 +28,7 @@ mod region_routes;
 mod regions;
 mod round_trips;
 mod routes;
+mod saves;
 mod streams;
 
 use crate::rig::Rig;
@@ -59,6 +61,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("interop", interop::CASES),
     ("launches", launches::CASES),
     ("layouts", layouts::CASES),
+    ("loads", loads::CASES),
     ("observing", observing::CASES),
     ("ordering", ordering::CASES),
     ("policies", policies::CASES),
@@ -70,6 +73,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("regions", regions::CASES),
     ("round_trips", round_trips::CASES),
     ("routes", routes::CASES),
+    ("saves", saves::CASES),
     ("streams", streams::CASES),
 ];
 
