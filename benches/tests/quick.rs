@@ -1,4 +1,4 @@
-//! The CUDA groups of `measure` run to their end on the stand-in driver. Nothing here looks at a time.
+//! Groups of `measure` run to their end, with the stand-in driver for CUDA. Nothing here looks at a time.
 
 #![cfg(target_os = "linux")]
 
@@ -73,4 +73,51 @@ fn blocks_on_cuda_have_their_goals_and_say_whether_the_kernel_ran() {
     let without = rows(StandIn::new().kernels(false), &["blocks", "--only", "16KiB pinned"]);
     let answers = answers(&without, "ran with the kernel");
     assert!(answers.len() == 2 && answers.iter().all(|it| it.starts_with("NO: ")), "{answers:?}");
+}
+
+/// The variants that were timed in a case.
+fn variants<'a>(rows: &'a [Value], case: &str) -> Vec<&'a str> {
+    let rows = rows.iter().filter(|row| row["case"] == case);
+    rows.filter_map(|row| row["variant"].as_str()).collect()
+}
+
+#[test]
+fn checkpoint_on_the_host_gives_every_case_and_leaves_no_file() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let path = folder.path().to_str().unwrap();
+    let rows = rows(StandIn::new(), &["checkpoint", "--backend", "host", "--folder", path]);
+    let cases = ["cached", "cast", "save", "linear load", "linear save"];
+    let counts = cases.map(|case| variants(&rows, &format!("checkpoint {case}")).len());
+    assert_eq!(counts, [4, 3, 3, 2, 2]);
+    assert_eq!(answers(&rows, "time per tensor").len(), 2);
+    // The folder may be in memory, and then the cold case says that it is skipped.
+    let goals = answers(&rows, "1.15 times the time of plain_reads");
+    assert_eq!(goals.len() + answers(&rows, "skipped").len(), 2);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_file_that_stays_in_memory_is_not_timed_as_cold() {
+    let mounts = std::fs::read_to_string("/proc/mounts").unwrap();
+    if !mounts.contains(" /dev/shm tmpfs rw") {
+        return eprintln!("skipped: /dev/shm is not a tmpfs");
+    }
+    let arguments = ["checkpoint", "--backend", "host", "--folder", "/dev/shm", "--only", "cold"];
+    let rows = rows(StandIn::new(), &arguments);
+    assert_eq!((count(&rows, "median_s"), answers(&rows, "skipped").len()), (0, 1));
+}
+
+#[test]
+fn checkpoint_on_cuda_is_held_to_the_raw_driver() {
+    let rows = rows(StandIn::new(), &["checkpoint", "--backend", "cuda"]);
+    assert_eq!(variants(&rows, "checkpoint cached"), ["raw_pinned", "bufferry"]);
+    assert_eq!(answers(&rows, "0.8 times the speed of raw_pinned").len(), 1);
+}
+
+#[test]
+fn a_loader_that_dies_fails_the_group_after_the_rest_is_timed() {
+    let arguments = ["checkpoint", "--backend", "cuda", "--loaders", "/bin/false"];
+    let output = measure(StandIn::new(), &arguments);
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(!output.status.success() && text.contains("FAILED") && text.contains("median_s"));
 }

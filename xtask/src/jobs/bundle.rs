@@ -63,7 +63,7 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
     earlier.iter().try_for_each(|file| sh.remove_path(file))?;
     for (folder, files) in [
         ("", vec!["benches/bundle/run".into(), "benches/bundle/answers".into()]),
-        ("peers", vec!["benches/peers/frameworks.py".into()]),
+        ("peers", vec!["benches/peers/frameworks.py".into(), "benches/peers/loaders.py".into()]),
         ("python", project.files("tests/python", "py")?),
         ("python", vec!["tests/python/requirements.txt".into()]),
         ("trees", project.files("benches/trees", "txt")?),

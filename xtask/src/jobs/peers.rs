@@ -5,13 +5,16 @@ use super::{Job, Usage, python};
 use crate::cargo::Program::Bin;
 use crate::cargo::{self, Profile};
 use crate::project::{Project, step};
+use crate::tools;
 
 pub const JOB: Job = Job {
     name: "peers",
-    arguments: "xla|device-put|frameworks [ARGUMENT...]",
+    arguments: "xla|checkpoint|device-put|frameworks [ARGUMENT...]",
     about: "Times bufferry beside other libraries
   xla transfer|transpose|int4... [--rounds N] [--chart FILE]
       Runs `measure` and real XLA in turns. It needs x86-64 Linux, pip and g++.
+  checkpoint [--folder DIR] [--megabytes N] [--only TEXT] [--quick]
+      Runs `measure checkpoint` on the host, in turns with Python's safetensors. It needs Linux and pip.
   device-put [--rounds N] [--library FILE]
       Times `jax.device_put` to the PJRT plugin and to JAX's CPU backend.
   frameworks [--against FILE] [--quick] [--cpu]
@@ -27,6 +30,15 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
             let built = cargo::build(project, Profile::Release, &[Bin("measure")])?;
             let measure = built.program(Bin("measure"))?;
             cmd!(sh, "python3 {peers}/compare.py --measure {measure} {arguments...}")
+        }
+        ["checkpoint", arguments @ ..] => {
+            let safetensors = tools::wheel(project, "safetensors==0.8.0")?;
+            let numpy = tools::wheel(project, "numpy==2.4.6")?;
+            let built = cargo::build(project, Profile::Release, &[Bin("measure")])?;
+            let measure = built.program(Bin("measure"))?;
+            cmd!(sh, "{measure} --backend host --loaders {peers}/loaders.py checkpoint")
+                .args(arguments)
+                .env("PYTHONPATH", std::env::join_paths([safetensors, numpy])?)
         }
         ["device-put", arguments @ ..] => {
             let python = python::runner(project).arg("--print-interpreter").read()?;

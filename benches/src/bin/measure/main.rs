@@ -1,6 +1,8 @@
 //! Times bufferry side by side with what it replaces. `benches/README.md` defines the groups.
 
 mod blocks;
+#[cfg(target_os = "linux")]
+mod checkpoint;
 mod copy;
 mod driver;
 mod extra;
@@ -46,6 +48,9 @@ struct Options {
     only: Option<String>,
     #[arg(required = true, value_name = "GROUP")]
     groups: Vec<Group>,
+    #[cfg(target_os = "linux")]
+    #[command(flatten)]
+    checkpoint: checkpoint::Settings,
 }
 
 impl Options {
@@ -90,6 +95,9 @@ enum Group {
     Transfer,
     /// Scattered blocks, a write after a million, and on CUDA the work of the kernel.
     Blocks,
+    /// A safetensors file into new memory, cached and cold, and back to disk.
+    #[cfg(target_os = "linux")]
+    Checkpoint,
     /// Changes of layout, on one thread and on two.
     Transpose,
     /// Packing and unpacking of 4-bit elements.
@@ -120,6 +128,8 @@ fn main() -> Result<()> {
     options.groups.iter().try_for_each(|group| match group {
         Group::Transfer => transfer::run(&options),
         Group::Blocks => blocks::run(&options),
+        #[cfg(target_os = "linux")]
+        Group::Checkpoint => checkpoint::run(&options),
         Group::Extra => extra::run(&options),
         Group::Prepared => prepared::run(&options),
         Group::Overhead => overhead::run(&options),

@@ -20,16 +20,23 @@ type Sampler<'a, S> = Box<dyn FnMut(&mut S, u32) -> Result<f64> + 'a>;
 pub struct Race<'a, S> {
     case: String,
     bytes: usize,
+    keeps_every_round: bool,
     variants: Vec<(String, Sampler<'a, S>)>,
 }
 
 impl<'a, S> Race<'a, S> {
     pub fn new(case: impl Into<String>, bytes: usize) -> Self {
-        Self { case: case.into(), bytes, variants: Vec::new() }
+        Self { case: case.into(), bytes, keeps_every_round: false, variants: Vec::new() }
     }
 
     pub fn case(&self) -> &str {
         &self.case
+    }
+
+    /// Gives slow variants as many samples as the others, for times that vary as a disk's do.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    pub fn keep_every_round(&mut self) {
+        self.keeps_every_round = true;
     }
 
     /// Adds a variant. Its work must be finished when it returns.
@@ -78,7 +85,7 @@ impl<'a, S> Race<'a, S> {
             for (((_, sample), &repeats), times) in
                 self.variants.iter_mut().zip(&repeats).zip(&mut times)
             {
-                if round >= FEWEST_ROUNDS && times[0] > SLOW_SECONDS {
+                if !self.keeps_every_round && round >= FEWEST_ROUNDS && times[0] > SLOW_SECONDS {
                     continue;
                 }
                 if repeats > 1 {
