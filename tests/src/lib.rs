@@ -11,6 +11,9 @@ mod manual {
     #[doc = include_str!("../../README.md")]
     struct Readme;
 
+    #[doc = include_str!("../../docs/checkpoints.md")]
+    struct Checkpoints;
+
     #[doc = include_str!("../../docs/regions.md")]
     struct Regions;
 

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use super::{Job, ffi, kernel, lint, no_arguments, python};
+use super::{Job, ffi, interchange, kernel, lint, no_arguments, python};
 use crate::cargo::Program::{Bin, Example, Test};
 use crate::cargo::{self, Profile, Program};
 use crate::project::{Project, seconds, step, verified};
@@ -10,8 +10,8 @@ pub const JOB: Job = Job {
     name: "ci",
     arguments: "",
     about: "The checks that decide whether work lands
-They are `lint`, `kernel --check`, `cargo test --workspace`, the examples, `ffi` and `python`. The tools in
-../shared add more where that folder exists.",
+They are `lint`, `kernel --check`, `cargo test --workspace`, the examples, `interchange`, `ffi` and `python`.
+The tools in ../shared add more where that folder exists.",
     run,
 };
 
@@ -38,6 +38,8 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     for example in EXAMPLES {
         verified(sh.cmd(built.program(example)?))?;
     }
+
+    interchange::run(project, &[])?;
 
     ffi::run(project, &[])?;
     let library = ffi::installed_library(project);

@@ -8,6 +8,7 @@ mod compatibility;
 mod ffi;
 mod full;
 mod fuzz;
+mod interchange;
 mod kernel;
 mod lint;
 mod loom;
@@ -33,6 +34,7 @@ pub const JOBS: &[Job] = &[
     kernel::JOB,
     ffi::JOB,
     python::JOB,
+    interchange::JOB,
     xla_abi::JOB,
     soak::JOB,
     loom::JOB,
