@@ -5,7 +5,7 @@
 mod bounds;
 mod reads;
 mod replacing;
-#[expect(dead_code, unused_imports, reason = "the fault tests use the rest")]
+#[expect(dead_code, reason = "the fault tests use the rest")]
 #[path = "../faults/rig.rs"]
 mod rig;
 mod sweep;

@@ -12,7 +12,7 @@ use bufferry::{
     Save, Selection, TransferManager, TransferOptions,
 };
 
-use crate::rig::{KIB, MIB, PATIENCE, Watchdog, bytes_of, pattern, tiny_staging};
+use crate::rig::{KIB, MIB, PATIENCE, Rig, Watchdog, bytes_of, pattern, row, settle, tiny_staging};
 use crate::system::{Call, Watch, folder};
 use crate::{Format, managers, model, tree};
 
@@ -68,6 +68,21 @@ fn only_the_wanted_rows_are_read_and_those_once() {
         assert_eq!(read(&[(manager, part(Region::slice(2, 100..1124)))]), 128 * KIB);
         assert_eq!(read(&[(manager, part(Region::slice(0, 2..2)))]), 0);
     }
+    // Its columns cut bytes on the device, so it is one band, but only of the wanted rows.
+    let narrow = vec![1u8; MIB];
+    let narrow =
+        Literal::from_bytes(&"f4e2m1fn[1024,1024]".parse().unwrap(), [&narrow[..]]).unwrap();
+    let columns =
+        part(Region::slice(0, 17..40)).layout(Layout::column_major(2).with_element_size_in_bits(4));
+    let other = self::folder();
+    let (_, [bytes, _]) = counted(
+        &holding(&host, other.path(), &narrow),
+        ReadMode::Buffered,
+        &[(&host, columns)],
+        |_| false,
+    );
+    assert!((23 * 512..=24 * 512).contains(&bytes));
+
     let transposed = Selection::tensor("it").layout(Layout::new([1, 2, 0]));
     let replicas = [(&host, "it".into()), (&discrete, "it".into()), (&discrete, transposed)];
     assert_eq!(read(&replicas), 8 * MIB);
@@ -126,60 +141,89 @@ fn a_cached_file_is_read_through_the_cache_and_a_cold_one_past_it() {
 }
 
 #[test]
-fn a_file_that_is_cut_during_the_load_spoils_the_tensors_past_the_cut() {
+fn a_file_that_is_cut_during_the_load_leaves_the_tensors_that_have_landed() {
     let _watchdog = Watchdog::new("");
-    for (manager, format) in managers(tiny_staging())
-        .iter()
-        .flat_map(|it| [(it, Format::File), (it, Format::StoredLiteral)])
-    {
-        let (folder, data) = (folder(), model(1));
-        format.write(manager, folder.path(), &data).unwrap();
-        let checkpoint = format.open(folder.path()).unwrap();
-        let (file, cut) = (
-            File::options().write(true).open(checkpoint.path()).unwrap(),
-            checkpoint.tensors()[2].bytes().end - 9,
-        );
-        let _watch = Watch::new(folder.path(), move |call| {
-            matches!(call, Call::Read { offset, len, .. } if offset + len as u64 > cut)
-                .then(|| file.set_len(cut).unwrap());
-            None
-        });
-        let mut load = Load::new(&checkpoint);
-        load.add(manager, Selection::all()).unwrap();
-        let (buffers, transfer) = load.start().unwrap();
-        assert!(transfer.wait().unwrap_err().to_string().contains("cut off"));
-        for (leaf, tensor) in checkpoint.tensors().iter().enumerate() {
-            match manager.from_device(buffers[0].view([leaf]).unwrap()) {
-                Ok(found) => assert!(leaf < 2 && found == tree(&data).subtree(&[leaf]).unwrap()),
-                Err(error) => {
-                    let wanted = format!(
-                        "{:?}: tensor {:?}: the file is cut off: it has {cut} bytes",
-                        tensor.path(),
-                        tensor.name()
-                    );
-                    assert!(leaf >= 2 && error.to_string().starts_with(&wanted), "{error}");
+    for manager in managers(tiny_staging().threads(1)) {
+        for format in [Format::File, Format::StoredLiteral] {
+            let (folder, data) = (folder(), model(1));
+            format.write(&manager, folder.path(), &data).unwrap();
+            let checkpoint = format.open(folder.path()).unwrap();
+            let file = File::options().write(true).open(checkpoint.path()).unwrap();
+            let cut = checkpoint.tensors()[2].bytes().end - 9;
+            let _watch = Watch::new(folder.path(), move |call| {
+                matches!(call, Call::Read { offset, len, .. } if offset + len as u64 > cut)
+                    .then(|| file.set_len(cut).unwrap());
+                None
+            });
+            let mut load = Load::new(&checkpoint);
+            load.add(&manager, Selection::all()).unwrap();
+            let (buffers, transfer) = load.start().unwrap();
+            assert!(transfer.wait().unwrap_err().to_string().contains("cut off"));
+            for (leaf, tensor) in checkpoint.tensors().iter().enumerate() {
+                let wanted = format!(
+                    "{:?}: tensor {:?}: the file is cut off: it has {cut} bytes",
+                    tensor.path(),
+                    tensor.name()
+                );
+                match manager.from_device(buffers[0].view([leaf]).unwrap()) {
+                    Ok(found) => {
+                        assert!(leaf < 2 && found == tree(&data).subtree(&[leaf]).unwrap())
+                    }
+                    Err(error) => {
+                        assert!(leaf >= 2 && error.to_string().starts_with(&wanted), "{error}")
+                    }
                 }
             }
         }
-        // The file may be on its way to being another, so no load of it succeeds as a whole.
-        let mut load = Load::new(&checkpoint);
-        load.add(manager, checkpoint.tensors()[0].name()).unwrap();
-        assert!(load.start().unwrap().1.wait().unwrap_err().to_string().contains("cut off"));
     }
 }
 
 #[test]
-fn a_file_that_is_written_after_it_was_opened_is_refused() {
-    let ([manager, _], folder) = (managers(tiny_staging()), folder());
-    Format::File.write(&manager, folder.path(), &model(1)).unwrap();
-    let file = File::options().write(true).open(folder.path().join("model.safetensors")).unwrap();
-    file.set_modified(SystemTime::now() - Duration::from_secs(1)).unwrap();
-    let checkpoint = Checkpoint::open(folder.path()).unwrap();
-    file.write_all_at(&[0], checkpoint.tensors()[3].bytes().start).unwrap();
-    let error = manager.from_device(&manager.load(&checkpoint, "a").unwrap()).unwrap_err();
+fn a_file_that_is_written_after_it_was_opened_never_passes_for_the_old_one() {
+    let [manager, _] = managers(tiny_staging());
+    for format in [Format::File, Format::StoredLiteral] {
+        for change in [-1, 0, 1] {
+            let folder = folder();
+            format.write(&manager, folder.path(), &model(1)).unwrap();
+            let file = File::options()
+                .write(true)
+                .open(format.open(folder.path()).unwrap().path())
+                .unwrap();
+            file.set_modified(SystemTime::now() - Duration::from_secs(1)).unwrap();
+            let checkpoint = format.open(folder.path()).unwrap();
+            let first = &checkpoint.tensors()[0];
+            file.write_all_at(&[0; 8], first.bytes().start).unwrap();
+            file.set_len(file.metadata().unwrap().len().strict_add_signed(change)).unwrap();
+            let error = manager.from_device(&manager.load(&checkpoint, first.name()).unwrap());
+            let Err(Error::Checkpoint(error)) = error else { panic!("{error:?}") };
+            assert!(matches!(
+                (format, change, error.problem()),
+                (Format::StoredLiteral, _, CheckpointProblem::Checksum)
+                    | (Format::File, -1, CheckpointProblem::CutOff { .. })
+                    | (Format::File, 0.., CheckpointProblem::Changed)
+            ));
+        }
+    }
+}
+
+#[test]
+fn loads_that_wait_for_one_device_leave_another_its_staging() {
+    let (near, far, folder) = (Rig::with(Default::default(), tiny_staging()), Rig::new(), folder());
+    let data = pattern(64 * KIB, 1);
+    let checkpoint = holding(&near, folder.path(), &row(&data));
+    let hold = far.backend.hold_all();
+    let loads = [(); 8].map(|()| {
+        let mut load = Load::new(&checkpoint);
+        [&near, &far].into_iter().for_each(|rig| _ = load.add(rig, "it").unwrap());
+        load.start().unwrap()
+    });
+    settle();
+    assert!(near.read(&near.holding(&data)) == data);
+    hold.release();
     assert!(
-        matches!(&error, Error::Checkpoint(it) if matches!(it.problem(), CheckpointProblem::Changed)),
-        "{error}"
+        loads
+            .iter()
+            .all(|(buffers, _)| near.read(&buffers[0]) == data && far.read(&buffers[1]) == data)
     );
 }
 
@@ -199,7 +243,7 @@ fn a_slow_disk_holds_up_neither_the_tensors_that_have_landed_nor_other_transfers
         });
         let buffer = manager.load(&checkpoint, Selection::all()).unwrap();
         assert_eq!(manager.from_device(buffer.view([0]).unwrap()).unwrap(), Literal::scalar(&1u64));
-        let source = bufferry::Source::owned(data.clone(), |it| Ok(crate::rig::row(it))).unwrap();
+        let source = bufferry::Source::owned(data.clone(), |it| Ok(row(it))).unwrap();
         assert!(
             bytes_of(&manager.from_device(&manager.to_device(source).unwrap()).unwrap()) == data
         );

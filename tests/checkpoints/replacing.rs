@@ -1,16 +1,17 @@
 //! What a save does to the folder that it replaces, and what readers see meanwhile.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
+use std::time::{Duration, Instant};
 
-use bufferry::{Save, Selection};
+use bufferry::{Error, Save, Selection};
 
 use crate::rig::{Watchdog, bytes_of, tiny_staging};
-use crate::system::folder;
-use crate::{Format, NAMES, managers, model, tree};
+use crate::system::{Call, Watch, folder};
+use crate::{Format, NAMES, child, managers, model, tree};
 
 const INDEX: &str = "model.safetensors.index.json";
 
@@ -120,4 +121,71 @@ fn a_path_that_cannot_be_written_is_named() {
         assert!(text.contains(wanted), "{text}");
     }
     assert_eq!(fs::read(at("file")).unwrap(), b"kept");
+}
+
+#[test]
+fn a_save_that_began_earlier_does_not_replace_a_later_one() {
+    let [manager, _] = managers(tiny_staging());
+    for format in Format::ALL {
+        let (folder, [older, newer]) = (folder(), [1, 2].map(model));
+        let (late, mut producer) = manager.promise(tree(&older).shape()).unwrap();
+        let saving = format.save(&manager, folder.path(), &late).start().unwrap();
+        format.write(&manager, folder.path(), &newer).unwrap();
+        producer.fill([], tree(&older)).unwrap();
+        saving.durable.wait().unwrap();
+        assert!(format.read(&manager, folder.path()).unwrap() == newer);
+    }
+}
+
+#[test]
+fn the_deadline_holds_while_the_folder_is_locked() {
+    let ([manager, _], folder, [old, new]) =
+        (managers(tiny_staging()), folder(), [1, 2].map(model));
+    Format::Shards.write(&manager, folder.path(), &old).unwrap();
+    let (lock, buffer) =
+        (fs::File::open(folder.path()).unwrap(), manager.to_device(tree(&new)).unwrap());
+    lock.try_lock().unwrap();
+    let mut save = Format::Shards.save(&manager, folder.path(), &buffer);
+    save.deadline(Instant::now() + Duration::from_millis(300));
+    assert!(matches!(save.start().unwrap().durable.wait(), Err(Error::TimedOut)));
+    assert!(Format::Shards.read(&manager, folder.path()).unwrap() == old);
+}
+
+#[test]
+fn a_mount_point_is_refused_and_not_written_over() {
+    let ([manager, _], folder) = (managers(tiny_staging()), folder());
+    Format::File.write(&manager, folder.path(), &model(1)).unwrap();
+    let _watch = Watch::new(folder.path(), |call| (call == Call::Rename).then_some(libc::EBUSY));
+    let text = Format::File.write(&manager, folder.path(), &model(2)).unwrap_err().to_string();
+    assert!(text.contains("cannot put the new file in its place"), "{text}");
+    assert!(Format::File.read(&manager, folder.path()).unwrap() == model(1));
+}
+
+#[test]
+fn another_users_file_is_replaced_in_one_step_and_shown_to_nobody_new() {
+    const FOLDER: &str = "BUFFERRY_TEST_FOLDER";
+    const NOBODY: u32 = 65534;
+    let [manager, _] = managers(tiny_staging());
+    if let Ok(folder) = std::env::var(FOLDER) {
+        // SAFETY: these take no memory.
+        assert_eq!(unsafe { libc::setgid(NOBODY) | libc::setuid(NOBODY) }, 0);
+        return Format::File.write(&manager, folder.as_ref(), &model(2)).unwrap();
+    }
+    for (group, mode, wanted) in [(NOBODY, 0o660, 0o660), (5678, 0o662, 0o622)] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("model.safetensors");
+        Format::File.write(&manager, folder.path(), &model(1)).unwrap();
+        if chown(&path, Some(1234), Some(group)).is_err() {
+            return println!("skipped: only root can give a file away");
+        }
+        fs::set_permissions(&path, PermissionsExt::from_mode(mode)).unwrap();
+        fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)).unwrap();
+        let inode = path.metadata().unwrap().ino();
+        assert!(child().env(FOLDER, folder.path()).output().unwrap().status.success());
+        let new = path.metadata().unwrap();
+        assert!(
+            new.ino() != inode && Format::File.read(&manager, folder.path()).unwrap() == model(2)
+        );
+        assert_eq!((new.gid(), new.mode() & 0o777), (NOBODY, wanted));
+    }
 }

@@ -138,8 +138,8 @@ fn a_save_is_killed_at_each_step() {
         let [change, nth, folder] = Vec::from_iter(orders.splitn(3, ' '))[..] else {
             unreachable!()
         };
-        // SAFETY: it has no arguments to get wrong.
         let _watch = at_call(folder.as_ref(), nth.parse().unwrap(), || {
+            // SAFETY: it takes no memory.
             Some(unsafe { libc::raise(libc::SIGKILL) })
         });
         return changes[change.parse::<usize>().unwrap()]

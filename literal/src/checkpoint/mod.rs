@@ -9,6 +9,7 @@ mod open;
 mod reader;
 mod shards;
 mod tensor;
+mod turn;
 mod writer;
 
 use std::collections::{BTreeMap, HashMap};

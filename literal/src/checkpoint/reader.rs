@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::file::OpenFile;
-use super::{CheckpointError, CheckpointProblem as Problem, StoredTensor};
+use super::{CheckpointProblem as Problem, StoredTensor};
 
 /// What a direct read's offset, length and memory are multiples of. It suits disks with sectors up to this size.
 const BLOCK: usize = 4096;
@@ -87,11 +87,6 @@ impl Reader {
         let read = system::read_at(direct, blocks, offset - before as u64);
         self.is_refused.fetch_or(read.is_err(), Ordering::Relaxed);
         (read.ok()? >= before + len).then_some(start + before)
-    }
-
-    /// Fails if the file has been cut or written since it was opened.
-    pub fn check_unchanged(&self) -> Result<(), CheckpointError> {
-        self.file.check_unchanged().map_err(CheckpointError::at(&self.file.path))
     }
 }
 

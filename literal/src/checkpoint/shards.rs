@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::file::OpenFile;
 use super::index::{FILE_NAME, INDEX_NAME, Index};
 use super::{CheckpointError as Error, CheckpointProblem as Problem, Result};
-use crate::file::replace::{self, Draft, access, open_to_replace};
+use crate::file::replace::{self, Draft, open_to_replace};
 
 /// How long a save waits for another to finish with the folder. That takes only renames and two syncs.
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
@@ -53,9 +53,13 @@ impl Shards {
     }
 
     /// The shards have been synced.
-    pub fn commit(mut self) -> Result<()> {
+    pub fn commit<E: From<Error>>(self, may_go_on: impl Fn() -> Result<(), E>) -> Result<(), E> {
+        let lock = Lock::take(&self.folder, may_go_on)?;
+        Ok(self.replace(lock.as_ref())?)
+    }
+
+    fn replace(mut self, lock: Option<&Lock>) -> Result<()> {
         let (index_path, one_file) = (self.folder.join(INDEX_NAME), self.folder.join(FILE_NAME));
-        let lock = lock(&self.folder).map_err(Error::at(&self.folder))?;
         let replaced = Index::read(&index_path).unwrap_or_default();
         let mut index = Index::default();
         let draft = self.put_in_place(&mut index, lock.is_some()).inspect_err(|_| {
@@ -101,7 +105,7 @@ impl Shards {
             if !names.is_empty() {
                 let name = shard_name(position, count, &tag);
                 let path = &self.folder.join(&name);
-                let named = finish(draft, self.earlier.as_ref()).and_then(|()| draft.rename(path));
+                let named = draft.finish(self.earlier.as_ref()).and_then(|()| draft.rename(path));
                 named.map_err(Error::at(path))?;
                 index.0.insert(name.into(), std::mem::take(names));
             }
@@ -109,7 +113,7 @@ impl Shards {
         let write_index = || {
             let mut draft = Draft::new(&self.folder, self.earlier.is_some())?;
             draft.file().write_all(index.to_json(self.total_size).as_bytes())?;
-            finish(&draft, self.earlier.as_ref())?;
+            draft.finish(self.earlier.as_ref())?;
             // The shards' names must be durable before the index is.
             draft.sync_folder()?;
             // If the old index is a link, as into Hugging Face's cache, only the link is replaced.
@@ -137,29 +141,34 @@ fn create(folder: &Path) -> io::Result<PathBuf> {
     Ok(folder)
 }
 
-/// Where the earlier owner cannot be given to the draft, that stays private.
-fn finish(draft: &Draft, earlier: Option<&File>) -> io::Result<()> {
-    earlier.map(|earlier| access::copy(earlier, draft.file())).transpose()?;
-    replace::sync(draft.file())
+/// Keeps other saves out of a folder.
+struct Lock(File);
+
+impl Lock {
+    /// `None` where the file system has no locks for folders.
+    fn take<E: From<Error>>(
+        folder: &Path,
+        may_go_on: impl Fn() -> Result<(), E>,
+    ) -> Result<Option<Self>, E> {
+        let (Ok(file), started) = (File::open(folder), Instant::now()) else { return Ok(None) };
+        while started.elapsed() < LOCK_PATIENCE {
+            may_go_on()?;
+            match file.try_lock() {
+                Ok(()) => return Ok(Some(Self(file))),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(2)),
+                Err(TryLockError::Error(_)) => return Ok(None),
+            }
+        }
+        let cause =
+            io::Error::new(io::ErrorKind::TimedOut, "another program keeps the folder locked");
+        Err(Error::new(folder, cause).into())
+    }
 }
 
-/// Keeps other saves out of a folder. `None` where the file system has no locks for folders.
-fn lock(folder: &Path) -> io::Result<Option<File>> {
-    let (Ok(folder), started) = (File::open(folder), Instant::now()) else { return Ok(None) };
-    loop {
-        match folder.try_lock() {
-            Ok(()) => return Ok(Some(folder)),
-            Err(TryLockError::WouldBlock) if started.elapsed() < LOCK_PATIENCE => {
-                std::thread::sleep(Duration::from_millis(2));
-            }
-            Err(TryLockError::WouldBlock) => {
-                return Err(io::Error::new(
-                    io::ErrorKind::TimedOut,
-                    "another program keeps the folder locked",
-                ));
-            }
-            Err(TryLockError::Error(_)) => return Ok(None),
-        }
+impl Drop for Lock {
+    /// Closing the file would not do, since a child that was forked meanwhile has it open too.
+    fn drop(&mut self) {
+        _ = self.0.unlock();
     }
 }
 

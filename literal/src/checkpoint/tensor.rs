@@ -151,17 +151,16 @@ impl StoredTensor {
         if let Format::StoredLiteral { sizes, .. } = &self.0.format { sizes } else { &[] }
     }
 
-    /// Checks a tensor that has been read in these pieces. What was read of a file that has since been cut is taken
-    /// as sound, so that the tensors before the cut can be saved from it.
+    /// Checks a tensor that has been read in these pieces.
+    ///
+    /// Without a checksum, any change to the file fails it. A shorter one may be another that is still being written.
     pub fn check_read(&self, pieces: &[Checksum]) -> Result<()> {
-        match (self.file().check_unchanged(), &self.0.format) {
-            (Err(problem), _) if !matches!(problem, Problem::CutOff { .. }) => Err(problem),
-            (_, Format::StoredLiteral { checksum, .. }) if *checksum != Checksum::join(pieces) => {
-                Err(Problem::Checksum)
-            }
-            _ => Ok(()),
-        }
-        .map_err(|problem| self.error(problem))
+        let checked = match self.0.format {
+            Format::Safetensors => self.file().check_unchanged(),
+            Format::StoredLiteral { checksum, .. } if checksum == Checksum::join(pieces) => Ok(()),
+            Format::StoredLiteral { .. } => Err(Problem::Checksum),
+        };
+        checked.map_err(|problem| self.error(problem))
     }
 
     /// Gives each of the packed elements in `bytes` a byte of its own.

@@ -12,6 +12,7 @@ use bufferry_shape::{ArrayShape, Shape};
 use super::file::OpenFile;
 use super::shards::Shards;
 use super::tensor::{Format, StoredTensor};
+use super::turn::Turn;
 use super::{CheckpointError as Error, CheckpointProblem as Problem, Result};
 use crate::file::format;
 use crate::file::replace::{self, Replacement};
@@ -25,6 +26,7 @@ type Metadata = BTreeMap<String, String>;
 pub struct Writer {
     files: Vec<NewFile>,
     ending: Ending,
+    turn: Turn,
 }
 
 struct NewFile {
@@ -86,7 +88,8 @@ impl Writer {
             }
         };
 
-        let (mut writer, mut placed) = (Self { files: Vec::new(), ending }, BTreeMap::new());
+        let (mut writer, mut placed) =
+            (Self { files: Vec::new(), ending, turn: Turn::at(path) }, BTreeMap::new());
         for ((group, front), file) in groups.into_iter().zip(fronts).zip(files) {
             let mut size = front.len() as u64;
             for tensor in group {
@@ -114,20 +117,29 @@ impl Writer {
         let tensors = StoredTensor::of_literal(shape, &file, start, formats);
         let size = tensors.last().map_or(start, |last| last.padded_bytes().end);
         let files = vec![NewFile { file, front: Front::StoredLiteral(shape.clone()), size }];
-        Ok((Self { files, ending }, tensors))
+        Ok((Self { files, ending, turn: Turn::at(path) }, tensors))
     }
 
-    /// Writes the headers, and waits for the disk. Every tensor has been written, and has a summary.
-    pub fn sync(&self, summaries: &[Summary]) -> Result<()> {
-        self.files.iter().try_for_each(|new| new.sync(summaries).map_err(Error::at(&new.file.path)))
-    }
-
-    /// Makes the files that have been [synced](Self::sync) the checkpoint at its path, durably.
-    pub fn commit(self) -> Result<()> {
-        match self.ending {
-            Ending::File(new) => new.commit().map_err(Error::at(&self.files[0].file.path)),
-            Ending::Shards(shards) => shards.commit(),
+    /// Writes the headers, and makes the files the checkpoint at its path, durably. Every tensor has been written, and has
+    /// a summary. It asks `may_go_on` until it begins to replace anything.
+    ///
+    /// If a save that began later is in place already, that one stays.
+    pub fn commit<E: From<Error>>(
+        self,
+        summaries: &[Summary],
+        may_go_on: impl Fn() -> Result<(), E>,
+    ) -> Result<(), E> {
+        for new in &self.files {
+            may_go_on()?;
+            new.sync(summaries).map_err(Error::at(&new.file.path))?;
         }
+        self.turn.take(|| match self.ending {
+            Ending::File(new) => {
+                may_go_on()?;
+                Ok(new.commit_in_one_step().map_err(Error::at(&self.files[0].file.path))?)
+            }
+            Ending::Shards(shards) => shards.commit(may_go_on),
+        })
     }
 }
 

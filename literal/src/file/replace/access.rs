@@ -8,11 +8,37 @@ use super::system;
 /// Gives `new` the owner, group, ACL and mode of `old`, and says whether this process was allowed to.
 ///
 /// In this order, nobody can open `new` at any step who cannot open `old`.
-pub(crate) fn copy(old: &File, new: &File) -> io::Result<bool> {
+pub(super) fn copy(old: &File, new: &File) -> io::Result<bool> {
     let copied = copy_owner(old, new)
         .and_then(|()| system::copy_access_lists(old, new))
         .and_then(|()| copy_mode(old, new));
-    copied.map(|()| true).or_else(|error| match error.kind() {
+    was_allowed(copied)
+}
+
+/// Like [`copy`], for a file that takes the place of `old` whoever may own it. If it cannot have the group either, its
+/// own group gets only what `old` gave to others.
+#[cfg(feature = "checkpoint")]
+pub(super) fn copy_what_is_allowed(old: &File, new: &File) -> io::Result<()> {
+    if copy(old, new)? {
+        return Ok(());
+    }
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+
+        let (group, mut mode) = old.metadata().map(|old| (old.gid(), old.mode() & 0o777))?;
+        let shared =
+            fchown(new, None, Some(group)).and_then(|()| system::copy_access_lists(old, new));
+        if !was_allowed(shared)? {
+            mode &= 0o707 | (mode & 0o7) << 3;
+        }
+        was_allowed(new.set_permissions(PermissionsExt::from_mode(mode)))?;
+    }
+    Ok(())
+}
+
+fn was_allowed(change: io::Result<()>) -> io::Result<bool> {
+    change.map(|()| true).or_else(|error| match error.kind() {
         // An owner that has no number in this user namespace is invalid.
         ErrorKind::PermissionDenied | ErrorKind::InvalidInput | ErrorKind::Unsupported => Ok(false),
         _ => Err(error),

@@ -51,6 +51,13 @@ impl Draft {
         self.name.iter_mut().for_each(|name| name.disable_cleanup(true));
     }
 
+    /// Gives it all of the access of `old` that this process may, and syncs it.
+    #[cfg(feature = "checkpoint")]
+    pub fn finish(&self, old: Option<&File>) -> io::Result<()> {
+        old.map(|old| super::access::copy_what_is_allowed(old, &self.file)).transpose()?;
+        super::sync(&self.file)
+    }
+
     pub fn rename(&mut self, target: &Path) -> io::Result<()> {
         // A link cannot replace a file, but needs no temporary name.
         if self.name.is_none() && system::link(&self.file, target).is_ok() {

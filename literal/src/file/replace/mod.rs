@@ -1,6 +1,6 @@
 //! Gives a path new contents, so that it never loses the old ones before the new ones are on disk.
 
-pub(crate) mod access;
+mod access;
 mod draft;
 #[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
@@ -50,6 +50,8 @@ impl Replacement {
     }
 
     /// Makes the new contents durable, and the path's. They end at the file's cursor.
+    ///
+    /// Where a rename would change the file's owner, or cannot be done, it copies them over the old ones.
     pub fn commit(self) -> io::Result<()> {
         let (mut draft, target, old) = match self {
             Self::Beside { draft, target, old } => (draft, target, old),
@@ -76,6 +78,16 @@ impl Replacement {
                 }
             },
         }
+    }
+
+    /// Like [`commit`](Self::commit), but the path never has a mix of both contents. So a mount point is refused, and
+    /// a file may get a new owner.
+    #[cfg(feature = "checkpoint")]
+    pub fn commit_in_one_step(self) -> io::Result<()> {
+        let Self::Beside { mut draft, target, old } = self else { return self.commit() };
+        draft.finish(old.as_ref())?;
+        draft.rename(&target)?;
+        draft.sync_new_name()
     }
 }
 

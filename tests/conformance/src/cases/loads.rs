@@ -285,7 +285,8 @@ fn a_load_stops_between_two_chunks(rig: &Rig) {
         (rig.with_one_narrow_stream(), sample("u8[50000]", 1), Folder::new());
     let checkpoint = folder.safetensors(&[("first", &value), ("second", &value)]);
     let (old, (sender, reports)) = (sample("(u8[50000], u8[50000])", 2), mpsc::channel());
-    let mut buffer = rig.to_device(&old).unwrap();
+    // The second has padding, which is zeroed only when its turn comes.
+    let mut buffer = rig.holding("(u8[50000], u8[50000]{0:T(128)})", &old);
     buffer.definition_event().wait().unwrap();
     let (pause, mut load) = (Pause::of(&rig.stream), Load::new(&checkpoint));
     load.add_into(&rig, Selection::all(), &mut buffer).unwrap();

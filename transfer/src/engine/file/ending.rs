@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use bufferry_backend::runtime::{Mutex, WorkQueue, contain_panic};
-use bufferry_literal::checkpoint::{Reader, Summary, Writer};
+use bufferry_literal::checkpoint::{Summary, Writer};
 
 use crate::engine::Engine;
 use crate::order::{CancelToken, Completion, DefinitionEvent, Dependencies, Label, Promise, Work};
@@ -66,12 +66,16 @@ pub(super) struct Ending {
     pub verdict: Arc<Verdict>,
     /// `None` once it is being dropped.
     report: Option<Report>,
-    last_step: LastStep,
+    /// `None` in a load.
+    save: Option<Commit>,
 }
 
-enum LastStep {
-    Load(Vec<Arc<Reader>>),
-    Save { writer: Writer, summaries: Mutex<Vec<Summary>>, read: Promise },
+/// What is left of a save after its last tensor.
+struct Commit {
+    writer: Writer,
+    summaries: Mutex<Vec<Summary>>,
+    /// Its reads of all buffers.
+    read: Promise,
 }
 
 /// Tells the user.
@@ -91,13 +95,8 @@ struct Meter {
 }
 
 impl Ending {
-    pub fn of_load(
-        engine: &Arc<Engine>,
-        verdict: &Arc<Verdict>,
-        jobs: &[Completion],
-        readers: Vec<Arc<Reader>>,
-    ) -> Self {
-        Self::new(engine, verdict, Work::Upload, jobs, LastStep::Load(readers))
+    pub fn of_load(engine: &Arc<Engine>, verdict: &Arc<Verdict>, jobs: &[Completion]) -> Self {
+        Self::new(engine, verdict, jobs, None)
     }
 
     /// It also gives the completion of the save's reads.
@@ -111,22 +110,22 @@ impl Ending {
         let read = Promise::after(Label::new(Work::Download), jobs);
         let (completion, summaries) =
             (read.completion().clone(), vec![Summary::default(); tensors]);
-        let last_step = LastStep::Save { writer, summaries: Mutex::new(summaries), read };
-        (Self::new(engine, verdict, Work::Download, jobs, last_step), completion)
+        let save = Commit { writer, summaries: Mutex::new(summaries), read };
+        (Self::new(engine, verdict, jobs, Some(save)), completion)
     }
 
     fn new(
         engine: &Arc<Engine>,
         verdict: &Arc<Verdict>,
-        work: Work,
         jobs: &[Completion],
-        last_step: LastStep,
+        save: Option<Commit>,
     ) -> Self {
+        let work = if save.is_some() { Work::Download } else { Work::Upload };
         // Until `watch` says otherwise, its end may have to follow a progress callback.
         let done = Promise::by_user(Label::new(work));
         done.also_after(jobs);
         let report = Some(Report { done, meter: None });
-        Self { engine: Arc::clone(engine), verdict: Arc::clone(verdict), report, last_step }
+        Self { engine: Arc::clone(engine), verdict: Arc::clone(verdict), report, save }
     }
 
     pub fn done(&self) -> &Completion {
@@ -176,7 +175,7 @@ impl Ending {
 
     /// Keeps what a save's header will say of the tensor at `position`.
     pub fn summarize(&self, position: usize, summary: Summary) {
-        if let LastStep::Save { summaries, .. } = &self.last_step {
+        if let Some(Commit { summaries, .. }) = &self.save {
             summaries.lock()[position] = summary;
         }
     }
@@ -185,27 +184,14 @@ impl Ending {
 impl Drop for Ending {
     fn drop(&mut self) {
         let Some(report) = self.report.take() else { return };
+        let Some(Commit { writer, mut summaries, read }) = self.save.take() else {
+            return report.tell(self.verdict.so_far(), &self.engine);
+        };
+        settle(read, self.verdict.so_far(), &self.engine.outcomes);
         let (engine, verdict) = (Arc::clone(&self.engine), Arc::clone(&self.verdict));
-        match std::mem::replace(&mut self.last_step, LastStep::Load(Vec::new())) {
-            LastStep::Load(readers) => {
-                // Tensors before a cut have landed, but the file may be on its way to being another.
-                let check =
-                    || Ok(readers.iter().try_for_each(|reader| reader.check_unchanged())?);
-                report.tell(verdict.so_far().and_then(|()| check()), &engine);
-            }
-            LastStep::Save { writer, summaries, read } => {
-                settle(read, verdict.so_far(), &engine.outcomes);
-                self.engine.file_threads.syncs().push(move || {
-                    let commit = move || {
-                        verdict.may_go_on()?;
-                        writer.sync(&summaries.lock())?;
-                        verdict.may_go_on()?;
-                        Ok(writer.commit()?)
-                    };
-                    report.tell(commit(), &engine);
-                });
-            }
-        }
+        self.engine.file_threads.syncs().push(move || {
+            report.tell(writer.commit(summaries.get_mut(), || verdict.may_go_on()), &engine);
+        });
     }
 }
 

@@ -1,19 +1,19 @@
-//! The threads that read and write files, and the queue of bands that they take from.
+//! The lanes of a load or a save, and the queue of bands that they take from.
 //!
-//! A lane is a task on a thread that only files use, since a disk may keep it for long. It takes the next *chunk*, which
-//! is neighbouring bands, and moves it. No barrier stands between chunks, and transfers on one thread take turns.
+//! A lane is a task that takes the next *chunk*, which is neighbouring bands, and moves it. No barrier stands between
+//! chunks, and the transfers on one thread take turns.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::pin::pin;
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
 
 use bufferry_backend::runtime::{Mutex, WorkQueue, yield_now};
 use bufferry_backend::{Event, Frontier, Op, SubmitError};
 
 use super::ending::Verdict;
 use super::member::Member;
+use super::task::{Task, Way};
 use super::tensor::Tensor;
 use crate::Error;
 use crate::engine::Engine;
@@ -21,40 +21,6 @@ use crate::plan::Direction;
 
 /// The most bands in a chunk, which bounds the copies of one submission.
 const MOST_BANDS: usize = 256;
-
-/// The threads of a manager, or of a group. Each exists only while it has work.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Threads(Arc<Queues>);
-
-#[derive(Debug, Default)]
-struct Queues {
-    readers: OnceLock<Box<[WorkQueue]>>,
-    writers: OnceLock<Box<[WorkQueue]>>,
-    syncs: OnceLock<WorkQueue>,
-}
-
-impl Threads {
-    fn lanes(&self, direction: Direction, count: usize) -> &[WorkQueue] {
-        let (queues, name) = match direction {
-            Direction::ToDevice => (&self.0.readers, "bufferry-read"),
-            Direction::FromDevice => (&self.0.writers, "bufferry-write"),
-        };
-        queues.get_or_init(|| (0..count).map(|_| WorkQueue::new(name)).collect())
-    }
-
-    /// Makes saves durable, in the order in which they were written.
-    pub(super) fn syncs(&self) -> &WorkQueue {
-        self.0.syncs.get_or_init(|| WorkQueue::new("bufferry-sync"))
-    }
-
-    /// Waits until the threads have left, and says whether that happened in time.
-    pub fn drain(&self, deadline: Instant) -> bool {
-        let Queues { readers, writers, syncs } = &*self.0;
-        let mut lanes = [readers, writers].into_iter().filter_map(OnceLock::get).flatten();
-        // A lane may start the last step of a save as it leaves.
-        lanes.all(|queue| queue.drain(deadline)) && syncs.get().is_none_or(|it| it.drain(deadline))
-    }
-}
 
 /// What the lanes of one transfer share. Only its tasks hold it, so what they leave undone ends with the last of them.
 pub(super) struct Lanes {
@@ -66,29 +32,25 @@ pub(super) struct Lanes {
 }
 
 struct State {
-    /// Tensors that are ready, each with the bands that no lane has taken.
-    queue: VecDeque<(Arc<Tensor>, Range<usize>)>,
+    queue: VecDeque<Queued>,
     /// The threads on which it has no lane.
     vacant: Vec<usize>,
 }
 
-/// A band of a tensor.
-pub(super) struct Task {
-    pub tensor: Arc<Tensor>,
-    pub band: usize,
+/// A tensor whose leaves have no earlier work left.
+struct Queued {
+    tensor: Arc<Tensor>,
+    /// Those that no lane has taken.
+    bands: Range<usize>,
+    /// That waits for its turn, so that a load which is stopped earlier leaves the old values.
+    needs_zeros: bool,
 }
 
-/// Where a band's bytes are between the file and the leaves.
-#[derive(Clone, Copy)]
-pub(super) enum Way<'a> {
-    /// Nowhere, since its tensor has failed.
-    Skip,
-    /// The CPU reaches its one leaf, which has the same bytes.
-    InPlace(&'a Member),
-    /// In a slot of this engine's staging, which DMA takes as it is.
-    Slot(&'a Engine),
-    /// On the heap. They are converted from there, or copied.
-    Heap,
+/// What a lane does next.
+enum Work {
+    Zero(Queued),
+    /// Bands that follow each other in one file.
+    Chunk(Vec<Task>),
 }
 
 /// What one lane keeps from chunk to chunk.
@@ -150,53 +112,64 @@ impl Lanes {
         });
     }
 
+    /// Tensors that have no bands end here.
     fn add(self: &Arc<Self>, tensors: Vec<Tensor>) {
-        // Those with no bands end here.
-        let tensors = tensors.into_iter().filter(|tensor| tensor.bands.len() > 0);
-        let mut tensors = VecDeque::from_iter(
-            tensors.map(Arc::new).map(|it| (Arc::clone(&it), 0..it.bands.len())),
-        );
-        let bytes: u64 =
-            tensors.iter().map(|(it, _)| Tensor::byte_count(&it.stored, &it.bands)).sum();
-        let chunks = (bytes.div_ceil(self.chunk_bytes as u64) as usize).max(tensors.len().min(1));
+        let queued = tensors.into_iter().filter(|it| it.bands.len() > 0).map(|tensor| {
+            let (bands, needs_zeros) = (0..tensor.bands.len(), tensor.needs_zeros());
+            Queued { tensor: Arc::new(tensor), bands, needs_zeros }
+        });
+        let mut queued = VecDeque::from_iter(queued);
+        let lanes = queued.iter().map(|it| it.bands.len()).sum::<usize>().div_ceil(MOST_BANDS);
+        let bytes: u64 = queued.iter().map(|it| it.tensor.byte_count()).sum();
+        let lanes = lanes.max(bytes.div_ceil(self.chunk_bytes as u64) as usize);
+        self.call_lanes(lanes, |queue| queue.append(&mut queued));
+    }
+
+    /// Adds to the queue, and calls up to so many more lanes.
+    fn call_lanes(self: &Arc<Self>, lanes: usize, add: impl FnOnce(&mut VecDeque<Queued>)) {
         let mut state = self.state.lock();
-        state.queue.append(&mut tensors);
-        let stay = state.vacant.len().saturating_sub(chunks);
+        add(&mut state.queue);
+        let stay = state.vacant.len().saturating_sub(lanes);
         let called = state.vacant.split_off(stay);
         drop(state);
         called.into_iter().for_each(|thread| self.spawn(thread, Arc::clone(self).run(thread)));
     }
 
-    async fn run(self: Arc<Self>, thread: usize) {
-        let mut lane = Lane::default();
-        while let Some(chunk) = self.next_chunk(thread) {
-            let ways = Vec::from_iter(chunk.iter().map(|task| (task, task.way(self.direction))));
-            for run in ways.chunk_by(|(_, ours), (_, next)| ours.goes_with(next)) {
-                let (tasks, way) = (Vec::from_iter(run.iter().map(|(task, _)| *task)), run[0].1);
-                match (way, self.direction) {
-                    (Way::Skip, _) => {}
-                    (_, Direction::ToDevice) => lane.read(&tasks, way).await,
-                    (_, Direction::FromDevice) => lane.write(&tasks, way).await,
+    // Not an `async fn`, whose type the compiler could not tell to be `Send`, since a lane may call others.
+    #[expect(clippy::manual_async_fn)]
+    fn run(self: Arc<Self>, thread: usize) -> impl Future<Output = ()> + Send {
+        async move {
+            let mut lane = Lane::default();
+            while let Some(work) = self.next(thread) {
+                match work {
+                    Work::Chunk(chunk) => lane.carry(&chunk, self.direction).await,
+                    Work::Zero(queued) => {
+                        queued.tensor.zero().await;
+                        let (lanes, queued) =
+                            (queued.bands.len(), Queued { needs_zeros: false, ..queued });
+                        self.call_lanes(lanes, |queue| queue.push_front(queued));
+                    }
                 }
-            }
-            drop(ways);
-            drop(chunk);
-            // It gives up its heap before others have their turn, so that memory does not grow with their number.
-            let is_wanted = self.thread(thread).has_jobs();
-            if is_wanted || lane.heap.len().max(lane.unpacked.len()) > 2 * self.chunk_bytes {
-                (lane.heap, lane.unpacked) = Default::default();
-            }
-            if is_wanted || self.verdict.cancel.is_cancelled() {
-                yield_now().await;
+                // It gives up its heap before others have their turn, so that memory does not grow with their number.
+                let is_wanted = self.thread(thread).has_jobs();
+                if is_wanted || lane.heap.len().max(lane.unpacked.len()) > 2 * self.chunk_bytes {
+                    (lane.heap, lane.unpacked) = Default::default();
+                }
+                if is_wanted || self.verdict.cancel.is_cancelled() {
+                    yield_now().await;
+                }
             }
         }
     }
 
-    /// Bands that follow each other in one file. After `None` the lane has left.
-    fn next_chunk(&self, thread: usize) -> Option<Vec<Task>> {
+    /// After `None` the lane has left.
+    fn next(&self, thread: usize) -> Option<Work> {
         let (mut state, mut chunk) = (self.state.lock(), Vec::<Task>::new());
-        while let Some((tensor, bands)) =
-            state.queue.front_mut().filter(|_| chunk.len() < MOST_BANDS)
+        if state.queue.front().is_some_and(|first| first.needs_zeros) {
+            return state.queue.pop_front().map(Work::Zero);
+        }
+        while chunk.len() < MOST_BANDS
+            && let Some(Queued { tensor, bands, needs_zeros: false }) = state.queue.front_mut()
         {
             let bytes = tensor.bytes_of(bands.start);
             if let Some((first, last)) = chunk.first().zip(chunk.last())
@@ -214,68 +187,22 @@ impl Lanes {
         }
         if chunk.is_empty() {
             state.vacant.push(thread);
+            return None;
         }
-        Some(chunk).filter(|chunk| !chunk.is_empty())
+        Some(Work::Chunk(chunk))
     }
 }
 
-impl Task {
-    /// Where the file has it, with any padding.
-    pub fn bytes(&self) -> Range<u64> {
-        self.tensor.bytes_of(self.band)
-    }
-
-    /// The same, counted from `start`.
-    pub fn bytes_from(&self, start: u64) -> Range<usize> {
-        let bytes = self.bytes();
-        (bytes.start - start) as usize..(bytes.end - start) as usize
-    }
-
-    /// Where the file has neighbouring tasks, and how long they are together.
-    pub fn span(tasks: &[&Self]) -> (u64, usize) {
-        let start = tasks[0].bytes().start;
-        (start, tasks[tasks.len() - 1].bytes_from(start).end)
-    }
-
-    pub fn members(&self) -> impl Iterator<Item = &Member> {
-        self.tensor.members_of(self.band)
-    }
-
-    fn way(&self, direction: Direction) -> Way<'_> {
-        let (tensor, members) = (&self.tensor, Vec::from_iter(self.members()));
-        let len = Self::span(&[self]).1;
-        if tensor.has_failed() {
-            return Way::Skip;
-        }
-        if !members.iter().all(|member| member.share.is_straight()) {
-            return Way::Heap;
-        }
-        if let Some(first) = members.iter().find(|member| !member.share.is_on_host()) {
-            // A device that is lost may go on writing, so none is given another's staging to write.
-            let is_alike =
-                |it: &&Member| Arc::ptr_eq(&it.engine, &first.engine) && !it.share.is_on_host();
-            let suits = direction == Direction::ToDevice || members.iter().all(is_alike);
-            let room = tensor.reader.as_ref().map_or(len, |reader| reader.room_for(len));
-            let fits = room <= first.engine.channel(direction).ring.chunk_bytes();
-            return if suits && fits { Way::Slot(&first.engine) } else { Way::Heap };
-        }
-        let is_direct = tensor.reader.as_ref().is_some_and(|reader| reader.is_direct());
-        let has_all =
-            |it| tensor.segment(it, self.band, std::ptr::null()).is_some_and(|it| it.len == len);
-        match members[..] {
-            [only] if !is_direct && has_all(only) => Way::InPlace(only),
-            _ => Way::Heap,
-        }
-    }
-}
-
-impl Way<'_> {
-    /// Whether two neighbours can share one call of the system.
-    fn goes_with(&self, next: &Self) -> bool {
-        match (self, next) {
-            (Self::Slot(ours), Self::Slot(theirs)) => std::ptr::eq(*ours, *theirs),
-            (Self::Heap, Self::Heap) => true,
-            _ => false,
+impl Lane {
+    async fn carry(&mut self, chunk: &[Task], direction: Direction) {
+        let ways = Vec::from_iter(chunk.iter().map(|task| (task, task.way(direction))));
+        for run in ways.chunk_by(|(_, ours), (_, next)| ours.goes_with(next)) {
+            let (tasks, way) = (Vec::from_iter(run.iter().map(|(task, _)| *task)), run[0].1);
+            match (way, direction) {
+                (Way::Skip, _) => {}
+                (_, Direction::ToDevice) => self.read(&tasks, way).await,
+                (_, Direction::FromDevice) => self.write(&tasks, way).await,
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Moves tensors between files and buffers.
 //!
 //! Each leaf is a [`Job`] of its own, which orders it, holds its memory and ends it as for any transfer. So leaves wait,
-//! land and fail one by one. No such job runs by itself: [lanes](lanes) take the bands of all tensors in the order of
+//! land and fail one by one. No such job runs by itself: [lanes] take the bands of all tensors in the order of
 //! the files, and do the work for them.
 //!
 //! Everything ends by being dropped. Lanes share a [`Tensor`], which ends its jobs, and tensors share the [`Ending`].
@@ -11,7 +11,9 @@ mod ending;
 mod lanes;
 mod member;
 mod read;
+mod task;
 mod tensor;
+mod threads;
 mod write;
 
 use std::collections::{BTreeMap, HashMap};
@@ -24,15 +26,15 @@ pub(crate) use self::ending::Controls;
 pub use self::ending::Progress;
 use self::ending::{Ending, Verdict};
 use self::lanes::Lanes;
-pub(super) use self::lanes::Threads;
 use self::member::Member;
-use self::tensor::Tensor;
+use self::tensor::{Cut, Tensor};
+pub(super) use self::threads::Threads;
 use super::Engine;
 use super::job::Job;
 use super::start::Buffers;
 use super::trace::{Subject, Trace};
 use crate::buffer::{BufferView, BufferViewMut};
-use crate::order::{DefinitionEvent, Dependencies, Transfer};
+use crate::order::{Completion, DefinitionEvent, Dependencies, Transfer};
 use crate::plan::Direction;
 use crate::plan::file::{Bands, Share};
 use crate::{ReadMode, Result, StoredTensor};
@@ -137,23 +139,16 @@ impl FileTransfer {
         };
         let cut = self.cut(chunk - margin);
         let mut wanted = HashMap::new();
-        for (_, stored, _, bands) in &cut {
+        for Cut { stored, bands, .. } in &cut {
             let (_, ranges) = wanted.entry(stored.file_id()).or_insert((stored, Vec::new()));
-            ranges.extend((0..bands.len()).map(|band| stored.bytes_of(bands.elements(band))));
+            ranges.extend(bands.bytes(stored));
         }
         let reader = |(stored, ranges): (_, Vec<_>)| Arc::new(Reader::new(stored, &ranges, mode));
         let readers: HashMap<_, _> =
             wanted.into_iter().map(|(file, it)| (file, reader(it))).collect();
 
-        let jobs = Vec::from_iter(
-            cut.iter().flat_map(|(_, _, members, _)| members).flat_map(Member::completions),
-        );
-        let ending = Ending::of_load(
-            &self.engine,
-            &self.verdict,
-            &jobs,
-            readers.values().cloned().collect(),
-        );
+        let jobs = completions(&cut);
+        let ending = Ending::of_load(&self.engine, &self.verdict, &jobs);
         let done = std::iter::once(ending.done().clone()).chain(jobs).collect();
         let done = DefinitionEvent::new(&self.engine.device, done).of_job(&self.verdict.cancel);
         self.run(cut, chunk - margin, ending, controls, |stored| {
@@ -171,9 +166,7 @@ impl FileTransfer {
     ) -> (DefinitionEvent, Transfer) {
         let chunk = self.chunk_bytes();
         let cut = self.cut(chunk);
-        let jobs = Vec::from_iter(
-            cut.iter().flat_map(|(_, _, members, _)| members).flat_map(Member::completions),
-        );
+        let jobs = completions(&cut);
         let (ending, read) = Ending::of_save(&self.engine, &self.verdict, &jobs, writer, count);
         let [read, done] = [read, ending.done().clone()]
             .map(|completion| DefinitionEvent::new(&self.engine.device, [completion].into()));
@@ -187,36 +180,40 @@ impl FileTransfer {
         members.map(|it| it.engine.sizes.file_chunk()).fold(LONGEST_BAND, usize::min)
     }
 
-    fn cut(&mut self, most_bytes: usize) -> Vec<(usize, StoredTensor, Vec<Member>, Bands)> {
+    fn cut(&mut self, most_bytes: usize) -> Vec<Cut> {
         let cut = |((position, _), (stored, members)): (_, (StoredTensor, Vec<Member>))| {
             let shares = Vec::from_iter(members.iter().map(|member| &member.share));
             let bands = Bands::cut(&stored, &shares, most_bytes);
-            (position, stored, members, bands)
+            Cut { position, stored, members, bands }
         };
         let mut all = Vec::from_iter(std::mem::take(&mut self.tensors).into_iter().map(cut));
         // A save's tensors are not given in the order of their bytes.
-        all.sort_by(|(_, a, ..), (_, b, ..)| {
-            (a.path(), a.bytes().start).cmp(&(b.path(), b.bytes().start))
-        });
+        if self.direction == Direction::FromDevice {
+            all.sort_by_key(|cut| (cut.stored.file_id(), cut.stored.bytes().start));
+        }
         all
     }
 
     fn run(
         &self,
-        cut: Vec<(usize, StoredTensor, Vec<Member>, Bands)>,
+        cut: Vec<Cut>,
         chunk_bytes: usize,
         mut ending: Ending,
         controls: Controls,
         reader: impl Fn(&StoredTensor) -> Option<Arc<Reader>>,
     ) {
-        let total = cut.iter().map(|(_, stored, _, bands)| Tensor::byte_count(stored, bands)).sum();
-        ending.watch(controls, total);
+        ending.watch(controls, cut.iter().map(|it| it.bands.byte_count(&it.stored)).sum());
         let ending = Arc::new(ending);
-        let tensors = cut.into_iter().map(|(position, stored, members, bands)| {
-            Tensor::new(position, reader(&stored), stored, bands, members, &ending)
+        let tensors = cut.into_iter().map(|cut| {
+            let reader = reader(&cut.stored);
+            Tensor::new(cut, reader, &ending)
         });
         Lanes::start(&self.engine, self.direction, &self.verdict, chunk_bytes, tensors.collect());
     }
+}
+
+fn completions(tensors: &[Cut]) -> Vec<Completion> {
+    tensors.iter().flat_map(|tensor| &tensor.members).flat_map(Member::completions).collect()
 }
 
 impl Drop for FileTransfer {

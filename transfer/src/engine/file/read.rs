@@ -7,8 +7,9 @@ use bufferry_backend::{Frontier, Op};
 use bufferry_literal::checkpoint::Reader;
 use bufferry_literal::{Leaf, Literal};
 
-use super::lanes::{Lane, Task, Way, room_in, submit};
+use super::lanes::{Lane, room_in, submit};
 use super::member::Member;
+use super::task::{Task, Way};
 use crate::engine::Engine;
 use crate::engine::ring::Slot;
 use crate::engine::sizes::SLOTS_PER_LANE;
@@ -35,9 +36,9 @@ impl Lane {
         let (start, len) = Task::span(tasks);
         match way {
             Way::InPlace(member) => return read_in_place(reader, tasks[0], member),
-            // If that device has no slot to give, each leaf meets its own fate on the other way.
+            // With no slot to be had, each leaf is staged from the heap by its own device.
             Way::Slot(engine) => {
-                if let Some(slot) = self.take_slot(engine, reader.room_for(len)).await {
+                if let Some(slot) = self.take_slot(engine, tasks, reader.room_for(len)).await {
                     return self.read_through(slot, engine, reader, tasks).await;
                 }
             }
@@ -66,14 +67,20 @@ impl Lane {
     }
 
     /// It first waits for its own oldest slot, so that all lanes together leave half of the ring to others.
-    async fn take_slot(&mut self, engine: &Engine, len: usize) -> Option<Slot> {
+    async fn take_slot(&mut self, engine: &Engine, tasks: &[&Task], len: usize) -> Option<Slot> {
         if self.flights.len() == SLOTS_PER_LANE
             && let Some(oldest) = self.flights.pop_front()
         {
             // The jobs hear of a failure themselves.
             _ = poll_fn(|cx| oldest.poll_reached(cx)).await;
         }
-        engine.up.ring.take(len).await.ok()
+        let is_elsewhere =
+            |it: &Member| !it.share.is_on_host() && !std::ptr::eq(&*it.engine, engine);
+        match tasks.iter().flat_map(|task| task.members()).any(is_elsewhere) {
+            // Another device may keep it waiting for long, so it counts as stalled.
+            true => engine.up.ring.try_take(len, true).ok()?,
+            false => engine.up.ring.take(len).await.ok(),
+        }
     }
 
     /// Reads into a slot of `owner`'s, from which every device copies.

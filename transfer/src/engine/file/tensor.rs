@@ -14,6 +14,15 @@ use crate::plan::Segment;
 use crate::plan::file::{Band, Bands};
 use crate::{CheckpointProblem, Error, Result, StoredTensor};
 
+/// A tensor that has been cut into bands, and has yet to start.
+pub(super) struct Cut {
+    /// Among its checkpoint's tensors.
+    pub position: usize,
+    pub stored: StoredTensor,
+    pub members: Vec<Member>,
+    pub bands: Bands,
+}
+
 /// Dropping it, after its last band, ends its jobs.
 pub(super) struct Tensor {
     position: usize,
@@ -38,59 +47,47 @@ struct State {
 }
 
 impl Tensor {
-    pub fn new(
-        position: usize,
-        reader: Option<Arc<Reader>>,
-        stored: StoredTensor,
-        bands: Bands,
-        members: Vec<Member>,
-        ending: &Arc<Ending>,
-    ) -> Self {
+    pub fn new(cut: Cut, reader: Option<Arc<Reader>>, ending: &Arc<Ending>) -> Self {
+        let Cut { position, stored, members, bands } = cut;
         let checksums =
             vec![Checksum::default(); if stored.has_checksum() { bands.len() } else { 0 }];
-        let state = Mutex::new(State { checksums, ..State::default() });
-        Self {
-            position,
-            stored,
-            reader,
-            bands,
-            members,
-            is_ready: false,
-            state,
-            ending: Arc::clone(ending),
-        }
+        let (state, ending) =
+            (Mutex::new(State { checksums, ..State::default() }), Arc::clone(ending));
+        Self { position, stored, reader, bands, members, is_ready: false, state, ending }
     }
 
-    pub fn byte_count(stored: &StoredTensor, bands: &Bands) -> u64 {
-        let bytes = (0..bands.len()).map(|band| stored.bytes_of(bands.elements(band)));
-        bytes.map(|bytes| bytes.end - bytes.start).sum()
+    pub fn byte_count(&self) -> u64 {
+        self.bands.byte_count(&self.stored)
     }
 
-    /// [`get_ready`](Self::get_ready), if that has nothing to do. It says whether it has.
+    /// [`get_ready`](Self::get_ready), if that has nothing to wait for. It says whether it has.
     pub fn try_get_ready(&mut self) -> bool {
-        let is_cut = self.is_loaded_in_bands();
-        self.is_ready = self
-            .members
-            .iter_mut()
-            .all(|member| member.follows_nothing() && !(is_cut && member.share.has_padding()));
+        self.is_ready = self.members.iter_mut().all(Member::follows_nothing);
         self.is_ready
     }
 
-    /// Waits for the earlier work on its leaves, and zeroes those whose padding no band would write.
+    /// Waits for the earlier work on its leaves.
     pub async fn get_ready(&mut self) {
         for position in 0..self.members.len() {
-            let mut result = self.members[position].wait_for_earlier_work().await;
-            let member = &self.members[position];
-            if result.is_ok() && self.is_loaded_in_bands() && member.share.has_padding() {
-                result = member.zero().await;
-            }
-            result.unwrap_or_else(|error| self.fail_member(member, error));
+            let waited = self.members[position].wait_for_earlier_work().await;
+            waited.unwrap_or_else(|error| self.fail_member(&self.members[position], error));
         }
         self.is_ready = true;
     }
 
-    fn is_loaded_in_bands(&self) -> bool {
-        self.reader.is_some() && self.bands.len() > 1
+    /// Whether a leaf has padding that no band would write.
+    pub fn needs_zeros(&self) -> bool {
+        self.reader.is_some() && self.bands.len() > 1 && self.padded_members().next().is_some()
+    }
+
+    pub async fn zero(&self) {
+        for member in self.padded_members() {
+            member.zero().await.unwrap_or_else(|error| self.fail_member(member, error));
+        }
+    }
+
+    fn padded_members(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.share.has_padding() && !member.has_failed())
     }
 
     /// Those that a band has yet to be moved for.

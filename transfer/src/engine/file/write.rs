@@ -3,8 +3,9 @@
 use bufferry_backend::Op;
 use bufferry_literal::{Leaf, LeafMut, LiteralMut};
 
-use super::lanes::{Lane, Task, Way, room_in, submit};
+use super::lanes::{Lane, room_in, submit};
 use super::member::Member;
+use super::task::{Task, Way};
 use crate::engine::Engine;
 use crate::order::WaitMode;
 use crate::plan::{Casts, Direction, Segment};

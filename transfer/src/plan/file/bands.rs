@@ -54,7 +54,7 @@ fn levels(array: &ArrayShape) -> SmallVec<[Level; 4]> {
 impl Bands {
     /// Bands of at most `most_bytes` on the host, which hold all that `shares` take of a tensor.
     ///
-    /// Where a share cannot be cut so, as a dynamic array cannot, the whole tensor is one band.
+    /// Where a share cannot be cut so, as a dynamic array cannot, all of it is in one band.
     pub fn cut(tensor: &StoredTensor, shares: &[&Share], most_bytes: usize) -> Self {
         let shares = Vec::from_iter(shares.iter().copied().filter(|share| share.has_bytes()));
         let Some(array) = tensor.shape().as_array() else { return Self::default() };
@@ -62,9 +62,8 @@ impl Bands {
             return Self::default();
         }
         let all = 0..array.element_count();
-        let whole = || Self { depth: None, elements: vec![all.clone()] };
         if array.rank() == 0 || !array.is_static() || shares.iter().any(|it| it.is_dynamic()) {
-            return whole();
+            return Self { depth: None, elements: vec![all] };
         }
         // A checksum is of all the bytes.
         let wanted = if tensor.has_checksum() { &[] } else { &shares[..] };
@@ -78,7 +77,16 @@ impl Bands {
             [start, end].iter().all(|at| (at % 8 * tensor.bits()).is_multiple_of(8))
                 && shares.iter().all(fits)
         };
-        if (0..bands.len()).all(suits) { bands } else { whole() }
+        if (0..bands.len()).all(suits) { bands } else { bands.joined(array) }
+    }
+
+    /// One band of whole rows that has all of these, and so all of every share.
+    fn joined(&self, array: &ArrayShape) -> Self {
+        let rows = ROWS_TOGETHER.saturating_mul(levels(array)[0].inner);
+        let (start, end) = (self.elements[0].start, self.elements[self.len() - 1].end);
+        let band = start - start % rows
+            ..end.div_ceil(rows).saturating_mul(rows).min(array.element_count());
+        Self { depth: Some(0), elements: vec![band] }
     }
 
     /// With no shares, all of the array is wanted.
@@ -122,6 +130,15 @@ impl Bands {
 
     pub fn elements(&self, position: usize) -> Range<usize> {
         self.elements[position].clone()
+    }
+
+    /// Where the file has each one's elements.
+    pub fn bytes<'a>(&'a self, tensor: &'a StoredTensor) -> impl Iterator<Item = Range<u64>> {
+        self.elements.iter().map(|elements| tensor.bytes_of(elements.clone()))
+    }
+
+    pub fn byte_count(&self, tensor: &StoredTensor) -> u64 {
+        self.bytes(tensor).map(|bytes| bytes.end - bytes.start).sum()
     }
 
     /// `array` is that of the tensor.
