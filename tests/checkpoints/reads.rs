@@ -115,9 +115,9 @@ fn direct_reads_give_the_same_bytes_also_where_they_are_refused() {
 }
 
 #[test]
-fn a_cached_file_is_read_through_the_cache_and_a_cold_one_past_it() {
+fn a_cached_file_is_read_through_the_cache_and_a_cold_one_is_tried_both_ways() {
     let ([manager, _], folder, data) =
-        (managers(TransferOptions::default()), folder(), vec![7u8; 48 * MIB]);
+        (managers(TransferOptions::default()), folder(), vec![7u8; 128 * MIB]);
     let checkpoint =
         holding(&manager, folder.path(), &Literal::array(&data, [data.len()]).unwrap());
     let load = || counted(&checkpoint, ReadMode::Auto, &[(&manager, "it".into())], |_| false).1;
@@ -136,8 +136,7 @@ fn a_cached_file_is_read_through_the_cache_and_a_cold_one_past_it() {
             "skipped: this file system cannot say what is cached, or has no direct reads"
         );
     }
-    // The first load's sample must not mislead the second.
-    assert_eq!([load()[0], load()[0]], [0, 0]);
+    assert!(load().iter().all(|bytes| (30 * MIB..98 * MIB).contains(bytes)));
 }
 
 #[test]

@@ -7,8 +7,37 @@ use crate::{Address, Fault, FaultKind};
 const ALIGNMENT: usize = 256;
 /// Blocks from this size up are mapped on huge pages, which makes their first touch several times cheaper. What is
 /// left at the end gets small pages, so that no more is resident than was asked for.
-#[cfg(target_os = "linux")]
 const HUGE_PAGE: usize = 2 << 20;
+
+/// Such memory, outside every pool and limit. Dropping it frees it at once.
+#[derive(Debug)]
+pub struct Pages {
+    start: Address,
+    len: usize,
+}
+
+impl Pages {
+    /// The length from which they are huge, where the system allows.
+    pub const HUGE: usize = HUGE_PAGE;
+
+    /// So many bytes.
+    pub fn new(len: usize) -> Result<Self, Fault> {
+        Ok(Self { start: allocate(len)?, len })
+    }
+
+    /// Its bytes.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: they were zeroed, and are ours until the drop.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated them, and no borrow is left.
+        unsafe { free(self.start, self.len) }
+    }
+}
 
 pub(crate) fn allocate(len: usize) -> Result<Address, Fault> {
     let refused = || Fault::new(FaultKind::OutOfMemory, format!("the system refused {len} bytes"));

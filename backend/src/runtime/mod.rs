@@ -1,4 +1,4 @@
-//! The threads, locks and wakers that bufferry's crates share. Not part of the public API.
+//! The threads, locks, wakers and pages that bufferry's crates share. Not part of the public API.
 
 mod cpus;
 mod fork;
@@ -19,6 +19,8 @@ pub use sync::{Condvar, Mutex, MutexGuard, atomic};
 pub use task::{block_on, block_on_until, poll_for, yield_now};
 pub use wait_queue::{Ticket, WaitQueue};
 pub use wakers::{Waiter, Wakers};
+
+pub use crate::memory::pages::Pages;
 
 /// Runs code that is not ours. The panic hook has already reported a panic, and our threads must outlive it.
 pub fn contain_panic(code: impl FnOnce()) {

@@ -1,14 +1,15 @@
 //! The lanes of a load or a save, and the queue of bands that they take from.
 //!
-//! A lane is a task that takes the next *chunk*, which is neighbouring bands, and moves it. No barrier stands between
-//! chunks, and the transfers on one thread take turns.
+//! A lane is a task that takes the next *stretch* of neighbouring bands, and moves it a *chunk* at a time. No barrier
+//! stands between stretches, and the transfers on one thread take turns.
 
 use std::collections::VecDeque;
+use std::io;
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 
-use bufferry_backend::runtime::{Mutex, WorkQueue, yield_now};
+use bufferry_backend::runtime::{Mutex, Pages, WorkQueue, yield_now};
 use bufferry_backend::{Event, Frontier, Op, SubmitError};
 
 use super::ending::Verdict;
@@ -19,8 +20,12 @@ use crate::Error;
 use crate::engine::Engine;
 use crate::plan::Direction;
 
-/// The most bands in a chunk, which bounds the copies of one submission.
+/// The most bands in a stretch, which bounds the copies of one submission.
 const MOST_BANDS: usize = 256;
+/// The most chunks in a stretch. Lanes that work close together fault on the same huge pages, and each then zeroes one.
+const MOST_CHUNKS: u64 = 16;
+/// A stretch is at most one part in this many of a lane's share of what is left, so that all end at about one time.
+const STRETCHES_LEFT: u64 = 2;
 
 /// What the lanes of one transfer share. Only its tasks hold it, so what they leave undone ends with the last of them.
 pub(super) struct Lanes {
@@ -33,6 +38,8 @@ pub(super) struct Lanes {
 
 struct State {
     queue: VecDeque<Queued>,
+    /// About the bytes of its bands.
+    bytes: u64,
     /// The threads on which it has no lane.
     vacant: Vec<usize>,
 }
@@ -50,19 +57,23 @@ struct Queued {
 enum Work {
     Zero(Queued),
     /// Bands that follow each other in one file.
-    Chunk(Vec<Task>),
+    Stretch(Vec<Task>),
 }
 
 /// What one lane keeps from chunk to chunk.
 #[derive(Default)]
 pub(super) struct Lane {
     /// The bytes as the file has them.
-    pub heap: Vec<u8>,
+    pub heap: Heap,
     /// Packed elements, with a byte for each.
-    pub unpacked: Vec<u8>,
+    pub unpacked: Heap,
     /// The copies from its last slots, oldest first.
     pub flights: VecDeque<Frontier>,
 }
+
+/// A lane's own memory, which grows when it must.
+#[derive(Default)]
+pub(super) struct Heap(Option<Pages>);
 
 impl Lanes {
     pub fn start(
@@ -72,8 +83,11 @@ impl Lanes {
         chunk_bytes: usize,
         tensors: Vec<Tensor>,
     ) {
-        let state =
-            State { queue: VecDeque::new(), vacant: (0..engine.sizes.most_lanes).rev().collect() };
+        let state = State {
+            queue: VecDeque::new(),
+            bytes: 0,
+            vacant: (0..engine.sizes.most_lanes).rev().collect(),
+        };
         let (engine, verdict, state) = (Arc::clone(engine), Arc::clone(verdict), Mutex::new(state));
         let lanes = Arc::new(Self { engine, direction, verdict, chunk_bytes, state });
         let mut ready = Vec::new();
@@ -122,13 +136,16 @@ impl Lanes {
         let lanes = queued.iter().map(|it| it.bands.len()).sum::<usize>().div_ceil(MOST_BANDS);
         let bytes: u64 = queued.iter().map(|it| it.tensor.byte_count()).sum();
         let lanes = lanes.max(bytes.div_ceil(self.chunk_bytes as u64) as usize);
-        self.call_lanes(lanes, |queue| queue.append(&mut queued));
+        self.call_lanes(lanes, |state| {
+            state.queue.append(&mut queued);
+            state.bytes += bytes;
+        });
     }
 
     /// Adds to the queue, and calls up to so many more lanes.
-    fn call_lanes(self: &Arc<Self>, lanes: usize, add: impl FnOnce(&mut VecDeque<Queued>)) {
+    fn call_lanes(self: &Arc<Self>, lanes: usize, add: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
-        add(&mut state.queue);
+        add(&mut state);
         let stay = state.vacant.len().saturating_sub(lanes);
         let called = state.vacant.split_off(stay);
         drop(state);
@@ -142,17 +159,17 @@ impl Lanes {
             let mut lane = Lane::default();
             while let Some(work) = self.next(thread) {
                 match work {
-                    Work::Chunk(chunk) => lane.carry(&chunk, self.direction).await,
+                    Work::Stretch(stretch) => self.carry(&mut lane, stretch).await,
                     Work::Zero(queued) => {
                         queued.tensor.zero().await;
                         let (lanes, queued) =
                             (queued.bands.len(), Queued { needs_zeros: false, ..queued });
-                        self.call_lanes(lanes, |queue| queue.push_front(queued));
+                        self.call_lanes(lanes, |state| state.queue.push_front(queued));
                     }
                 }
                 // It gives up its heap before others have their turn, so that memory does not grow with their number.
                 let is_wanted = self.thread(thread).has_jobs();
-                if is_wanted || lane.heap.len().max(lane.unpacked.len()) > 2 * self.chunk_bytes {
+                if is_wanted {
                     (lane.heap, lane.unpacked) = Default::default();
                 }
                 if is_wanted || self.verdict.cancel.is_cancelled() {
@@ -164,54 +181,70 @@ impl Lanes {
 
     /// After `None` the lane has left.
     fn next(&self, thread: usize) -> Option<Work> {
-        let (mut state, mut chunk) = (self.state.lock(), Vec::<Task>::new());
+        let (mut state, mut stretch) = (self.state.lock(), Vec::<Task>::new());
         if state.queue.front().is_some_and(|first| first.needs_zeros) {
             return state.queue.pop_front().map(Work::Zero);
         }
-        while chunk.len() < MOST_BANDS
+        let (chunk, lanes) = (self.chunk_bytes as u64, self.engine.sizes.most_lanes as u64);
+        let longest = match state.queue.front().and_then(|first| first.tensor.reader.as_ref()) {
+            Some(reader) if reader.needs_readahead() => chunk,
+            _ => (state.bytes / lanes / STRETCHES_LEFT).clamp(chunk, MOST_CHUNKS * chunk),
+        };
+        while stretch.len() < MOST_BANDS
             && let Some(Queued { tensor, bands, needs_zeros: false }) = state.queue.front_mut()
         {
             let bytes = tensor.bytes_of(bands.start);
-            if let Some((first, last)) = chunk.first().zip(chunk.last())
+            if let Some((first, last)) = stretch.first().zip(stretch.last())
                 && (last.tensor.stored.file_id() != tensor.stored.file_id()
                     || last.bytes().end != bytes.start
-                    || bytes.end - first.bytes().start > self.chunk_bytes as u64)
+                    || bytes.end - first.bytes().start > longest)
             {
                 break;
             }
-            chunk.extend(bands.next().map(|band| Task { tensor: Arc::clone(tensor), band }));
-            // The chunk holds the tensor, so it does not end under the lock.
+            stretch.extend(bands.next().map(|band| Task { tensor: Arc::clone(tensor), band }));
+            // The stretch holds the tensor, so it does not end under the lock.
             if Range::is_empty(bands) {
                 state.queue.pop_front();
             }
+            state.bytes = state.bytes.saturating_sub(bytes.end - bytes.start);
         }
-        if chunk.is_empty() {
+        if stretch.is_empty() {
             state.vacant.push(thread);
             return None;
         }
-        Some(Work::Chunk(chunk))
+        Some(Work::Stretch(stretch))
     }
-}
 
-impl Lane {
-    async fn carry(&mut self, chunk: &[Task], direction: Direction) {
-        let ways = Vec::from_iter(chunk.iter().map(|task| (task, task.way(direction))));
-        for run in ways.chunk_by(|(_, ours), (_, next)| ours.goes_with(next)) {
-            let (tasks, way) = (Vec::from_iter(run.iter().map(|(task, _)| *task)), run[0].1);
-            match (way, direction) {
+    /// Each chunk is dropped as soon as it is done, since that may end its tensors.
+    async fn carry(&self, lane: &mut Lane, stretch: Vec<Task>) {
+        let mut stretch = VecDeque::from(stretch);
+        while let Some(first) = stretch.front().filter(|_| !self.verdict.cancel.is_cancelled()) {
+            let (way, start) = (first.way(self.direction), first.bytes().start);
+            let fits = |next: &&Task| {
+                next.bytes_from(start).end <= self.chunk_bytes
+                    && way.goes_with(next, self.direction)
+            };
+            let chunk =
+                Vec::from_iter([first].into_iter().chain(stretch.range(1..).take_while(fits)));
+            match (way, self.direction) {
                 (Way::Skip, _) => {}
-                (_, Direction::ToDevice) => self.read(&tasks, way).await,
-                (_, Direction::FromDevice) => self.write(&tasks, way).await,
+                (_, Direction::ToDevice) => lane.read(&chunk, way).await,
+                (_, Direction::FromDevice) => lane.write(&chunk, way).await,
             }
+            let done = chunk.len();
+            stretch.drain(..done);
         }
     }
 }
 
-/// The first `len` bytes of `memory`, which grows if it must.
-pub(super) fn room_in(memory: &mut Vec<u8>, len: usize) -> std::io::Result<&mut [u8]> {
-    memory.try_reserve_exact(len.saturating_sub(memory.len()))?;
-    memory.resize(len.max(memory.len()), 0);
-    Ok(&mut memory[..len])
+impl Heap {
+    /// So many bytes, which may be left from an earlier use.
+    pub fn room(&mut self, len: usize) -> io::Result<&mut [u8]> {
+        let enough = self.0.take().and_then(|mut it| (it.bytes_mut().len() >= len).then_some(it));
+        let pages =
+            enough.map_or_else(|| Pages::new(len), Ok).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        Ok(&mut self.0.insert(pages).bytes_mut()[..len])
+    }
 }
 
 /// Issues copies between a slot and leaves of one device, and tells each leaf's job. It gives the event that follows

@@ -3,11 +3,12 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
+use bufferry_backend::runtime::Pages;
 use bufferry_backend::{Frontier, Op};
 use bufferry_literal::checkpoint::Reader;
 use bufferry_literal::{Leaf, Literal};
 
-use super::lanes::{Lane, room_in, submit};
+use super::lanes::{Heap, Lane, submit};
 use super::member::Member;
 use super::task::{Task, Way};
 use crate::engine::Engine;
@@ -19,20 +20,26 @@ use crate::{CheckpointProblem as Problem, Operation, Result, Route};
 impl Lane {
     /// Moves neighbouring bands that go the same way.
     pub(super) async fn read(&mut self, tasks: &[&Task], way: Way<'_>) {
-        if tasks.len() > 1 && self.try_read(tasks, way).await.is_ok() {
+        let reader = tasks[0].tensor.reader.as_deref().expect("a load has readers");
+        let _timer = reader.time(Task::span(tasks).1);
+        if tasks.len() > 1 && self.try_read(reader, tasks, way).await.is_ok() {
             return;
         }
         // One by one, so that a failure is only that of the tensors which it is in.
         for task in tasks {
-            if let Err(problem) = self.try_read(&[task], way).await {
+            if let Err(problem) = self.try_read(reader, &[task], way).await {
                 task.tensor.fail(&task.tensor.stored.error(problem).into());
             }
         }
     }
 
     /// An error is the file's. Any other fails its own leaf.
-    async fn try_read(&mut self, tasks: &[&Task], way: Way<'_>) -> Result<(), Problem> {
-        let reader = tasks[0].tensor.reader.as_deref().expect("a load has readers");
+    async fn try_read(
+        &mut self,
+        reader: &Reader,
+        tasks: &[&Task],
+        way: Way<'_>,
+    ) -> Result<(), Problem> {
         let (start, len) = Task::span(tasks);
         match way {
             Way::InPlace(member) => return read_in_place(reader, tasks[0], member),
@@ -44,7 +51,9 @@ impl Lane {
             }
             Way::Skip | Way::Heap => {}
         }
-        let bytes = reader.read(start, len, room_in(&mut self.heap, reader.room_for(len))?)?;
+        // A direct read into small pages is a request with hundreds of pieces, which some disks take far longer for.
+        let room = reader.room_for(len).max(if reader.is_direct() { Pages::HUGE } else { 0 });
+        let bytes = reader.read(start, len, self.heap.room(room)?)?;
         for task in tasks {
             let bytes = &bytes[task.bytes_from(start)];
             let mut is_unpacked = false;
@@ -148,7 +157,8 @@ fn read_in_place(reader: &Reader, task: &Task, member: &Member) -> Result<(), Pr
     }
     // SAFETY: the CPU reaches the leaf, which is ready and which its job holds. No other lane has this band of it.
     let leaf = unsafe { std::slice::from_raw_parts_mut(segment.device.as_ptr(), segment.len) };
-    tensor.finish_band(task.band, reader.read(start, len, leaf)?);
+    reader.read_buffered(start, leaf)?;
+    tensor.finish_band(task.band, leaf);
     Ok(())
 }
 
@@ -165,12 +175,12 @@ async fn convert(
     task: &Task,
     member: &Member,
     bytes: &[u8],
-    (unpacked, is_unpacked): (&mut Vec<u8>, &mut bool),
+    (unpacked, is_unpacked): (&mut Heap, &mut bool),
 ) -> Result<()> {
     let (stored, band) = (&task.tensor.stored, task.tensor.band(task.band)?);
     let len = band.array.host_byte_size();
     let elements = if stored.bits() < 8 {
-        let elements = room_in(unpacked, len).map_err(|error| stored.error(error))?;
+        let elements = unpacked.room(len).map_err(|error| stored.error(error))?;
         if !std::mem::replace(is_unpacked, true) {
             stored.unpack(bytes, elements);
         }

@@ -78,12 +78,14 @@ impl Task {
 }
 
 impl Way<'_> {
-    /// Whether two neighbours can share one call of the system.
-    pub fn goes_with(&self, next: &Self) -> bool {
-        match (self, next) {
-            (Self::Slot(ours), Self::Slot(theirs)) => std::ptr::eq(*ours, *theirs),
-            (Self::Heap, Self::Heap) => true,
-            _ => false,
+    /// Whether a neighbour can share its call of the system.
+    pub fn goes_with(self, next: &Task, direction: Direction) -> bool {
+        match self {
+            Self::Slot(ours) => {
+                matches!(next.way(direction), Way::Slot(it) if std::ptr::eq(it, ours))
+            }
+            Self::Heap => matches!(next.way(direction), Way::Heap),
+            Self::Skip | Self::InPlace(_) => false,
         }
     }
 }

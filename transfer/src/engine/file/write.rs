@@ -3,7 +3,7 @@
 use bufferry_backend::Op;
 use bufferry_literal::{Leaf, LeafMut, LiteralMut};
 
-use super::lanes::{Lane, room_in, submit};
+use super::lanes::{Heap, Lane, submit};
 use super::member::Member;
 use super::task::{Task, Way};
 use crate::engine::Engine;
@@ -24,8 +24,7 @@ impl Lane {
 
     async fn write_through_heap(&mut self, tasks: &[&Task]) -> Result<()> {
         let (start, len) = Task::span(tasks);
-        let room =
-            room_in(&mut self.heap, len).map_err(|error| tasks[0].tensor.stored.error(error))?;
+        let room = self.heap.room(len).map_err(|error| tasks[0].tensor.stored.error(error))?;
         for task in tasks {
             let bytes = &mut room[task.bytes_from(start)];
             let gathered = match task.members().all(|member| member.share.is_straight()) {
@@ -101,11 +100,11 @@ async fn gather(task: &Task, bytes: &mut [u8]) -> Result<()> {
 }
 
 /// Fills a band from members of any layout.
-async fn convert(task: &Task, bytes: &mut [u8], unpacked: &mut Vec<u8>) -> Result<()> {
+async fn convert(task: &Task, bytes: &mut [u8], unpacked: &mut Heap) -> Result<()> {
     let (stored, band) = (&task.tensor.stored, task.tensor.band(task.band)?);
     let (array, len) = (&band.array, band.array.host_byte_size());
     let (elements, packed) = match stored.bits() {
-        ..8 => (room_in(unpacked, len).map_err(|error| stored.error(error))?, Some(bytes)),
+        ..8 => (unpacked.room(len).map_err(|error| stored.error(error))?, Some(bytes)),
         _ => (&mut bytes[..len], None),
     };
     let mut sizes = (!array.is_static()).then(|| vec![0; array.rank()]);
