@@ -740,7 +740,7 @@ typedef struct {
 // Those that are named, as a tuple.
 #define BUFFERRY_SELECT_TUPLE 3
 
-// Direct reads for each large file that is mostly not in the page cache, and buffered ones for the others.
+// Buffered reads, except for a large file that is not in the page cache and that direct reads prove faster for.
 #define BUFFERRY_READ_AUTO 0
 
 // Through the page cache, which then has the file for the next load or for other processes.

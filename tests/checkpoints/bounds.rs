@@ -47,20 +47,25 @@ fn assert_memory_is_bounded(bytes: usize) {
     let manager = &managers(TransferOptions::default().threads(8))[case % 2];
     let before = Usage::now().bytes;
     let buffer = manager.load(&Checkpoint::open(&path).unwrap(), selection).unwrap();
+    let measure = |step, staging: usize| {
+        let beyond = Usage::now().peak_bytes - before - manager.stats().device.memory.in_use;
+        assert!(staging <= 32 * MIB && beyond <= staging + 32 * MIB, "{step}: {beyond} bytes");
+        format!("{step} {} MiB ({} staging)", beyond / MIB, staging / MIB)
+    };
+    buffer.definition_event().wait().unwrap();
+    let load = measure("load", manager.stats().upload_staging.peak_pinned);
+
+    manager.trim();
+    // This starts the peak anew.
+    std::fs::write("/proc/self/clear_refs", "5").unwrap();
     let mut save = Save::safetensors(&path);
     save.add(manager, &buffer, ["a", "b"]).unwrap();
     save.start().unwrap().durable.wait().unwrap();
-
-    let stats = manager.stats();
-    let staging = stats.upload_staging.peak_pinned + stats.download_staging.peak_pinned;
-    let beyond = Usage::now().peak_bytes - before - stats.device.memory.in_use;
-    let device = ["host", "discrete"][case % 2];
+    let save = measure("save", manager.stats().download_staging.peak_pinned);
     println!(
-        "{bytes} bytes, {form}, {device}: {} MiB beyond the buffers, {} of them staging",
-        beyond / MIB,
-        staging / MIB
+        "{bytes} bytes, {form}, {}, beyond the buffers: {load}, {save}",
+        ["host", "discrete"][case % 2]
     );
-    assert!(staging <= 64 * MIB && beyond <= staging + 32 * MIB);
 }
 
 #[test]

@@ -89,6 +89,17 @@ pub fn wheel(project: &Project, requirement: &str) -> Result<PathBuf> {
     })
 }
 
+/// Installs packages from PyPI and all that they need, and returns the folder for `PYTHONPATH`.
+pub fn packages(project: &Project, name: &str, requirements: &[&str]) -> Result<PathBuf> {
+    fill_once(project, name, |partial| {
+        step(cmd!(
+            project.sh,
+            "python3 -m pip install --quiet --disable-pip-version-check --root-user-action ignore
+             --no-warn-conflicts --target {partial} {requirements...}"
+        ))
+    })
+}
+
 /// A tool's folder, which `fill` fills the first time. An interrupted fill does not count.
 pub fn fill_once(
     project: &Project,

@@ -58,7 +58,7 @@ unsafe impl Versioned for BufferryLoadEntry {}
 
 /// How a load reads its files.
 pub type BufferryReadMode = i64;
-/// Direct reads for each large file that is mostly not in the page cache, and buffered ones for the others.
+/// Buffered reads, except for a large file that is not in the page cache and that direct reads prove faster for.
 pub const BUFFERRY_READ_AUTO: BufferryReadMode = 0;
 /// Through the page cache, which then has the file for the next load or for other processes.
 pub const BUFFERRY_READ_BUFFERED: BufferryReadMode = 1;

@@ -22,13 +22,7 @@ const REQUIREMENTS: [&str; 4] =
 
 pub fn run(project: &Project, models: &[&str]) -> Result<()> {
     let sh = &project.sh;
-    let packages = tools::fill_once(project, "interchange", |folder| {
-        step(cmd!(
-            sh,
-            "python3 -m pip install --quiet --disable-pip-version-check --root-user-action ignore
-             --no-warn-conflicts --target {folder} {REQUIREMENTS...}"
-        ))
-    })?;
+    let packages = tools::packages(project, "interchange", &REQUIREMENTS)?;
     let profile = if models.is_empty() { Profile::Dev } else { Profile::Release };
     let built = cargo::build(project, profile, &[Example("checkpoint")])?;
     let example = built.program(Example("checkpoint"))?;

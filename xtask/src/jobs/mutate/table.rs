@@ -40,4 +40,22 @@ pub const MUTATIONS: &[Mutation] = &[
         text: "self.producers.push(producer.clone());",
         replacement: "",
     },
+    Mutation {
+        name: "wait-before-loading",
+        file: "transfer/src/engine/file/member.rs",
+        text: "job.wait_for_dependencies().await?;",
+        replacement: "",
+    },
+    Mutation {
+        name: "wait-before-reading-into-a-slot",
+        file: "transfer/src/engine/file/read.rs",
+        text: "Some(slot) => slot.note_use(&event),",
+        replacement: "Some(_) => {}",
+    },
+    Mutation {
+        name: "zero-the-padding-of-bands",
+        file: "transfer/src/engine/file/lanes.rs",
+        text: "queued.tensor.zero().await;",
+        replacement: "",
+    },
 ];
