@@ -333,10 +333,17 @@ static void a_bad_file_has_its_code(void) {
     Seen seen = {0};
     BufferryLoadOptions options = SIZED(BufferryLoadOptions, .on_progress = note_progress, .user_data = &seen);
     BufferryEvent *done;
-    CHECK(truncate(path, tensor_named(checkpoint, (BufferryText)TEXT("a\0b")).file_offset + 1) == 0);
-    OK(bufferry_load(checkpoint, &EVERYTHING, 1, &options, BUFFERRY_FOREVER, &buffer, &done));
+    OK(bufferry_load(checkpoint, &EVERYTHING, 1, NULL, BUFFERRY_FOREVER, &buffer, &done));
+    OK(finish(done));
+    BufferryText name = TEXT("a\0b");
+    CHECK(truncate(path, tensor_named(checkpoint, name).file_offset + 1) == 0);
+    BufferryLoadEntry cut =
+        SIZED(BufferryLoadEntry, .manager = manager, .selection = BUFFERRY_SELECT_TENSOR, .names = &name, .name_count = 1);
+    BufferryBuffer *failed;
+    OK(bufferry_load(checkpoint, &cut, 1, &options, BUFFERRY_FOREVER, &failed, &done));
     FAILS(finish(done), BUFFERRY_BAD_FILE, "tensor \"a\\0b\": the file is cut off");
-    CHECK(seen.total_bytes == 32);
+    CHECK(seen.total_bytes == tensor_named(checkpoint, name).file_bytes);
+    bufferry_buffer_free(failed);
     HOLDS_WEIGHT(buffer, AT(0));
     FAILS(bufferry_checkpoint_open(path, &none), BUFFERRY_BAD_FILE, "model");
     CHECK(!none);
