@@ -49,7 +49,7 @@ struct Queued {
     tensor: Arc<Tensor>,
     /// Those that no lane has taken.
     bands: Range<usize>,
-    /// That waits for its turn, so that a load which is stopped earlier leaves the old values.
+    /// Its padding is zeroed only at its turn, so that a load which is stopped earlier leaves the old values.
     needs_zeros: bool,
 }
 

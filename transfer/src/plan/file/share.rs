@@ -55,7 +55,7 @@ impl Share {
             Some(pairs)
         });
         let sorted = sorted.collect();
-        // These have bytes that mean the same or nothing, so they are checked on the way in and tidied on the way out.
+        // A saved `pred` must be 0 or 1, and a narrow element that has a whole byte must fit its bits.
         let needs_look = match stored.element_type() {
             PrimitiveType::Pred => direction == Direction::FromDevice,
             other => other.bit_width() < 8 && tensor.bits() == 8,
