@@ -31,6 +31,9 @@ const SUITES: [(&str, &str, &[&str]); 3] = [
 /// By default it sleeps for a second at exit, and the sweep starts hundreds of processes.
 const TSAN_OPTIONS: &str = "atexit_sleep_ms=0:halt_on_error=1:allocator_may_return_null=1";
 
+/// This test bounds resident memory, in which ThreadSanitizer's shadow of each touched byte would count.
+const TSAN_SKIPS: &[&str] = &["--skip", "huge_pages_do_not_take_a_host_device_past_its_limit"];
+
 fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     let &[sanitizer @ ("address" | "thread")] = arguments else {
         bail!(Usage::new("name one sanitizer"))
@@ -69,14 +72,14 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
         }
     }
 
-    let options = &options;
+    let (options, skips) = (&options, if sanitizer == "thread" { TSAN_SKIPS } else { &[] });
     for (suite, asan_options, arguments) in SUITES {
         // The stand-in driver is instrumented too, and finds the sanitizer's runtime in the program.
         let build =
             cmd!(sh, "cargo rustc {options...} --test {suite} -- -Clink-arg=-Wl,--export-dynamic");
         let built = Built::parse(&build.envs(variables.clone()).read()?)?;
         let program = built.program(Program::Test(suite))?;
-        let test = cmd!(sh, "{program} --quiet {arguments...}");
+        let test = cmd!(sh, "{program} --quiet {arguments...} {skips...}");
         step(test.envs([("ASAN_OPTIONS", asan_options), ("TSAN_OPTIONS", TSAN_OPTIONS)]))?;
     }
     Ok(())
