@@ -10,6 +10,7 @@ mod adopt;
 mod backend;
 mod bridge;
 mod bus;
+mod capture;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;

@@ -23,6 +23,7 @@
 //! | spread it over several devices | [`DeviceGroup`], [`Sharding`] |
 //! | load it from files, or save it | [`Checkpoint`], [`Load`], [`Save`] |
 //! | run a kernel on it | [`Launch`] |
+//! | move it inside a CUDA graph | [`BoundUpload`], [`BoundDownload`] |
 //! | wait for it | [`Transfer`], [`DefinitionEvent`] |
 //! | share a device with other code | [`Device`], [`Export`], [`TransferManager::import`] |
 //! | write a backend, or use streams and pools directly | [`backend`] |
@@ -86,8 +87,8 @@ pub use bufferry_shape::{
 };
 
 pub use self::api::{
-    Destination, DeviceCopy, DeviceGroup, Infeed, Launch, Operand, Outfeed, Prepared, Producer,
-    Scope, Sharding, Source, TransferManager,
+    BoundDownload, BoundUpload, Destination, DeviceCopy, DeviceGroup, Infeed, Launch, Operand,
+    Outfeed, Prepared, Producer, Scope, Sharding, Source, TransferManager,
 };
 #[cfg(feature = "checkpoint")]
 pub use self::api::{Load, Save, Saving, Selection};

@@ -1,5 +1,6 @@
 //! What users call. Each entry point checks and plans its transfer, and hands it to the engine.
 
+mod bound;
 #[cfg(feature = "checkpoint")]
 mod checkpoint;
 mod copy;
@@ -14,6 +15,7 @@ mod scope;
 mod sizes;
 mod source;
 
+pub use self::bound::{BoundDownload, BoundUpload};
 #[cfg(feature = "checkpoint")]
 pub use self::checkpoint::{Load, Save, Saving, Selection};
 pub use self::copy::DeviceCopy;

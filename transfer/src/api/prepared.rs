@@ -178,6 +178,17 @@ impl Prepared {
         self.manager.engine.start(request, self.manager.call())
     }
 
+    pub(super) fn manager(&self) -> &TransferManager {
+        &self.manager
+    }
+
+    /// The plan with a view's addresses, and no host side.
+    pub(super) fn plan_for(&self, view: &BufferView<'_>) -> Result<Plan> {
+        let mut plan = self.planned.template.clone();
+        self.bind(&mut plan, self.leaf_sizes().map(|len| (Address::default(), len)), view)?;
+        Ok(plan)
+    }
+
     #[inline]
     fn with_plan(
         &self,

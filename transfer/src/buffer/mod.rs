@@ -2,6 +2,7 @@
 
 mod allocate;
 mod export;
+mod fixed;
 mod hazards;
 mod import;
 mod region;
@@ -22,6 +23,7 @@ pub(crate) use self::allocate::{Allocation, Packing, storage_for};
 pub use self::allocate::{PINNED_HOST_SPACE, UNPINNED_HOST_SPACE};
 pub use self::export::Export;
 pub(crate) use self::export::end_unrecorded;
+pub(crate) use self::fixed::Place;
 pub(crate) use self::hazards::PendingWrite;
 use self::hazards::{Definition, Hazards};
 pub(crate) use self::region::{Axis, Footprint, LeafRegion, Placement, Runs, displace, gcd};

@@ -1,6 +1,7 @@
 //! Runs transfers. [`Engine::start`] is the way in for memory, and what it cannot issue at once becomes a
 //! [`Job`](job::Job). A transfer of files is many jobs, which `file` starts.
 
+mod bound;
 mod copy;
 mod cost;
 mod cpu;

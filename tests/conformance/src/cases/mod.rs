@@ -1,6 +1,7 @@
 //! The cases, one file for each area.
 
 mod bad_input;
+mod bound;
 mod buffers;
 mod cancellation;
 mod casts;
@@ -46,6 +47,7 @@ use cases;
 
 const AREAS: &[(&str, &[Case])] = &[
     ("bad_input", bad_input::CASES),
+    ("bound", bound::CASES),
     ("buffers", buffers::CASES),
     ("cancellation", cancellation::CASES),
     ("casts", casts::CASES),

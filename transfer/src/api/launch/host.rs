@@ -91,8 +91,9 @@ impl Launch {
     /// [overwritten](Self::overwrite).
     ///
     /// # Errors
-    /// [`Error::InvalidUse`] on a GPU. The launch has then been [cancelled](Self::cancel). If it had donated inputs,
-    /// the error is [`Error::Refused`], and [`Error::take_donated`] gives them back.
+    /// [`Error::InvalidUse`] on a GPU, and with a [bound transfer](Self::replay_upload). The launch has then been
+    /// [cancelled](Self::cancel). If it had donated inputs, the error is [`Error::Refused`], and [`Error::take_donated`]
+    /// gives them back.
     pub fn run(
         mut self,
         kernel: impl FnOnce(&[&[u8]], &mut [&mut [u8]]) + Send + 'static,
@@ -132,8 +133,13 @@ impl Launch {
             })
         };
         host_view(Address::default())?;
+        if self.has_bound_transfers {
+            return Err(Error::InvalidUse(
+                "a closure cannot run a launch's bound transfers; enqueue them, and use Launch::commit".into(),
+            ));
+        }
         let mut leaves = Vec::new();
-        for &Named { ref operand, role, kind } in operands {
+        for &Named { ref operand, role, kind, .. } in operands {
             for (leaf, &address) in operand.shape().leaves().iter().zip(operand.addresses()) {
                 let (start, len) =
                     match storage_for(leaf).map(|(len, own)| (len, kind.unwrap_or(own))) {

@@ -42,13 +42,23 @@ impl Launch {
 
     fn write_in_place(&mut self, mut to: BufferViewMut<'_>, role: Role) -> Result<Operand> {
         self.manager.engine.check_for(&to.as_view())?;
-        let launch = [self.promise.as_ref().ok_or(Error::Abandoned)?.completion().clone()];
+        self.wait_to_write(&mut to, role)?;
+        self.mark_write(&mut to)?;
+        Ok(self.name(&to.as_view(), role, None))
+    }
+
+    pub(super) fn wait_to_write(&mut self, to: &mut BufferViewMut<'_>, role: Role) -> Result<()> {
         let mut dependencies = Dependencies::default();
         if role == Role::Updated {
             to.as_view().add_read_dependencies(&mut dependencies)?;
         }
         to.add_write_dependencies(&mut dependencies)?;
-        self.follow(&mut dependencies)?;
+        self.follow(&mut dependencies)
+    }
+
+    /// Makes the launch the definition of a view that it has [waited to write](Self::wait_to_write).
+    pub(super) fn mark_write(&mut self, to: &mut BufferViewMut<'_>) -> Result<()> {
+        let launch = [self.promise.as_ref().ok_or(Error::Abandoned)?.completion().clone()];
         let (promise, mut displaced) = (|| Promise::after(launch[0].label(), &launch), Vec::new());
         to.redefine(to.as_view().leaves(), &mut displaced, promise, |write| {
             self.writes.push(write)
@@ -58,7 +68,7 @@ impl Launch {
             promise.record_after(earlier, &self.manager.engine.outcomes);
         }
         to.as_view().retain(&mut self.memory);
-        Ok(self.name(&to.as_view(), role, None))
+        Ok(())
     }
 
     /// Gives them the order and the outcome of the launch, which has ended.

@@ -5,8 +5,10 @@
 mod host;
 mod in_place;
 mod operand;
+mod replay;
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bufferry_backend::runtime::contain_panic;
@@ -18,7 +20,7 @@ use tracing::Span;
 pub use self::operand::Operand;
 use super::TransferManager;
 use crate::buffer::{
-    Blocks, BufferView, BufferViewMut, PendingWrite, ShapedBuffer, end_unrecorded,
+    Blocks, BufferView, BufferViewMut, LeafRegion, PendingWrite, ShapedBuffer, end_unrecorded,
 };
 use crate::engine::check_stream;
 use crate::error::Cause;
@@ -63,12 +65,15 @@ pub struct Launch {
     reshaped: Vec<(usize, Shape)>,
     /// The definitions of what it writes in place.
     writes: Vec<PendingWrite>,
+    /// Its work includes copies that only its user can enqueue.
+    has_bound_transfers: bool,
     watchers: Option<Box<Watchers>>,
 }
 
 struct Named {
     operand: Operand,
     role: Role,
+    region: Option<Arc<LeafRegion>>,
     /// A region's kind of memory, which the shape of a range of bytes does not say.
     kind: Option<MemoryKind>,
 }
@@ -114,6 +119,7 @@ impl TransferManager {
             outputs: Vec::new(),
             reshaped: Vec::new(),
             writes: Vec::new(),
+            has_bound_transfers: false,
             watchers: (!span.is_disabled() || nvtx::is_active())
                 .then(|| Box::new(Watchers(span, range))),
         })
@@ -223,7 +229,7 @@ impl Launch {
     /// # Safety
     /// The work enqueued on the stream since the operands were named writes every byte of each new output, and of
     /// each that is [overwritten](Self::overwrite). It reads only operands, and writes only outputs and what it writes in
-    /// place. The gaps of a region are no part of it.
+    /// place. The gaps of a region are no part of it. It includes the copies of each bound transfer that was named.
     pub unsafe fn commit(mut self) -> Result<Vec<ShapedBuffer>> {
         let recorded = self.stream.record_foreign_work();
         self.end(recorded, Ok(()))
@@ -260,8 +266,9 @@ impl Launch {
     fn name(&mut self, view: &BufferView<'_>, role: Role, output: Option<usize>) -> Operand {
         let mut operand = Operand::of(view);
         operand.output = self.label().zip(output);
-        let kind = view.leaf_region().and_then(|_| view.memory_kinds().next());
-        self.operands.push(Named { operand: operand.clone(), role, kind });
+        let region = view.leaf_region().cloned();
+        let kind = region.as_ref().and_then(|_| view.memory_kinds().next());
+        self.operands.push(Named { operand: operand.clone(), role, region, kind });
         operand
     }
 
@@ -275,9 +282,14 @@ impl Launch {
         let mut dependencies = Dependencies::default();
         input.add_read_dependencies(&mut dependencies)?;
         self.follow(&mut dependencies)?;
+        self.mark_read(input);
+        Ok(())
+    }
+
+    #[inline]
+    fn mark_read(&mut self, input: &BufferView<'_>) {
         self.promise.iter().for_each(|promise| input.note_read(promise.completion()));
         input.retain(&mut self.memory);
-        Ok(())
     }
 
     #[inline]
