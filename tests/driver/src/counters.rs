@@ -7,7 +7,7 @@ use crate::driver::{FUNCTIONS, function_index};
 #[non_exhaustive]
 pub struct Counters {
     pub(crate) calls: Calls,
-    /// Calls that enqueued copies. A batch is one.
+    /// Calls that enqueued copies. A batch is one, and so is each copy of a graph's launch.
     pub copies: u64,
     /// Copies whose host side was not pinned. Each entry of a batch counts.
     pub pageable_copies: u64,
@@ -23,7 +23,7 @@ pub struct Counters {
     pub events_created: u64,
     /// Streams created.
     pub streams_created: u64,
-    /// Work that went into a graph capture, and so never ran.
+    /// Work that went into a graph capture, and so did not run.
     pub captured_operations: u64,
     /// Failures that were asked for and have happened.
     pub faults_injected: u64,
@@ -49,6 +49,8 @@ pub struct Live {
     pub streams: usize,
     /// Events.
     pub events: usize,
+    /// Graphs, and executable graphs.
+    pub graphs: usize,
     /// References to primary contexts.
     pub contexts: usize,
 }

@@ -14,8 +14,8 @@
 //!
 //! It has two devices whose memory the CPU cannot touch, and each stream is a thread. A dead handle, a range
 //! outside its allocation, a free of memory with queued work, or a call from a host function aborts the process.
-//! It runs bufferry's own kernel, compiled for the CPU, and no other. It does not order the null stream with others,
-//! and says nothing about a GPU's speed.
+//! It runs bufferry's own kernel, compiled for the CPU, and no other. It captures one stream's work into a graph, and
+//! replays that. It does not order the null stream with others, and says nothing about a GPU's speed.
 //! [`StandIn::free_bus`] takes its own cost away, to show that of its caller.
 
 #![cfg(target_os = "linux")]
@@ -54,4 +54,6 @@ pub mod code {
     pub const HOST_MEMORY_NOT_REGISTERED: u32 = 713;
     pub const STREAM_CAPTURE_UNSUPPORTED: u32 = 900;
     pub const STREAM_CAPTURE_INVALIDATED: u32 = 901;
+    pub const STREAM_CAPTURE_ISOLATION: u32 = 905;
+    pub const STREAM_CAPTURE_WRONG_THREAD: u32 = 908;
 }

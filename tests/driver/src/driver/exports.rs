@@ -8,12 +8,13 @@ use std::sync::MutexGuard;
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUgraph,
-    CUhostFn, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUgraphExec, CUhostFn, CUmodule, CUresult, CUstream, CUstreamCaptureMode,
+    CUstreamCaptureStatus,
 };
 
 use super::kernel::Launch;
 use super::memory::{DEVICE_BYTES, Kind, Side, takes_host_addresses};
-use super::streams::{Capture, Latch};
+use super::streams::Latch;
 use super::{DEVICES, Outcome, State, free_bus, gate, require, settings, state, thread};
 use crate::code;
 
@@ -143,29 +144,26 @@ exports! {
     fn cuStreamSynchronize(stream: CUstream) { let tail = driver.tail(stream)?; sleep(driver, [tail])? }
     free { free_bus::IS_TRYING_KERNEL.set(false) }
     fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void) {
-        let (function, data) = (function.ok_or(code::INVALID_VALUE)?, data.expose_provenance());
-        driver.enqueue(stream, move || {
-            if !state().faults.lost {
-                thread::run_host_function(|| function(ptr::with_exposed_provenance_mut(data)));
-            }
-        })?
+        driver.call_on_host(stream, function.ok_or(code::INVALID_VALUE)?, data.expose_provenance())?
     } free { if let Some(function) = function { function(data) } }
 
-    // Every capture is taken to be in global mode.
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: u32 as CUstreamCaptureMode) {
-        driver.streams.get(stream)?.capture = Capture::Active
+        driver.begin_capture(stream, mode)?
     }
     fn cuStreamIsCapturing(stream: CUstream, status: *mut u32 as *mut CUstreamCaptureStatus) {
-        *status = driver.streams.get(stream)?.capture as u32
-    } free { *status = Capture::Off as u32 }
+        *status = driver.capture_status(stream)?
+    } free { *status = 0 }
     fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph) {
-        match std::mem::replace(&mut driver.streams.get(stream)?.capture, Capture::Off) {
-            Capture::Active => *graph = ptr::dangling_mut(),
-            Capture::Off => Err(code::ILLEGAL_STATE)?,
-            Capture::Invalidated => Err(code::STREAM_CAPTURE_INVALIDATED)?,
-        }
+        let ended = driver.end_capture(stream);
+        *graph = ended.unwrap_or(ptr::null_mut());
+        ended?
     }
-    fn cuGraphDestroy(graph: CUgraph) { require(!graph.is_null(), code::INVALID_VALUE)? }
+    fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64) {
+        *executable = driver.instantiate(graph)?
+    }
+    fn cuGraphLaunch(executable: CUgraphExec, stream: CUstream) { driver.replay(executable, stream)? } free {}
+    fn cuGraphExecDestroy(executable: CUgraphExec) { driver.destroy_executable(executable)? }
+    fn cuGraphDestroy(graph: CUgraph) { driver.destroy_graph(graph)? }
 
     fn cuEventCreate(event: *mut CUevent, flags: c_uint) { *event = driver.create_event()? }
     free { *event = free_bus::new_event() }
@@ -197,6 +195,8 @@ exports! {
         starts: *mut usize, attribute_count: usize, stream: CUstream
     ) {
         require(count > 0 && attribute_count > 0 && stream.addr() > 1, code::INVALID_VALUE)?;
+        // A capture cannot hold a batch, and goes on without it.
+        require(driver.capture_status(stream)? == 0, code::STREAM_CAPTURE_UNSUPPORTED)?;
         let entry = |at| (Side::infer(*to.add(at)), Side::infer(*from.add(at)), *lens.add(at));
         driver.copy(stream, (0..count).map(entry).collect())?
     } free {}

@@ -7,6 +7,7 @@ use std::{ptr, slice};
 
 use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
 
+use super::graphs::Node;
 use super::memory::{OUT_OF_REACH, Side};
 use super::{Outcome, State, require, settings, thread, violation};
 use crate::code;
@@ -37,6 +38,7 @@ unsafe extern "C" {
 /// The device of each loaded module. A module's function has the same handle.
 pub type Modules = HashMap<usize, usize>;
 
+#[derive(Clone)]
 pub struct Launch {
     parameter: Vec<u64>,
     groups: c_uint,
@@ -129,6 +131,10 @@ impl State {
             }
             regions.push(region);
         }
+        let node = || Node::Kernel { function: function.addr(), launch: launch.clone() };
+        if self.capture(stream, &regions, node)? {
+            return Ok(());
+        }
         let starts = self.late_gate();
         let work = move || {
             if starts() {
@@ -137,7 +143,7 @@ impl State {
             }
             drop(regions);
         };
-        self.enqueue_work(stream, work).map(drop)
+        self.enqueue_work(stream, work)
     }
 
     fn admit_module(&self, handle: usize) -> Outcome {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUstream};
 
+use super::graphs::Node;
 use super::{Outcome, State, require, settings, state, violation};
 use crate::code;
 
@@ -141,8 +142,13 @@ impl State {
                 regions.extend(region);
             }
         }
+        if let [(to, from, len)] = copies[..]
+            && self.capture(stream, &regions, || Node::Copy { to, from, len })?
+        {
+            return Ok(());
+        }
         let starts = self.late_gate();
-        let queued = self.enqueue_work(stream, move || {
+        self.enqueue_work(stream, move || {
             let runs = starts();
             for &(to, from, len) in copies.iter().rev().filter(|_| runs) {
                 // SAFETY: `regions` keeps our ranges alive, and the driver's caller vouches for pageable ones.
@@ -153,22 +159,24 @@ impl State {
         })?;
         let counters = &mut self.counters;
         counters.copies += 1;
-        counters.live.copies += u64::from(queued);
+        counters.live.copies += 1;
         counters.peak_copies_in_flight = counters.peak_copies_in_flight.max(counters.live.copies);
         Ok(())
     }
 
     pub(super) fn fill(&mut self, stream: CUstream, to: u64, byte: u8, len: usize) -> Outcome {
         self.counters.zero_byte_calls += u64::from(len == 0);
-        let to = Side::Device(to);
-        let region = if len > 0 { self.region(to, len)? } else { None };
+        let region = if len > 0 { self.region(Side::Device(to), len)? } else { None };
+        if self.capture(stream, region.as_slice(), || Node::Fill { to, byte, len })? {
+            return Ok(());
+        }
         let fill = move || {
             if region.is_some() && !state().faults.lost {
                 // SAFETY: the range lies in `region`.
-                unsafe { to.pointer().write_bytes(byte, len) };
+                unsafe { Side::Device(to).pointer().write_bytes(byte, len) };
             }
         };
-        self.enqueue_work(stream, fill).map(drop)
+        self.enqueue_work(stream, fill)
     }
 
     /// What a copy or a launch asks when its turn comes: whether the device still works.

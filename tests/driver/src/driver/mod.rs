@@ -3,6 +3,7 @@
 mod exports;
 mod faults;
 mod free_bus;
+mod graphs;
 mod kernel;
 mod memory;
 pub(crate) mod settings;
@@ -34,6 +35,7 @@ pub(crate) struct State {
     pub counters: Counters,
     pub faults: faults::Faults,
     pub streams: streams::Streams,
+    graphs: graphs::Graphs,
     memory: memory::Regions,
     modules: kernel::Modules,
     /// Each device with another whose memory it has been given access to.

@@ -1,7 +1,7 @@
-//! Streams, events and graph capture. Each stream is a thread, and handles are never reused.
+//! Streams and events. Each stream is a thread, and handles are never reused.
 
 use std::collections::HashMap;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr;
 use std::sync::{Arc, LazyLock, OnceLock, mpsc};
@@ -9,29 +9,23 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{CUevent, CUstream};
 
-use super::{Outcome, State, require, settings, thread, violation};
+use super::graphs::{Capture, Node};
+use super::{Outcome, State, require, settings, state, thread, violation};
 use crate::code;
 
 /// Handles below this name the default streams.
-const FIRST_HANDLE: usize = 0x100;
+pub const FIRST_HANDLE: usize = 0x100;
 const LONGEST_DELAY_MICROS: u64 = 300;
 
 type Job = Box<dyn FnOnce() + Send>;
 /// Opens once, for good.
 pub type Latch = Arc<OnceLock<()>>;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Capture {
-    Off = 0,
-    Active = 1,
-    Invalidated = 2,
-}
-
 pub struct Stream {
     pub device: usize,
     pub flags: u32,
     pub priority: c_int,
-    pub capture: Capture,
+    pub capture: Option<Capture>,
     jobs: mpsc::Sender<Job>,
 }
 
@@ -57,7 +51,7 @@ impl Stream {
     fn start(device: usize, flags: u32, priority: c_int) -> Self {
         let (jobs, queue) = mpsc::channel::<Job>();
         std::thread::spawn(move || queue.into_iter().for_each(|job| job()));
-        Self { device, flags, priority, capture: Capture::Off, jobs }
+        Self { device, flags, priority, capture: None, jobs }
     }
 }
 
@@ -94,16 +88,16 @@ impl Streams {
         FIRST_HANDLE + self.handles
     }
 
-    /// A call that a capture forbids needs a context, and ruins every capture unless its thread has opted out.
+    /// A call that a capture forbids needs a context, and ruins each capture whose mode, and its thread's, say so.
     pub(super) fn admit_unsafe_call(&mut self) -> Outcome {
         thread::current().and_then(|_| self.disturb_captures())
     }
 
     fn disturb_captures(&mut self) -> Outcome {
         let mut outcome = Ok(());
-        for stream in self.streams.values_mut() {
-            if stream.capture != Capture::Off && !thread::is_relaxed() {
-                stream.capture = Capture::Invalidated;
+        for capture in self.streams.values_mut().filter_map(|stream| stream.capture.as_mut()) {
+            if capture.forbids_unsafe_calls() {
+                capture.is_invalidated = true;
                 outcome = Err(code::STREAM_CAPTURE_UNSUPPORTED);
             }
         }
@@ -163,19 +157,38 @@ impl State {
         self.counters.live.events -= 1;
     }
 
-    /// Adds a job to a stream, and says whether it will run: a capture swallows it.
+    /// Adds a job to a stream. What a graph can hold has been offered to the stream's capture first, so this ruins one.
     pub(super) fn enqueue(
         &mut self,
         stream: CUstream,
         job: impl FnOnce() + Send + 'static,
-    ) -> Outcome<bool> {
+    ) -> Outcome {
         let stream = self.streams.get(stream)?;
-        let runs = stream.capture == Capture::Off;
-        if runs {
-            stream.jobs.send(Box::new(job)).expect("a stream's thread outlives its handle");
+        if let Some(capture) = &mut stream.capture {
+            capture.is_invalidated = true;
+            return Err(code::STREAM_CAPTURE_UNSUPPORTED);
         }
-        self.counters.captured_operations += u64::from(!runs);
-        Ok(runs)
+        stream.jobs.send(Box::new(job)).expect("a stream's thread outlives its handle");
+        Ok(())
+    }
+
+    pub(super) fn call_on_host(
+        &mut self,
+        stream: CUstream,
+        function: unsafe extern "C" fn(*mut c_void),
+        data: usize,
+    ) -> Outcome {
+        if self.capture(stream, &[], || Node::Host { function, data })? {
+            return Ok(());
+        }
+        self.enqueue(stream, move || {
+            if !state().faults.lost {
+                // SAFETY: the driver's caller vouches for the function and its argument.
+                thread::run_host_function(|| unsafe {
+                    function(ptr::with_exposed_provenance_mut(data))
+                });
+            }
+        })
     }
 
     /// The same for copies, fills and launches, which can be held and delayed.
@@ -183,7 +196,7 @@ impl State {
         &mut self,
         stream: CUstream,
         work: impl FnOnce() + Send + 'static,
-    ) -> Outcome<bool> {
+    ) -> Outcome {
         let (hold, delay) = (self.streams.hold.clone(), self.streams.next_delay());
         self.enqueue(stream, move || {
             hold.inspect(|latch| _ = latch.wait());
@@ -196,11 +209,8 @@ impl State {
     pub(super) fn tail(&mut self, stream: CUstream) -> Outcome<Latch> {
         let latch = Latch::default();
         let opened = Arc::clone(&latch);
-        if !self.enqueue(stream, move || _ = opened.set(()))? {
-            // Captured events are not modelled, and nothing under test may record one.
-            self.streams.get(stream)?.capture = Capture::Invalidated;
-            return Err(code::STREAM_CAPTURE_UNSUPPORTED);
-        }
+        // Captured events are not modelled, and nothing under test may record one.
+        self.enqueue(stream, move || _ = opened.set(()))?;
         Ok(latch)
     }
 
@@ -223,7 +233,17 @@ impl State {
     }
 
     pub(super) fn wait(&mut self, stream: CUstream, event: CUevent) -> Outcome {
-        let latch = self.streams.event(event).latch.clone();
-        self.enqueue(stream, move || _ = latch.inspect(|latch| _ = latch.wait())).map(drop)
+        let Some(latch) = self.streams.event(event).latch.clone() else {
+            return self.streams.get(stream).map(drop);
+        };
+        // A capture cannot depend on work outside it.
+        let refusal = |code| {
+            if code == code::STREAM_CAPTURE_UNSUPPORTED {
+                code::STREAM_CAPTURE_ISOLATION
+            } else {
+                code
+            }
+        };
+        self.enqueue(stream, move || _ = latch.wait()).map_err(refusal)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 
@@ -11,11 +12,14 @@ use crate::code;
 /// Each device has one context, its primary one.
 const FIRST_CONTEXT: usize = 0xC000;
 const DEEPEST_STACK: usize = 8;
+pub const GLOBAL: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL as u32;
+pub const RELAXED: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
 
 // None has a destructor, so all still work while their thread exits.
 thread_local! {
     static STACK: Cell<([usize; DEEPEST_STACK], usize)> = const { Cell::new(([0; DEEPEST_STACK], 0)) };
     static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
+    static ID: Cell<u64> = const { Cell::new(0) };
     static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -58,8 +62,17 @@ pub fn exchange_capture_mode(mode: u32) -> u32 {
     CAPTURE_MODE.replace(mode)
 }
 
-pub fn is_relaxed() -> bool {
-    CAPTURE_MODE.get() == CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32
+pub fn capture_mode() -> u32 {
+    CAPTURE_MODE.get()
+}
+
+/// A number that no other thread has had.
+pub fn id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    if ID.get() == 0 {
+        ID.set(NEXT.fetch_add(1, Ordering::Relaxed));
+    }
+    ID.get()
 }
 
 pub fn is_in_host_function() -> bool {
