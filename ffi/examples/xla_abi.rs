@@ -73,6 +73,16 @@ fn ffi() {
     claim("XLA_FFI_API_MAJOR", ffi::VERSION.0);
     claim(&format!("(XLA_FFI_API_MINOR >= {})", ffi::VERSION.1), 1);
     ffi::STRUCTS.iter().for_each(claim_fields);
+    // XLA refuses arguments that are shorter than its own, so those of the functions that we call are whole.
+    for declared in ffi::STRUCTS.iter().filter(|it| it.name.matches('_').count() > 2) {
+        let (name, Some(function)) = (declared.name, declared.name.strip_suffix("_Args")) else {
+            continue;
+        };
+        claim(&format!("{name}_STRUCT_SIZE"), declared.unpadded_size());
+        let is_void = ["XLA_FFI_Error_Destroy", "XLA_FFI_Error_GetMessage"].contains(&function);
+        let result = if is_void { "void" } else { "XLA_FFI_Error *" };
+        claim(&format!("__builtin_types_compatible_p({function}, {result} ({name} *))"), 1);
+    }
     claim_constants("XLA_FFI_", Code::CONSTANTS);
     for constants in [
         ffi::ArgType::CONSTANTS,

@@ -2,6 +2,7 @@
 
 pub mod c;
 mod callbacks;
+pub mod calls;
 mod codes;
 pub mod dlpack;
 mod panic;
@@ -10,3 +11,5 @@ pub mod pjrt;
 mod wait;
 pub mod xla_abi;
 pub mod xla_ffi;
+
+pub use self::codes::code_of;

@@ -1,36 +1,32 @@
 //! What XLA passes to a handler, checked.
 
-use std::ffi::CString;
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::time::{Duration, Instant};
 
-use bufferry::{ArrayShape, PrimitiveType};
+use bufferry::{Address, PrimitiveType};
 
+use super::api::Xla;
 use super::sys::{
-    self, Api_Version, ArgType, AttrType, Buffer, ByteSpan, CallFrame, DataType, Error_Create_Args,
-    ExecutionStage, Extension_Type, Metadata_Extension, RetType, Scalar,
+    self, Api_Version, ArgType, AttrType, Buffer, ByteSpan, CallFrame, DataType, ExecutionStage,
+    Extension_Type, Metadata_Extension, RetType, Scalar,
 };
+use crate::calls::{Array, DEFAULT_TIMEOUT};
 use crate::xla_abi::{Code, Declared, Given, Ref, Result, Status, array_of, text};
 
-/// The call may run on the very thread that would fill the queue next, so by default it does not wait for ever.
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// One execution of a handler, without its token.
-pub(super) struct Call {
-    pub feed: String,
+/// What one execution of a handler is given, without its token.
+pub(super) struct Arguments<'a> {
+    pub feed: &'a str,
+    pub key: &'a str,
     pub deadline: Option<Instant>,
     pub operands: Vec<Array>,
     pub results: Vec<Array>,
 }
 
-/// A row-major array in XLA's memory.
-pub(super) struct Array {
-    pub shape: ArrayShape,
-    pub bytes: *mut [u8],
-}
-
-/// Answers XLA's question about the handler's version, or else runs `handler`.
-pub(super) fn handle(frame: Given<Ref<CallFrame>>, handler: fn(Call) -> Result<()>) -> sys::Error {
+/// Answers XLA's question about the handler's version, or else runs `execute`.
+pub(super) fn handle(
+    frame: Given<Ref<CallFrame>>,
+    execute: impl FnOnce(Given<CallFrame>) -> Result<()>,
+) -> sys::Error {
     // Without a frame there is no way to make an error.
     let Some(frame) = frame.optional() else { return ptr::null_mut() };
     let outcome = Status::catch(|| match frame.extension_start().optional() {
@@ -38,20 +34,18 @@ pub(super) fn handle(frame: Given<Ref<CallFrame>>, handler: fn(Call) -> Result<(
             // SAFETY: an extension of that kind is such a struct.
             describe(frame, unsafe { frame.extension_start().get_as() }?)
         }
-        _ if frame.stage == ExecutionStage::EXECUTE => handler(Call::read(frame)?),
+        _ if frame.stage == ExecutionStage::EXECUTE => execute(frame),
         _ => Err(Status::invalid("the handler must be registered for the execute stage alone")),
     });
-    outcome.err().map_or(ptr::null_mut(), |status| to_error(frame, status))
+    outcome.err().map_or(ptr::null_mut(), |status| Xla(frame).error(status))
 }
 
 fn describe(frame: Given<CallFrame>, question: Given<Metadata_Extension>) -> Result<()> {
     // SAFETY: XLA gave us the struct to fill, and every version has these fields.
     let metadata = unsafe { question.metadata.as_mut() };
     let metadata = metadata.ok_or_else(|| Status::invalid("the metadata is null"))?;
-    let theirs = frame.api().optional().map(|api| api.api_version);
-    let theirs = theirs.map(|version| (version.major_version, version.minor_version));
     let (major_version, minor_version) =
-        theirs.unwrap_or_default().clamp(sys::OLDEST_VERSION, sys::VERSION);
+        Xla(frame).version().unwrap_or_default().clamp(sys::OLDEST_VERSION, sys::VERSION);
     let (struct_size, extension_start) = (Api_Version::SIZE, Ref::NULL);
     metadata.api_version =
         Api_Version { struct_size, extension_start, major_version, minor_version };
@@ -59,21 +53,8 @@ fn describe(frame: Given<CallFrame>, question: Given<Metadata_Extension>) -> Res
     Ok(())
 }
 
-fn to_error(frame: Given<CallFrame>, status: Status) -> sys::Error {
-    let message = CString::new(status.message.replace('\0', "\\0")).unwrap_or_default();
-    let mut args = Error_Create_Args {
-        struct_size: Error_Create_Args::SIZE,
-        extension_start: Ref::NULL,
-        message: message.as_ptr(),
-        errc: status.code,
-    };
-    let create = frame.api().optional().and_then(|api| api.create_error);
-    // SAFETY: it is XLA's function, which copies the message.
-    create.map_or(ptr::null_mut(), |create| unsafe { create(&mut args) })
-}
-
-impl Call {
-    fn read(frame: Given<CallFrame>) -> Result<Self> {
+impl<'a> Arguments<'a> {
+    pub fn read(frame: Given<'a, CallFrame>, has_key: bool) -> Result<Self> {
         let (args, rets, attrs) = (frame.args(), frame.rets(), frame.attrs());
         // SAFETY: each list has its struct's size.
         let (mut operands, mut results) = unsafe {
@@ -101,7 +82,7 @@ impl Call {
             ));
         }
 
-        let (mut feed, mut timeout) = (None, Some(DEFAULT_TIMEOUT));
+        let (mut feed, mut key, mut timeout) = (None, "", Some(DEFAULT_TIMEOUT));
         let len = attrs.size;
         // SAFETY: each list has the struct's size.
         let (names, kinds, values) = unsafe {
@@ -109,29 +90,40 @@ impl Call {
         };
         for ((name, &kind), value) in names.zip(kinds).zip(values) {
             match (text("an attribute's name", name.required()?.ptr().get()?)?, kind) {
+                // SAFETY: an attribute of that kind is such a struct.
                 ("feed", AttrType::STRING) => {
-                    // SAFETY: an attribute of that kind is such a struct.
-                    let name = unsafe { value.get_as::<ByteSpan>() }?;
-                    feed = Some(text("the attribute feed", name.ptr().get()?)?.to_owned());
+                    feed = Some(string("feed", unsafe { value.get_as() }?)?)
+                }
+                ("key", AttrType::STRING) if has_key => {
+                    // SAFETY: likewise.
+                    key = string("key", unsafe { value.get_as() }?)?;
                 }
                 ("timeout_ms", AttrType::SCALAR) => {
                     // SAFETY: likewise.
                     timeout = milliseconds(unsafe { value.get_as() }?)?;
                 }
                 (name, _) => {
+                    let strings = if has_key { "feed and key, strings" } else { "feed, a string" };
                     return Err(Status::invalid(format!(
-                        "cannot use the attribute {name:?}; there are feed, a string, and timeout_ms, an int64"
+                        "cannot use the attribute {name:?}; there are {strings}, and timeout_ms, an int64"
                     )));
                 }
             }
         }
         Ok(Self {
             feed: feed.ok_or_else(|| Status::invalid("the attribute feed is missing"))?,
+            key,
             deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
-            operands: operands.into_iter().map(Array::read).collect::<Result<_>>()?,
-            results: results.into_iter().map(Array::read).collect::<Result<_>>()?,
+            operands: operands.into_iter().map(array).collect::<Result<_>>()?,
+            results: results.into_iter().map(array).collect::<Result<_>>()?,
         })
     }
+}
+
+fn string<'a>(attribute: &str, value: Given<'a, ByteSpan>) -> Result<&'a str> {
+    str::from_utf8(value.ptr().get()?).map_err(|error| {
+        Status::invalid(format!("the attribute {attribute} is not UTF-8: {error}"))
+    })
 }
 
 /// `None` for a negative number.
@@ -155,24 +147,11 @@ fn buffers<'a, Kind: PartialEq>(
     values.map(Given::required).collect()
 }
 
-impl Array {
-    fn read(buffer: Given<Buffer>) -> Result<Self> {
-        let element = PrimitiveType::from_xla_number(buffer.dtype.0).ok_or_else(|| {
-            Status::invalid(format!("XLA's type {} is not that of an array", buffer.dtype.0))
-        })?;
-        if element.bit_width() < 8 {
-            return Err(Status::new(
-                Code::UNIMPLEMENTED,
-                format!(
-                    "a feed cannot carry {element}, since XLA does not say whether it is packed"
-                ),
-            ));
-        }
-        // SAFETY: there is one for each dimension.
-        let shape = array_of(element, unsafe { buffer.dims().list(buffer.rank) }?)?;
-        let len = shape.host_byte_size();
-        let start = NonNull::new(buffer.data).or((len == 0).then(NonNull::dangling));
-        let start = start.ok_or_else(|| Status::invalid(format!("the data of {shape} is null")))?;
-        Ok(Self { shape, bytes: ptr::slice_from_raw_parts_mut(start.as_ptr(), len) })
-    }
+fn array(buffer: Given<Buffer>) -> Result<Array> {
+    let element = PrimitiveType::from_xla_number(buffer.dtype.0).ok_or_else(|| {
+        Status::invalid(format!("XLA's type {} is not that of an array", buffer.dtype.0))
+    })?;
+    // SAFETY: there is one for each dimension.
+    let shape = array_of(element, unsafe { buffer.dims().list(buffer.rank) }?)?;
+    Ok(Array::new(element, shape.dimensions(), Address::of_host(buffer.data))?)
 }

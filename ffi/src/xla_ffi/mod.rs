@@ -1,125 +1,153 @@
-//! XLA FFI handlers through which a program on XLA's CPU backend takes from an infeed and gives to an outfeed.
+//! XLA FFI handlers through which a program on XLA's CPU or CUDA platform makes the [`calls`](crate::calls).
 //!
-//! A program names a manager by the attribute `feed`, and not by its address, because a compiled program may outlive
-//! both the manager and the process. Its last operand and result are a token, which orders the calls.
+//! A program names a manager by the attribute `feed`. Its last operand and result are a token, which orders the calls.
+//! No handler claims to suit a command buffer, so XLA keeps them out of its CUDA graphs.
 
+mod api;
 mod frame;
 pub mod sys;
 
-use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use bufferry::TransferManager;
 
-use bufferry::{LeafMut, Literal, LiteralMut, Shape, ShapedBuffer, TransferManager};
-
-use self::frame::{Call, handle};
+use self::api::{Xla, too_old};
+use self::frame::{Arguments, handle};
+use crate::calls::{self, Call, CallError, Place};
 use crate::xla_abi::{Code, Given, Ref, Result, Status};
 
-fn attached() -> MutexGuard<'static, BTreeMap<String, TransferManager>> {
-    static ATTACHED: Mutex<BTreeMap<String, TransferManager>> = Mutex::new(BTreeMap::new());
-    ATTACHED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Makes `name` stand for this manager's feeds in every program of the process, or with `None` for nothing.
+/// It is [`calls::attach`].
 pub fn attach_feeds(name: &str, manager: Option<TransferManager>) {
-    let _replaced = match manager {
-        Some(manager) => attached().insert(name.into(), manager),
-        None => attached().remove(name),
-    };
+    calls::attach(name, manager);
 }
 
-/// Fills its results with the arrays of the infeed's oldest value. A value that does not fit them stays in the queue.
-///
+#[derive(Clone, Copy)]
+enum Operation {
+    Infeed,
+    Outfeed,
+    Offload,
+    Reload,
+}
+
+#[derive(Clone, Copy)]
+enum Platform {
+    Cpu,
+    Cuda,
+}
+
+/// Declares an operation's handler for each platform.
+macro_rules! handlers {
+    ($($(#[$doc:meta])* $operation:ident: $cpu:ident as $cpu_symbol:literal, $cuda:ident as $cuda_symbol:literal;)*) => {$(
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// `frame` is a call frame from XLA's CPU platform, and its arrays are row-major.
+        #[unsafe(export_name = $cpu_symbol)]
+        pub unsafe extern "C" fn $cpu(frame: Ref<sys::CallFrame>) -> sys::Error {
+            // SAFETY: the caller's promise.
+            unsafe { serve(frame, Operation::$operation, Platform::Cpu) }
+        }
+
+        #[doc = concat!("[`", stringify!($cpu), "`] on XLA's stream, for arrays in device memory.")]
+        ///
+        /// # Safety
+        /// `frame` is a call frame from XLA's CUDA platform, and its arrays are row-major.
+        #[unsafe(export_name = $cuda_symbol)]
+        pub unsafe extern "C" fn $cuda(frame: Ref<sys::CallFrame>) -> sys::Error {
+            // SAFETY: the caller's promise.
+            unsafe { serve(frame, Operation::$operation, Platform::Cuda) }
+        }
+    )*};
+}
+
+handlers! {
+    /// Fills its results with the arrays of the infeed's oldest value. A value that does not fit them stays in the queue.
+    Infeed: infeed as "BufferryInfeed", infeed_cuda as "BufferryInfeedCuda";
+    /// Gives its operands to the outfeed: one as an array, and any other number as a tuple.
+    Outfeed: outfeed as "BufferryOutfeed", outfeed_cuda as "BufferryOutfeedCuda";
+    /// Copies its operands to pinned host memory, on top of the stack that the attribute `key` names.
+    Offload: offload as "BufferryOffload", offload_cuda as "BufferryOffloadCuda";
+    /// Fills its results with the newest value on that stack. A value that does not fit them stays there.
+    Reload: reload as "BufferryReload", reload_cuda as "BufferryReloadCuda";
+}
+
 /// # Safety
-/// `frame` is a call frame from XLA's CPU backend, and its arrays are row-major.
-#[unsafe(export_name = "BufferryInfeed")]
-pub unsafe extern "C" fn infeed(frame: Ref<sys::CallFrame>) -> sys::Error {
+/// `frame` is a call frame from that platform of XLA's, and its arrays are row-major.
+unsafe fn serve(frame: Ref<sys::CallFrame>, operation: Operation, on: Platform) -> sys::Error {
     // SAFETY: the caller's promise.
-    handle(unsafe { Given::new(&frame) }, take)
+    handle(unsafe { Given::new(&frame) }, |frame| {
+        let has_key = matches!(operation, Operation::Offload | Operation::Reload);
+        let Arguments { feed, key, deadline, operands, results } = Arguments::read(frame, has_key)?;
+        let name = operation.name();
+        match operation {
+            Operation::Infeed | Operation::Reload if !operands.is_empty() => {
+                return Err(Status::invalid(format!("the {name} has no operand but its token")));
+            }
+            Operation::Outfeed | Operation::Offload if !results.is_empty() => {
+                return Err(Status::invalid(format!("the {name} has no result but its token")));
+            }
+            _ => {}
+        }
+        let call = Call { deadline, ..Call::new(feed, on.place(Xla(frame))?) };
+        // SAFETY: XLA keeps the operands and leaves us the results: on the CPU for the call, and on a GPU for the
+        // work that the call puts on its stream.
+        let outcome = unsafe {
+            match operation {
+                Operation::Infeed => call.infeed(&results),
+                Operation::Outfeed => call.outfeed(&operands),
+                Operation::Offload => call.offload(key, &operands),
+                Operation::Reload => call.reload(key, &results),
+            }
+        };
+        outcome.map_err(|error| operation.blame(feed, error))
+    })
 }
 
-/// Gives its operands to the outfeed: one as an array, and any other number as a tuple.
-///
-/// # Safety
-/// As for [`infeed`].
-#[unsafe(export_name = "BufferryOutfeed")]
-pub unsafe extern "C" fn outfeed(frame: Ref<sys::CallFrame>) -> sys::Error {
-    // SAFETY: the caller's promise.
-    handle(unsafe { Given::new(&frame) }, give)
-}
-
-fn take(call: Call) -> Result<()> {
-    if !call.operands.is_empty() {
-        return Err(Status::invalid("an infeed has no operand but its token"));
-    }
-    let manager = call.manager()?;
-    let taken =
-        manager.infeed().pop_with(call.deadline, |value| fill_results(&call, &manager, value));
-    taken.map_err(|status| call.blame("infeed", status))
-}
-
-fn fill_results(call: &Call, manager: &TransferManager, value: &ShapedBuffer) -> Result<()> {
-    let tree = value.shape();
-    let arrays = tree.leaves().iter().filter_map(Shape::as_array).count();
-    if arrays != call.results.len() {
-        let (tree, wanted) = (tree.brief(), call.results.len());
-        return Err(Status::invalid(format!(
-            "the oldest value is {tree}, but the program wants {wanted} arrays"
-        )));
-    }
-    let (mut shapes, mut memory) = (call.results.iter(), call.results.iter());
-    let wanted = tree.try_map_arrays(|_, array| {
-        Ok::<_, Status>(shapes.next().map_or(array, |result| &result.shape).clone())
-    })?;
-    let leaves =
-        tree.leaves().iter().map(|leaf| match leaf.as_array().and_then(|_| memory.next()) {
-            // SAFETY: XLA leaves each result to us for the call.
-            Some(result) => LeafMut::new(unsafe { &mut *result.bytes }),
-            None => LeafMut::default(),
-        });
-    let mut results = LiteralMut::from_leaves(&wanted, leaves)?;
-    Ok(manager.from_device_into(value, &mut results)?)
-}
-
-fn give(call: Call) -> Result<()> {
-    if !call.results.is_empty() {
-        return Err(Status::invalid("an outfeed has no result but its token"));
-    }
-    let manager = call.manager()?;
-    let shape = match &call.operands[..] {
-        [only] => only.shape.clone().into(),
-        all => Shape::tuple(all.iter().map(|operand| operand.shape.clone().into()))?,
-    };
-    // SAFETY: XLA keeps each operand unchanged for the call.
-    let leaves = call.operands.iter().map(|operand| unsafe { &*operand.bytes });
-    let operands = Literal::from_bytes(&shape, leaves)?;
-    let push = || {
-        // The timeout bounds the waits for memory and for room, and does not cut a copy short.
-        let timed = call.deadline.map_or_else(|| manager.clone(), |end| manager.with_deadline(end));
-        let mut value = timed.allocate(&manager.device_shape(&shape)?)?;
-        manager.to_device_into(&operands, &mut value)?;
-        Ok(manager.outfeed().push(&value, call.deadline)?)
-    };
-    push().map_err(|status| call.blame("outfeed", status))
-}
-
-impl Call {
-    fn manager(&self) -> Result<TransferManager> {
-        attached().get(&self.feed).cloned().ok_or_else(|| {
-            let name = &self.feed;
-            Status::new(
-                Code::NOT_FOUND,
-                format!("no feeds are attached as {name:?}; see bufferry_feeds_attach"),
-            )
+impl Platform {
+    fn place(self, xla: Xla<'_>) -> Result<Place> {
+        Ok(match self {
+            Self::Cpu => Place::Host { ordinal: xla.device_ordinal()?.unwrap_or(0) },
+            Self::Cuda => Place::Cuda {
+                stream: xla.stream()?,
+                ordinal: xla
+                    .device_ordinal()?
+                    .ok_or_else(|| too_old("XLA_FFI_DeviceOrdinal_Get"))?,
+            },
         })
     }
+}
 
-    fn blame(&self, queue: &str, Status { code, message }: Status) -> Status {
-        let hint = match code {
-            Code::DEADLINE_EXCEEDED => {
+impl Operation {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Infeed => "infeed",
+            Self::Outfeed => "outfeed",
+            Self::Offload => "offload",
+            Self::Reload => "reload",
+        }
+    }
+
+    fn blame(self, feed: &str, error: CallError) -> Status {
+        if let CallError::NotAttached { .. } = error {
+            return error.into();
+        }
+        let Status { code, message } = error.into();
+        let hint = match (self, code) {
+            (Self::Infeed | Self::Outfeed, Code::DEADLINE_EXCEEDED) => {
                 "; a program may hold the thread that started it, so serve its feeds from another, or raise timeout_ms"
             }
             _ => "",
         };
-        Status::new(code, format!("the {queue} of {:?}: {message}{hint}", self.feed))
+        Status::new(code, format!("the {} of {feed:?}: {message}{hint}", self.name()))
+    }
+}
+
+impl From<CallError> for Status {
+    fn from(error: CallError) -> Self {
+        let code = match error {
+            CallError::Transfer(error) => return error.into(),
+            CallError::NotAttached { .. } | CallError::NothingOffloaded { .. } => Code::NOT_FOUND,
+            CallError::SubByte { .. } => Code::UNIMPLEMENTED,
+        };
+        Self::new(code, error.to_string())
     }
 }

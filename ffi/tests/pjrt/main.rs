@@ -9,7 +9,6 @@ mod async_uploads;
 mod buffers;
 mod clients;
 mod foreign;
-mod handlers;
 mod late;
 mod processes;
 mod releases;

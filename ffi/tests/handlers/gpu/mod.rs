@@ -1,0 +1,5 @@
+//! What holds on any CUDA driver.
+
+mod offloads;
+mod streams;
+mod values;
