@@ -29,6 +29,11 @@ pub(crate) fn reported(error: &Error) -> &Error {
     if let Error::Refused { cause, .. } = error { reported(cause) } else { error }
 }
 
+/// The code that C gets for an error.
+pub fn code_of(error: &Error) -> BufferryCode {
+    of(error).0
+}
+
 pub(crate) fn of(error: &Error) -> Codes {
     match error {
         Error::Refused { cause, .. } | Error::Tensor { cause, .. } => of(cause),

@@ -110,9 +110,10 @@ unsafe fn export<T: Managed>(
         *tensor = ptr::null_mut();
         // SAFETY: the caller's promise.
         let (view, manager) = (unsafe { view(buffer, part) }?, required(manager, "manager")?);
-        *tensor = dlpack::export(&manager.0, &view, terms(manager, flags, stream)?)
-            .map_err(failure)?
-            .as_ptr();
+        let terms = terms(manager, flags, stream)?;
+        // SAFETY: the header's rules.
+        *tensor =
+            unsafe { dlpack::export(&manager.0, &view, terms, ()) }.map_err(failure)?.as_ptr();
         Ok(())
     })
 }

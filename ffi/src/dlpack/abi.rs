@@ -71,7 +71,7 @@ pub struct DLManagedTensorVersioned {
 }
 
 /// Either of the two structs that own a tensor.
-pub(crate) trait Managed: Sized + 'static {
+pub trait Managed: Sized + 'static {
     const HAS_FLAGS: bool;
 
     fn new(tensor: DLTensor, flags: u64, deleter: unsafe extern "C" fn(*mut Self)) -> Self;

@@ -7,7 +7,7 @@ use std::{mem, thread};
 
 use bufferry::{Device, DeviceError, Error, Export, Stream};
 
-use super::{DLDevice, LEGACY_STREAM, Terms, is_cuda, legacy_stream, uses_legacy_stream};
+use super::{Access, DLDevice, LEGACY_STREAM, Terms, is_cuda, legacy_stream, uses_legacy_stream};
 use crate::per_process::PerProcess;
 
 /// How long to leave a graph capture before asking again whether it is over.
@@ -21,13 +21,17 @@ pub(super) enum Consumer {
     Stream(Stream),
     /// On CUDA's legacy default stream, which always exists.
     Legacy(Device),
-    /// On a stream that was only lent for the exchange.
+    /// On a stream that was only lent for the exchange, or on any.
     Unknown,
 }
 
 impl Consumer {
     pub fn of(device: &Device, location: DLDevice, terms: Terms<'_>) -> Self {
         match terms.stream {
+            // An owner's streams are its own affair: PyTorch's `record_stream` does nothing for foreign memory.
+            _ if terms.access == Some(Access::Own) && uses_legacy_stream(device, location) => {
+                Self::Unknown
+            }
             Some(stream) if terms.owns_stream => Self::Stream(stream.clone()),
             Some(stream) if is_cuda(device) && stream.raw().0 <= LEGACY_STREAM.0 => {
                 Self::Legacy(device.clone())

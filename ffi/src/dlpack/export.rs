@@ -18,17 +18,24 @@ use crate::{panic, wait};
 
 /// What the consumer is given a pointer to, and all that it keeps alive.
 #[repr(C)]
-struct Lent<T> {
+struct Lent<T, K> {
     managed: T,
     _sizes_and_strides: Vec<i64>,
     hold: Export,
     consumer: Consumer,
+    /// `None` for a copy.
+    _while_shared: Option<K>,
 }
 
-pub(crate) fn export<T: Managed>(
+/// A tensor with the view's one array. If that is shared, `while_shared` is kept until the tensor is deleted.
+///
+/// # Safety
+/// The consumer does no more than the terms' `access` says. With [`Access::Own`], nothing else uses the view's bytes.
+pub unsafe fn export<T: Managed, K: Send + 'static>(
     manager: &TransferManager,
     view: &BufferView<'_>,
     terms: Terms<'_>,
+    while_shared: K,
 ) -> Result<NonNull<T>> {
     let device = manager.device();
     if view.device() != device {
@@ -49,7 +56,7 @@ pub(crate) fn export<T: Managed>(
         )));
     }
     let is_trusted_to_read = T::HAS_FLAGS
-        || terms.access == Some(Access::Read)
+        || matches!(terms.access, Some(Access::Read | Access::Own))
         || (terms.copying == Copying::Never && !view.is_frozen()?);
     let obstacles = [
         (!layout.tiles().is_empty(), "DLPack has no tiled layouts"),
@@ -94,13 +101,18 @@ pub(crate) fn export<T: Managed>(
         byte_offset: 0,
     };
     let padding = if is_padded { FLAG_IS_SUBBYTE_TYPE_PADDED } else { 0 };
-    let managed =
-        T::new(tensor, padding | if copies { FLAG_IS_COPIED } else { FLAG_READ_ONLY }, delete::<T>);
+    let sharing = match (copies, terms.access) {
+        (true, _) => FLAG_IS_COPIED,
+        (false, Some(Access::Own)) => 0,
+        (false, _) => FLAG_READ_ONLY,
+    };
+    let managed = T::new(tensor, padding | sharing, delete::<T, K>);
     let lent = Lent {
         managed,
         _sizes_and_strides: sizes_and_strides,
         hold,
         consumer: Consumer::of(device, location, terms),
+        _while_shared: (!copies).then_some(while_shared),
     };
     Ok(NonNull::from(Box::leak(Box::new(lent))).cast())
 }
@@ -117,12 +129,12 @@ fn wait_for_data(ready: &DefinitionEvent, terms: Terms<'_>) -> bufferry::Result<
 
 /// # Safety
 /// `managed` is null, or came from [`export`] and is not used again.
-unsafe extern "C" fn delete<T>(managed: *mut T) {
-    let Some(lent) = NonNull::new(managed.cast::<Lent<T>>()) else { return };
+unsafe extern "C" fn delete<T, K>(managed: *mut T) {
+    let Some(lent) = NonNull::new(managed.cast::<Lent<T, K>>()) else { return };
     // SAFETY: the struct is the first field of a leaked box.
     let lent = unsafe { Box::from_raw(lent.as_ptr()) };
     _ = panic::catch(move || {
-        let Lent { hold, consumer, .. } = *lent;
+        let Lent { hold, consumer, _while_shared, .. } = *lent;
         consumer.release(hold);
     });
 }

@@ -17,7 +17,8 @@ use super::{
 use crate::{callbacks, wait};
 
 /// Another library's tensor. Dropping this calls its deleter.
-pub(crate) struct Foreign<T: Managed>(NonNull<T>);
+#[derive(Debug)]
+pub struct Foreign<T: Managed>(NonNull<T>);
 
 // SAFETY: DLPack lets a consumer call the deleter on any thread.
 unsafe impl<T: Managed> Send for Foreign<T> {}
@@ -54,13 +55,46 @@ struct Description {
     is_read_only: bool,
 }
 
-pub(crate) fn import<T: Managed>(
+/// The elements of a tensor in host memory, as a source for an upload.
+#[derive(Debug)]
+pub struct HostTensor {
+    /// Row-major, whatever the strides.
+    pub array: ArrayShape,
+    /// The element whose indices are all 0.
+    pub start: Address,
+    /// `None` if it is dense and row-major.
+    pub byte_strides: Option<Vec<isize>>,
+}
+
+impl HostTensor {
+    /// Reads a tensor's fields without taking it. `None` if its elements are packed or in a GPU's memory.
+    ///
+    /// # Safety
+    /// The tensor is live.
+    pub unsafe fn of<T: Managed>(tensor: NonNull<T>, device: &Device) -> Result<Option<Self>> {
+        // SAFETY: the caller's promise.
+        let described = unsafe { Description::of(tensor, device) }?;
+        if described.is_packed
+            || ![DEVICE_CPU, DEVICE_CUDA_HOST].contains(&described.location.device_type)
+        {
+            return Ok(None);
+        }
+        let is_row_major =
+            described.dense_order() == Some(Layout::row_major(described.array.rank()));
+        let byte_strides = (!is_row_major).then(|| described.byte_strides()).transpose()?;
+        Ok(Some(Self { array: described.array, start: described.start, byte_strides }))
+    }
+}
+
+/// A buffer with the tensor's array. The tensor is deleted once nothing uses it, also if this fails.
+pub fn import<T: Managed>(
     manager: &TransferManager,
     tensor: Foreign<T>,
     terms: Terms<'_>,
 ) -> Result<ShapedBuffer> {
     deleters::run_due();
-    let mut described = Description::of(&tensor, manager.device())?;
+    // SAFETY: it is live until it is dropped.
+    let mut described = unsafe { Description::of(tensor.0, manager.device()) }?;
     let is_implied =
         terms.stream.is_none() && uses_legacy_stream(manager.device(), described.location);
     let implied = is_implied.then(|| legacy_stream(manager.device())).transpose()?;
@@ -113,14 +147,9 @@ fn import_strided<T: Managed>(
     }
     terms.copies(Some(obstacle))?;
 
-    let overflow =
-        || Refusal::Malformed(format!("the tensor's strides {given:?} lead outside memory"));
-    let in_bytes = given.iter().zip(array.dimensions()).map(|(&stride, &size)| match size {
-        1 => Some(0),
-        _ => isize::try_from(stride).ok()?.checked_mul(element.byte_width() as isize),
-    });
-    let in_bytes = in_bytes.collect::<Option<Vec<_>>>().ok_or_else(overflow)?;
-    let (strides, len) = Strides::enclosing(array, in_bytes).map_err(|_| overflow())?;
+    let overflow = || described.overflow();
+    let (strides, len) =
+        Strides::enclosing(array, described.byte_strides()?).map_err(|_| overflow())?;
     let lowest = Address(start.0.checked_sub(strides.origin() as u64).ok_or_else(overflow)?);
 
     let rows = Layout::row_major(array.rank());
@@ -182,10 +211,12 @@ fn share<T: Managed>(
 }
 
 impl Description {
-    fn of<T: Managed>(tensor: &Foreign<T>, device: &Device) -> Result<Self> {
+    /// # Safety
+    /// The tensor is live.
+    unsafe fn of<T: Managed>(tensor: NonNull<T>, device: &Device) -> Result<Self> {
         let malformed = |what: String| Refusal::Malformed(format!("the tensor's {what}"));
-        // SAFETY: the tensor is live.
-        let (tensor, flags) = unsafe { T::contents(tensor.0.as_ptr()) }.map_err(|version| {
+        // SAFETY: the caller's promise.
+        let (tensor, flags) = unsafe { T::contents(tensor.as_ptr()) }.map_err(|version| {
             Refusal::Unsupported(format!(
                 "the tensor is of DLPack {}.{}, and not of 1.x",
                 version.major, version.minor
@@ -240,6 +271,21 @@ impl Description {
             is_packed,
             is_read_only,
         })
+    }
+
+    fn byte_strides(&self) -> Result<Vec<isize>> {
+        let width = self.array.element_type().byte_width() as isize;
+        let strides = self.strides.iter().flatten().zip(self.array.dimensions());
+        let in_bytes = strides.map(|(&stride, &size)| match size {
+            1 => Some(0),
+            _ => isize::try_from(stride).ok()?.checked_mul(width),
+        });
+        in_bytes.collect::<Option<_>>().ok_or_else(|| self.overflow())
+    }
+
+    fn overflow(&self) -> Refusal {
+        let given = self.strides.as_deref().unwrap_or_default();
+        Refusal::Malformed(format!("the tensor's strides {given:?} lead outside memory"))
     }
 
     /// The dimension order in which the strides leave no gap, if there is one. Row-major wins a tie.

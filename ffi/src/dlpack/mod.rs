@@ -16,30 +16,39 @@ use bufferry::{
 
 pub use self::abi::*;
 pub(crate) use self::capsule::delete_capsule;
-pub(crate) use self::export::export;
-pub(crate) use self::import::{Foreign, import};
+pub use self::export::export;
+pub use self::import::{Foreign, HostTensor, import};
 
 const LEGACY_STREAM: RawStream = RawStream(1);
 
 /// Whether an exchange copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Copying {
+pub enum Copying {
+    /// Only what cannot be shared.
     IfNeeded,
+    /// What cannot be shared is refused.
     Never,
+    /// The result has memory of its own.
     Always,
 }
 
 /// What will be done with the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Access {
+pub enum Access {
+    /// It is only read.
     Read,
+    /// It may be written.
     Write,
+    /// For an export: the buffer will never be used again, so the consumer may write its memory, on any stream.
+    Own,
 }
 
 /// What the caller asks of an exchange.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms<'a> {
+pub struct Terms<'a> {
+    /// Whether to copy.
     pub copying: Copying,
+    /// What the other side is trusted to do. By default, what the tensor's flags can say.
     pub access: Option<Access>,
     /// Where the result must be. By default, where the source is.
     pub memory: Option<MemoryKind>,
@@ -51,12 +60,14 @@ pub(crate) struct Terms<'a> {
     pub deadline: Option<Instant>,
 }
 
+/// Why an exchange failed.
 #[derive(Debug)]
-pub(crate) enum Refusal {
+pub enum Refusal {
     /// One side cannot express what the other has.
     Unsupported(String),
     /// The tensor breaks DLPack's rules.
     Malformed(String),
+    /// The library refused, or a copy failed.
     Transfer(bufferry::Error),
 }
 
@@ -105,7 +116,8 @@ fn memory_space(kind: MemoryKind) -> u32 {
     }
 }
 
-fn is_cuda(device: &Device) -> bool {
+/// Whether DLPack calls its memory `kDLCUDA`.
+pub fn is_cuda(device: &Device) -> bool {
     device.info().platform == "cuda"
 }
 
