@@ -1,0 +1,7 @@
+//! Calls from compiled programs.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}

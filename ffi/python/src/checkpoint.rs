@@ -1,0 +1,154 @@
+//! `load` and `save`.
+
+use std::path::PathBuf;
+
+use bufferry::{Checkpoint, Load, MemoryKind, Save, Selection, StoredTensor};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyMapping, PyString};
+
+use crate::array::Array;
+use crate::dtype::Cast;
+use crate::error::{Failure, Result};
+use crate::export::{Framework, without_dropped_axes};
+use crate::host::{HostArray, HostValue, Kept, check_static_arrays};
+use crate::manager::{Manager, Shared};
+use crate::source::Input;
+use crate::storage::Locked;
+use crate::tree::{Key, Tree};
+use crate::{upload, wait};
+
+#[pyfunction]
+#[pyo3(signature = (path, *, names = None, like = None, cast = None, non_blocking = false, manager = None))]
+pub fn load<'py>(
+    py: Python<'py>,
+    path: PathBuf,
+    names: Option<&Bound<'py, PyAny>>,
+    like: Option<&str>,
+    cast: Option<&Bound<'py, PyAny>>,
+    non_blocking: bool,
+    manager: Option<Bound<'py, Manager>>,
+) -> Result<Bound<'py, PyDict>> {
+    let (like, cast) = (Framework::parse(like)?, Cast::parse(cast)?);
+    if like.is_some() && non_blocking {
+        return Err(Failure::invalid(
+            "a framework's array cannot report a bad file, so like goes without non_blocking",
+        ));
+    }
+    let manager = Framework::manager(like, py, manager)?;
+    let checkpoint = py.detach(|| Checkpoint::open(path))?;
+    let tensors = select(&checkpoint, names)?;
+    tensors.iter().try_for_each(|tensor| check_static_arrays(tensor.shape()))?;
+
+    let selection = Selection::tuple(tensors.iter().map(|tensor| tensor.name()));
+    let (selection, transfers) =
+        (cast.0.into_iter().fold(selection, Selection::cast), &manager.get().0);
+    let (mut buffers, transfer) = wait::for_memory(py, |end| {
+        let mut load = Load::new(&checkpoint);
+        load.add(&transfers.with_deadline(end), selection.clone())?;
+        Ok(load.start()?)
+    })?;
+    if !non_blocking {
+        wait::finish(py, &transfer)?;
+    }
+
+    let blame = |position: usize, failure| {
+        Failure::at(py, &format!("{:?}", tensors[position].name()), failure)
+    };
+    let arrays = Framework::give_all(like, py, Array::all_of(&manager, buffers.remove(0)), blame)?;
+    let loaded = PyDict::new(py);
+    tensors
+        .iter()
+        .zip(arrays)
+        .try_for_each(|(tensor, array)| loaded.set_item(tensor.name(), array))?;
+    Ok(loaded)
+}
+
+fn select<'a>(
+    checkpoint: &'a Checkpoint,
+    names: Option<&Bound<'_, PyAny>>,
+) -> Result<Vec<&'a StoredTensor>> {
+    let Some(names) = names else { return Ok(checkpoint.tensors().iter().collect()) };
+    if names.is_instance_of::<PyString>() {
+        return Err(PyTypeError::new_err("names is a list of names, and not one name").into());
+    }
+    names.try_iter()?.map(|name| Ok(checkpoint.tensor(name?.extract()?)?)).collect()
+}
+
+#[pyfunction]
+#[pyo3(signature = (tree, path, *, metadata = None, shard_bytes = None))]
+pub fn save(
+    tree: &Bound<'_, PyAny>,
+    path: PathBuf,
+    metadata: Option<&Bound<'_, PyMapping>>,
+    shard_bytes: Option<u64>,
+) -> Result<()> {
+    let (py, tree) = (tree.py(), Tree::new(tree)?);
+    if tree.is_leaf() {
+        return Err(PyTypeError::new_err("a checkpoint's arrays have names; pass a dict").into());
+    }
+    let (host, mut borrowed) = (Shared::Host.get(py)?, Vec::new());
+    let arrays = tree.try_map(|leaf| match Input::of(leaf, &host)? {
+        Input::Host(array) => share(&host, array, &mut borrowed),
+        Input::Ours(array) | Input::Borrowed(array) => without_dropped_axes(py, &array, None),
+    })?;
+    let names = names(&tree)?;
+    let metadata: Option<Vec<(String, String)>> =
+        metadata.map(|it| it.items()?.extract()).transpose()?;
+
+    let saving = py.detach(|| {
+        let locked = Locked::new(arrays.iter().map(|array| &*array.leaf))?;
+        let mut save = match shard_bytes {
+            Some(bytes) => Save::shards(path, bytes),
+            None => Save::safetensors(path),
+        };
+        for (array, name) in arrays.iter().zip(names) {
+            save.add(array.transfers(), array.to_read(locked.buffer(&array.leaf))?, [name])?;
+        }
+        metadata.into_iter().flatten().for_each(|(key, value)| _ = save.metadata(key, value));
+        Ok::<_, Failure>(save.start()?)
+    })?;
+    wait::finish(py, &saving.durable)?;
+    drop(arrays);
+    // SAFETY: the save has read them all, and nothing else had those buffers.
+    borrowed.into_iter().for_each(|kept| unsafe { kept.end(py) });
+    Ok(())
+}
+
+/// Each leaf's path, joined by dots as in a `state_dict`.
+fn names(tree: &Tree<'_>) -> Result<Vec<String>> {
+    let part = |key: &Key<'_, '_>| match key {
+        Key::Position(position) => Ok(position.to_string()),
+        Key::Name(name) => name.str()?.extract(),
+    };
+    let mut names = Vec::new();
+    tree.for_each_path(|path| names.push(path.iter().map(part).collect::<PyResult<Vec<_>>>()));
+    Ok(names.into_iter().map(|parts| Ok(parts?.join("."))).collect::<PyResult<_>>()?)
+}
+
+/// A host array as a read-only one of ours. Only one that has gaps, or another order, is copied.
+fn share(host: &Bound<'_, Manager>, array: HostArray, borrowed: &mut Vec<Kept>) -> Result<Array> {
+    let (py, transfers, shape) = (host.py(), &host.get().0, array.array());
+    // An upload also checks that sub-byte elements are in range.
+    let start = array
+        .dense_start()
+        .filter(|_| shape.element_count() > 0 && shape.element_type().bit_width() >= 8);
+    let value = HostValue::array(array);
+    let Some(start) = start else {
+        return Ok(Array::new(
+            host,
+            upload::upload_new(py, transfers, &value, Cast::default(), false)?,
+        ));
+    };
+    let kept = value.keep(py);
+    borrowed.push(kept.clone());
+    // SAFETY: `kept` holds the memory, and the buffer is frozen before anything sees it.
+    let block = unsafe {
+        transfers.device().import_memory(MemoryKind::Device, start, value.bytes(), move |outcome| {
+            kept.release(&outcome)
+        })
+    }?;
+    let mut buffer = transfers.import(&value.shape, [block], None)?;
+    buffer.freeze();
+    Ok(Array::new(host, buffer))
+}

@@ -1,0 +1,68 @@
+//! Copies between arrays, on one device or between two.
+
+use bufferry::{
+    ArrayShape, BufferView, BufferViewMut, DeviceCopy, Region, Transfer, TransferManager,
+};
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::dtype::Cast;
+use crate::error::Result;
+use crate::manager::Manager;
+use crate::storage::Locked;
+use crate::wait;
+
+fn prepare<'a>(manager: &'a TransferManager, from: BufferView<'a>, cast: Cast) -> DeviceCopy<'a> {
+    cast.0.into_iter().fold(manager.copy(from), DeviceCopy::cast)
+}
+
+/// The dimensions of its view, which still has the axes that integers picked.
+fn view_dimensions(array: &Array) -> Vec<usize> {
+    let Some(kept) = array.kept_axes() else { return array.dimensions().to_vec() };
+    let mut sizes = array.dimensions().iter().copied();
+    kept.into_iter().map(|is_kept| is_kept.then(|| sizes.next()).flatten().unwrap_or(1)).collect()
+}
+
+/// A dense, row-major copy on the manager's device.
+pub fn to_new(from: &Array, manager: &Bound<'_, Manager>, cast: Cast) -> Result<(Array, Transfer)> {
+    let (py, transfers) = (manager.py(), &manager.get().0);
+    let shape = ArrayShape::new(cast.apply(from.element()), view_dimensions(from))?;
+    let shape = transfers.device_shape(&shape.into())?;
+    let mut buffer =
+        wait::for_memory(py, |end| Ok(transfers.with_deadline(end).allocate(&shape)?))?;
+    let transfer = py.detach(|| {
+        from.read(|view| Ok(prepare(from.transfers(), view, cast).over(transfers, &mut buffer)?))
+    })?;
+    if from.kept_axes().is_some() {
+        buffer.reshape(from.dimensions())?;
+    }
+    Ok((Array::new(manager, buffer), transfer))
+}
+
+/// Overwrites an array of the same dimensions. The two may overlap.
+pub fn over(py: Python<'_>, from: &Array, to: &Array, cast: Cast) -> Result<Transfer> {
+    let dimensions = view_dimensions(to);
+    let reshaped =
+        (view_dimensions(from) != dimensions).then(|| from.recast(Region::reshape(&dimensions)));
+    // A view with gaps cannot be reshaped, and so goes the long way.
+    if let Ok(reshaped) = reshaped.transpose()
+        && let Some(transfer) =
+            py.detach(|| unless_overlapping(reshaped.as_ref().unwrap_or(from), to, cast))?
+    {
+        return Ok(transfer);
+    }
+    let (between, _) = to_new(from, to.leaf.storage.manager.bind(py), cast)?;
+    over(py, &between.recast(Region::reshape(&dimensions))?, to, Cast::default())
+}
+
+fn unless_overlapping(from: &Array, to: &Array, cast: Cast) -> Result<Option<Transfer>> {
+    let locked = Locked::new([&*from.leaf, &*to.leaf])?;
+    let (source, buffer) = (from.to_read(locked.buffer(&from.leaf))?, locked.buffer(&to.leaf));
+    to.leaf.check_loans(buffer, to.regions(), true)?;
+    if source.overlaps(&to.view_of(buffer)?) {
+        return Ok(None);
+    }
+    // SAFETY: the lock keeps other calls away, and this one reads none of the bytes that it writes.
+    let target = to.leaf.view_mut(unsafe { BufferViewMut::shared(buffer) }, to.regions())?;
+    Ok(Some(prepare(from.transfers(), source, cast).over(to.transfers(), target)?))
+}

@@ -1,0 +1,159 @@
+//! The buffers behind arrays.
+//!
+//! The arrays of one transfer share its buffer, so that they can also come back as one. Each takes its leaf out when
+//! it goes, and so frees its own bytes.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread::{self, ThreadId};
+
+use bufferry::{ArrayShape, BufferView, BufferViewMut, Region, Shape, ShapedBuffer};
+use pyo3::prelude::*;
+
+use crate::error::{Failure, Result};
+use crate::manager::Manager;
+
+/// A panic leaves nothing of ours half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One array, or a flat tuple of them.
+pub struct Storage {
+    pub manager: Py<Manager>,
+    pub shape: Shape,
+    /// Held only to start work, and never to wait for it.
+    buffer: Mutex<ShapedBuffer>,
+}
+
+impl Storage {
+    pub fn lock(&self) -> Result<MutexGuard<'_, ShapedBuffer>> {
+        // In a forked child, a thread that is gone may hold it.
+        self.manager.get().0.device().check_process()?;
+        Ok(lock(&self.buffer))
+    }
+}
+
+/// Several storages, locked in the order of their addresses.
+pub struct Locked<'a>(Vec<(*const Storage, MutexGuard<'a, ShapedBuffer>)>);
+
+impl<'a> Locked<'a> {
+    pub fn new(leaves: impl IntoIterator<Item = &'a Leaf>) -> Result<Self> {
+        let mut storages: Vec<_> = leaves.into_iter().map(|leaf| &leaf.storage).collect();
+        storages.sort_by_key(|storage| Arc::as_ptr(storage));
+        storages.dedup_by_key(|storage| Arc::as_ptr(storage));
+        let locked =
+            storages.into_iter().map(|storage| Ok((Arc::as_ptr(storage), storage.lock()?)));
+        locked.collect::<Result<_>>().map(Self)
+    }
+
+    /// The buffer of one of those leaves.
+    pub fn buffer(&self, leaf: &Leaf) -> &ShapedBuffer {
+        &self.0[self.0.partition_point(|(storage, _)| *storage < Arc::as_ptr(&leaf.storage))].1
+    }
+}
+
+/// One array of a storage, which it shares with its slices.
+pub struct Leaf {
+    pub storage: Arc<Storage>,
+    /// `None` if the storage is no tuple.
+    pub position: Option<usize>,
+    /// Taken after the storage's lock.
+    loans: Mutex<Vec<Loan>>,
+}
+
+/// Bytes that Python code holds. Work on them would park until it lets go, which it may never do while it waits.
+struct Loan {
+    regions: Vec<Region>,
+    borrower: Borrower,
+    token: Weak<()>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Borrower {
+    /// Another library's array.
+    Consumer,
+    /// An open launch. Other threads can wait for it.
+    Launch { thread: ThreadId, writes: bool },
+}
+
+impl Leaf {
+    /// A leaf for each array of the buffer.
+    pub fn all_of(
+        manager: &Bound<'_, Manager>,
+        buffer: ShapedBuffer,
+    ) -> impl Iterator<Item = Arc<Self>> + use<> {
+        let (shape, manager) = (buffer.shape().clone(), manager.clone().unbind());
+        let (count, is_tuple) = (shape.leaf_count(), shape.is_tuple());
+        let storage = Arc::new(Storage { manager, shape, buffer: Mutex::new(buffer) });
+        (0..count).map(move |position| {
+            let (storage, position) = (Arc::clone(&storage), is_tuple.then_some(position));
+            Arc::new(Self { storage, position, loans: Mutex::default() })
+        })
+    }
+
+    pub fn array(&self) -> &ArrayShape {
+        let shape = &self.storage.shape;
+        let leaf = self.position.map_or(shape, |position| &shape.children()[position]);
+        leaf.as_array().expect("a storage holds only arrays")
+    }
+
+    /// Regions of the leaf, of which each is within the one before. `buffer` is its storage's.
+    pub fn view<'a>(&self, buffer: &'a ShapedBuffer, regions: &[Region]) -> Result<BufferView<'a>> {
+        let whole = buffer.view(self.position.as_slice())?;
+        Ok(regions.iter().try_fold(whole, |view, region| view.region(region))?)
+    }
+
+    pub fn view_mut<'a>(
+        &self,
+        buffer: BufferViewMut<'a>,
+        regions: &[Region],
+    ) -> Result<BufferViewMut<'a>> {
+        let whole = buffer.view_mut(self.position.as_slice())?;
+        Ok(regions.iter().try_fold(whole, BufferViewMut::region)?)
+    }
+
+    /// Notes a loan, which lasts as long as `token`.
+    pub fn lend(&self, regions: &[Region], borrower: Borrower, token: &Arc<()>) {
+        let mut loans = lock(&self.loans);
+        // Only when the list is full, so that many loans stay linear.
+        if loans.len() == loans.capacity() {
+            loans.retain(|loan| loan.token.strong_count() > 0);
+        }
+        loans.push(Loan { regions: regions.to_vec(), borrower, token: Arc::downgrade(token) });
+    }
+
+    /// Refuses a use that would wait for the caller itself.
+    pub fn check_loans(
+        &self,
+        buffer: &ShapedBuffer,
+        regions: &[Region],
+        is_write: bool,
+    ) -> Result<()> {
+        for loan in lock(&self.loans).iter().filter(|loan| loan.token.strong_count() > 0) {
+            let refusal = match loan.borrower {
+                Borrower::Consumer if is_write => {
+                    "the array cannot be written while another library's array shares its memory; delete that one first"
+                }
+                Borrower::Launch { thread, writes }
+                    if (writes || is_write) && thread == thread::current().id() =>
+                {
+                    "the array is an operand of a launch that is still open; use it after the with block"
+                }
+                _ => continue,
+            };
+            if self.view(buffer, &loan.regions)?.overlaps(&self.view(buffer, regions)?) {
+                return Err(Failure::invalid_state(refusal));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Leaf {
+    fn drop(&mut self) {
+        if let Some(position) = self.position.filter(|_| Arc::strong_count(&self.storage) > 1) {
+            let taken = self.storage.lock().map(|mut buffer| buffer.take([position]));
+            drop(taken);
+        }
+    }
+}

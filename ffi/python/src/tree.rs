@@ -1,0 +1,201 @@
+//! Nested dicts, lists and tuples, taken apart and put together again.
+
+use std::vec;
+
+use numpy::PyUntypedArray;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyMapping, PyTuple};
+
+use crate::array::Array;
+use crate::error::{Failure, Result};
+
+/// It bounds the recursion, and so stops a container that holds itself.
+const MOST_DEPTH: usize = 128;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// A tree's leaves in order, and how they were arranged. `None` is no leaf, and stays as it is.
+pub struct Tree<'py> {
+    root: Node<'py>,
+    pub leaves: Vec<Object<'py>>,
+}
+
+enum Node<'py> {
+    Leaf,
+    None,
+    Sequence(Object<'py>, Vec<Node<'py>>),
+    Mapping(Object<'py>, Vec<(Object<'py>, Node<'py>)>),
+}
+
+/// One step from a container to its child.
+pub enum Key<'a, 'py> {
+    Position(usize),
+    Name(&'a Object<'py>),
+}
+
+impl<'py> Tree<'py> {
+    pub fn new(tree: &Object<'py>) -> Result<Self> {
+        let mut leaves = Vec::new();
+        Ok(Self { root: Node::new(tree.clone(), &mut leaves, 0)?, leaves })
+    }
+
+    pub fn is_leaf(&self) -> bool {
+        matches!(self.root, Node::Leaf)
+    }
+
+    /// Converts each leaf. A failure says where the leaf is.
+    pub fn try_map<T>(&self, mut convert: impl FnMut(&Object<'py>) -> Result<T>) -> Result<Vec<T>> {
+        let mut converted = Vec::with_capacity(self.leaves.len());
+        for (position, leaf) in self.leaves.iter().enumerate() {
+            converted.push(convert(leaf).map_err(|failure| self.blame(position, failure))?);
+        }
+        Ok(converted)
+    }
+
+    /// Puts the place of a leaf before the message of its failure.
+    #[cold]
+    pub fn blame(&self, leaf: usize, failure: Failure) -> Failure {
+        if self.is_leaf() {
+            return failure;
+        }
+        let (mut place, mut position) = (String::new(), 0);
+        self.for_each_path(|path| {
+            if position == leaf {
+                place = subscripts(path);
+            }
+            position += 1;
+        });
+        Failure::at(self.leaves[leaf].py(), &place, failure)
+    }
+
+    /// Shows the path of each leaf, in order.
+    pub fn for_each_path<'a>(&'a self, mut visit: impl FnMut(&[Key<'a, 'py>])) {
+        self.root.walk(&mut Vec::new(), &mut visit);
+    }
+
+    /// The leaves of `other`, which must be arranged as ours are. Keys may come in another order.
+    pub fn leaves_of(&self, other: &Object<'py>) -> Result<Vec<Object<'py>>> {
+        let count = Self::new(other)?.leaves.len();
+        let mut found = Vec::with_capacity(count);
+        self.for_each_path(|path| {
+            let leaf = path.iter().try_fold(other.clone(), |parent, key| match key {
+                _ if is_array(&parent) => None,
+                Key::Position(position) => parent.get_item(position).ok(),
+                Key::Name(name) => parent.get_item(name).ok(),
+            });
+            found.push(leaf.ok_or_else(|| {
+                Failure::invalid(format!("out has nothing at {}", subscripts(path)))
+            }));
+        });
+        if count != found.len() {
+            return Err(Failure::invalid(format!(
+                "out has {count} arrays, but the tree has {}",
+                found.len()
+            )));
+        }
+        found.into_iter().collect()
+    }
+
+    /// The same containers around other leaves, of which there are as many.
+    pub fn rebuild(&self, py: Python<'py>, leaves: Vec<Object<'py>>) -> Result<Object<'py>> {
+        Ok(self.root.rebuild(py, &mut leaves.into_iter())?)
+    }
+}
+
+/// A path as Python writes it, such as `['inputs'][0]`.
+pub fn subscripts(path: &[Key<'_, '_>]) -> String {
+    let subscript = |key: &Key<'_, '_>| match key {
+        Key::Position(position) => format!("[{position}]"),
+        Key::Name(name) => format!("[{name:?}]"),
+    };
+    path.iter().map(subscript).collect()
+}
+
+fn is_array(object: &Object<'_>) -> bool {
+    object.is_instance_of::<PyUntypedArray>() || object.is_exact_instance_of::<Array>()
+}
+
+impl<'py> Node<'py> {
+    fn new(object: Object<'py>, leaves: &mut Vec<Object<'py>>, depth: usize) -> Result<Self> {
+        if depth > MOST_DEPTH {
+            return Err(Failure::invalid(format!(
+                "the tree is more than {MOST_DEPTH} levels deep, or contains itself"
+            )));
+        }
+        let mut child = |child| Self::new(child, leaves, depth + 1);
+        if is_array(&object) {
+            // The common leaf is spared the slow question whether it is a mapping.
+        } else if object.is_none() {
+            return Ok(Self::None);
+        } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+            let children = object.try_iter()?.map(|item| child(item?)).collect::<Result<_>>()?;
+            return Ok(Self::Sequence(object, children));
+        } else if let Ok(mapping) = object.cast::<PyMapping>() {
+            let entries = mapping.keys()?.into_iter().zip(mapping.values()?);
+            let entries =
+                entries.map(|(key, value)| Ok((key, child(value)?))).collect::<Result<_>>()?;
+            return Ok(Self::Mapping(object, entries));
+        }
+        leaves.push(object);
+        Ok(Self::Leaf)
+    }
+
+    fn walk<'a>(&'a self, path: &mut Vec<Key<'a, 'py>>, visit: &mut dyn FnMut(&[Key<'a, 'py>])) {
+        let children: Vec<_> = match self {
+            Self::Leaf => return visit(path),
+            Self::None => return,
+            Self::Sequence(_, children) => (0..).map(Key::Position).zip(children).collect(),
+            Self::Mapping(_, entries) => {
+                entries.iter().map(|(key, child)| (Key::Name(key), child)).collect()
+            }
+        };
+        for (key, child) in children {
+            path.push(key);
+            child.walk(path, visit);
+            path.pop();
+        }
+    }
+
+    fn rebuild(
+        &self,
+        py: Python<'py>,
+        leaves: &mut vec::IntoIter<Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        match self {
+            Self::Leaf => Ok(leaves.next().expect("there is one for each leaf")),
+            Self::None => Ok(py.None().into_bound(py)),
+            Self::Sequence(original, children) => {
+                let children = children.iter().map(|child| child.rebuild(py, leaves));
+                let children = PyList::new(py, children.collect::<PyResult<Vec<_>>>()?)?;
+                if original.is_exact_instance_of::<PyList>() {
+                    return Ok(children.into_any());
+                }
+                if original.is_exact_instance_of::<PyTuple>() {
+                    return Ok(children.to_tuple().into_any());
+                }
+                let class = original.get_type();
+                // A named tuple's constructor wants its fields one by one.
+                class
+                    .getattr_opt(intern!(py, "_make"))?
+                    .unwrap_or(class.into_any())
+                    .call1((children,))
+            }
+            Self::Mapping(original, entries) => {
+                // A copy keeps the class and its other state, such as a `defaultdict`'s factory.
+                let is_special = !original.is_exact_instance_of::<PyDict>()
+                    && original.hasattr(intern!(py, "__setitem__"))?;
+                let rebuilt = match is_special {
+                    true => py
+                        .import(intern!(py, "copy"))?
+                        .call_method1(intern!(py, "copy"), (original,))?,
+                    false => PyDict::new(py).into_any(),
+                };
+                for (key, child) in entries {
+                    rebuilt.set_item(key, child.rebuild(py, leaves)?)?;
+                }
+                Ok(rebuilt)
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Waits that release Python's lock and answer Ctrl-C.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use bufferry::{DefinitionEvent, Error, Transfer};
+use pyo3::prelude::*;
+
+use crate::error::{Failure, OutOfMemoryError, Result};
+
+/// How long a signal may go unanswered.
+const SLICE: Duration = Duration::from_millis(50);
+/// The library's own default, which would start anew with each slice.
+const ALLOCATION_PATIENCE: Duration = Duration::from_secs(10);
+
+pub fn end_of_slice() -> Instant {
+    Instant::now() + SLICE
+}
+
+/// The deadline for a `timeout` in seconds.
+pub fn deadline(timeout: Option<f64>) -> Result<Option<Instant>> {
+    match timeout {
+        Some(seconds) if seconds < 0.0 || seconds.is_nan() => {
+            Err(Failure::invalid(format!("a timeout is None or at least 0 seconds, not {seconds}")))
+        }
+        _ => Ok(timeout.and_then(|seconds| {
+            Instant::now().checked_add(Duration::try_from_secs_f64(seconds).ok()?)
+        })),
+    }
+}
+
+/// Calls `attempt` with a near deadline until it does not time out. One that does must have changed nothing.
+pub fn in_slices<T: Send>(
+    py: Python<'_>,
+    deadline: Option<Instant>,
+    mut attempt: impl FnMut(Instant) -> Result<T> + Send,
+) -> Result<T> {
+    loop {
+        let end = deadline.map_or_else(end_of_slice, |deadline| deadline.min(end_of_slice()));
+        match py.detach(|| attempt(end)) {
+            // One that comes early is the outcome of the work, and not of this wait.
+            Err(failure)
+                if failure.is_timeout() && Some(end) != deadline && Instant::now() >= end =>
+            {
+                py.check_signals()?;
+            }
+            result => return result,
+        }
+    }
+}
+
+/// [`in_slices`] for a call that waits for memory.
+pub fn for_memory<T: Send>(
+    py: Python<'_>,
+    attempt: impl FnMut(Instant) -> Result<T> + Send,
+) -> Result<T> {
+    in_slices(py, Some(Instant::now() + ALLOCATION_PATIENCE), attempt).map_err(|failure| {
+        if !failure.is_timeout() {
+            return failure;
+        }
+        let seconds = ALLOCATION_PATIENCE.as_secs();
+        OutOfMemoryError::new_err(format!(
+            "out of memory: unfinished work has held the only free memory for {seconds} seconds"
+        ))
+        .into()
+    })
+}
+
+pub fn for_outcome(
+    py: Python<'_>,
+    event: &DefinitionEvent,
+    deadline: Option<Instant>,
+) -> Result<()> {
+    in_slices(py, deadline, |end| Ok(event.wait_deadline(end)?))
+}
+
+/// Waits until a stream can be made to wait for the event.
+pub fn until_recorded(py: Python<'_>, event: &DefinitionEvent) -> Result<()> {
+    in_slices(py, None, |end| Ok(event.wait_recorded(Some(end))?))
+}
+
+/// Waits for a call's own transfer, and cancels it if the call is interrupted.
+pub fn finish(py: Python<'_>, transfer: &Transfer) -> Result<()> {
+    for_outcome(py, transfer.event(), None).inspect_err(|_| transfer.cancel())
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+pub fn for_future<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> Result<T> {
+    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
+    in_slices(py, None, |end| {
+        loop {
+            if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+                return Ok(output);
+            }
+            thread::park_timeout(
+                end.checked_duration_since(Instant::now()).ok_or(Error::TimedOut)?,
+            );
+        }
+    })
+}
