@@ -13,6 +13,8 @@ mod exhaustion;
 mod failures;
 mod fairness;
 mod full_pool;
+#[cfg(target_os = "linux")]
+mod graphs;
 mod held_work;
 mod host_kernels;
 mod kernel_load;

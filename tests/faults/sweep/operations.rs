@@ -28,6 +28,7 @@ pub(super) const ALL: &[(&str, Operation)] = &[
     ("feeds", feeds),
     ("prepared", prepared),
     ("prepared and parked", prepared_and_parked),
+    ("bound", bound),
 ];
 
 /// Two leaves that share a copy, one in three chunks, and one more that has its own definition event.
@@ -287,6 +288,30 @@ fn prepared(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
     }
     assert!(failures < 2 || near.device().check().is_err(), "one fault failed both round trips");
     Ok(())
+}
+
+fn bound(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
+    let (data, stream) = (fresh(), near.device().create_stream(Priority::Default)?);
+    let mut buffer = near.to_device(tree(&fresh()))?;
+    let prepared = near.prepare(buffer.shape(), buffer.shape())?;
+    let (mut upload, mut download) =
+        (prepared.bind_upload(&mut buffer)?, prepared.bind_download(&buffer)?);
+    let leaves = || [0..10, 10..100, 100..2700, 2700..3000];
+    upload.fill(leaves().map(|leaf| &data[leaf]))?;
+    let mut launch = near.launch(&stream)?;
+    launch.replay_upload(&upload, &mut buffer)?;
+    launch.replay_download(&mut download, &buffer)?;
+    // SAFETY: the launch has named both, and the upload writes all of the buffer.
+    unsafe {
+        upload.enqueue(stream.raw())?;
+        download.enqueue(stream.raw())?;
+        launch.commit()?;
+    }
+    let mut back = vec![0u8; 3000];
+    let read = download.read(back.get_disjoint_mut(leaves()).unwrap());
+    assert!(outcomes.note(read).is_none() || back == data, "wrong data");
+    outcomes.expect_in(near, &buffer, &data);
+    upload.fill(leaves().map(|leaf| &back[leaf]))
 }
 
 fn prepared_and_parked(Pair { near, .. }: &Pair, outcomes: &mut Outcomes) -> Result<()> {
