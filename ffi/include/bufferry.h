@@ -12,9 +12,10 @@
 // Threads    Any thread may call any function, also at the same time as others. A handle that a call has exclusive
 //            use of must be in no other call meanwhile. Exclusive use of a part is of its bytes alone: calls on
 //            other parts of that buffer may run meanwhile, and never wait for it. A null part is the whole handle.
-// Callbacks  They run one at a time on a thread of the device's, outside every lock, and may call this library.
-//            They must return: no longjmp and no exception. A thread that one tries to end, as Python does
-//            while it shuts down, stops there for good.
+// Callbacks  They run one at a time on a thread of the device's, outside every lock, and may call this library,
+//            unless the function says otherwise. They must return: no longjmp and no exception. A thread that one
+//            tries to end, as Python does while it shuts down, stops there for good. One that can fail returns null,
+//            or an error that the library frees.
 // Addresses  A device's are 64-bit integers. On a host device they are pointers.
 
 #ifndef BUFFERRY_H
@@ -32,13 +33,19 @@ struct DLManagedTensorVersioned;
 #define BUFFERRY_VERSION_MAJOR 0
 
 // The header's minor version. A later one only adds functions, constants and trailing fields.
-#define BUFFERRY_VERSION_MINOR 3
+#define BUFFERRY_VERSION_MINOR 4
 
 // A timeout that never ends, as does any other below zero.
 #define BUFFERRY_FOREVER -1
 
+// A source of device memory, for `BufferryDeviceOptions`.
+typedef struct BufferryAllocator BufferryAllocator;
+
 // A tree of arrays on a device, with a definition event on each leaf.
 typedef struct BufferryBuffer BufferryBuffer;
+
+// A serialized message.
+typedef struct BufferryBytes BufferryBytes;
 
 // The names, shapes and metadata of a checkpoint, whose files it keeps open. It never changes, even if another is
 // saved to its path.
@@ -46,6 +53,9 @@ typedef struct BufferryCheckpoint BufferryCheckpoint;
 
 // An open device. Opening the same hardware again gives another, with its own streams, limits and buffers.
 typedef struct BufferryDevice BufferryDevice;
+
+// A download whose value has yet to be taken.
+typedef struct BufferryDownload BufferryDownload;
 
 // A code and a message.
 typedef struct BufferryError BufferryError;
@@ -56,12 +66,18 @@ typedef struct BufferryEvent BufferryEvent;
 // A hold on a buffer's memory. While it lasts the memory stays alive, writes to it park, and donation is refused.
 typedef struct BufferryExport BufferryExport;
 
+// Keeps a backend event alive.
+typedef struct BufferryExportedEvent BufferryExportedEvent;
+
 // Several devices that hold shards of the same arrays. Each has a manager, and those share their threads.
 typedef struct BufferryGroup BufferryGroup;
 
 // Work that a runtime is about to put on its own stream: name the operands, enqueue the kernel, and commit.
 // Operands are numbered from 0, in the order that they were added.
 typedef struct BufferryLaunch BufferryLaunch;
+
+// Chooses the layouts of the buffers that a manager allocates for host values, for `BufferryManagerOptions`.
+typedef struct BufferryLayoutRule BufferryLayoutRule;
 
 // Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
 typedef struct BufferryManager BufferryManager;
@@ -75,6 +91,14 @@ typedef struct BufferryPin BufferryPin;
 // Uploads and downloads between one host shape and one device shape, planned ahead. Each call takes one pointer
 // for each of the shape's leaves, to dense memory at any alignment. That of a leaf with no bytes is ignored.
 typedef struct BufferryPrepared BufferryPrepared;
+
+// The right, and the duty, to fill a promised buffer. Its functions name a subtree by the `depth` tuple positions at
+// `index`, and refuse one that has a finished leaf.
+typedef struct BufferryProducer BufferryProducer;
+
+// A step whose transfers never block, need no release callback, and are all over when it ends. They are staged, even
+// from or to pinned memory.
+typedef struct BufferryScope BufferryScope;
 
 // A tree of tuples whose leaves are arrays, with their layouts, and tokens. It never changes.
 typedef struct BufferryShape BufferryShape;
@@ -93,7 +117,24 @@ typedef struct {
   const void *address;
 } BufferrySymbol;
 
-// The bounds of a device's pools. A field that is zero keeps its default.
+// Sets `*address` to `size` bytes of the device's memory, never none, at a multiple of `alignment`. They overlap no
+// other allocation, no unfinished work on any stream uses them, and on a host device they are initialised.
+//
+// It returns null, or an error from `bufferry_error_new`. After `BUFFERRY_OUT_OF_MEMORY` the pool gives back what it
+// can, and asks again. `BUFFERRY_DEVICE_LOST` ends the device, and any other code becomes `BUFFERRY_DEVICE_FAILED`.
+typedef BufferryError *(*BufferryAllocate)(void *user_data, size_t size, size_t alignment, uint64_t *address);
+
+// Takes back one whole allocation, once all work that used it has stopped.
+typedef void (*BufferryDeallocate)(void *user_data, uint64_t address, size_t size);
+
+// Gives lent memory back. It is called exactly once, also when the call that it was passed to fails: on the
+// device's callback thread, or else during that call. An allocator's, a layout rule's and a copy function's may run on
+// any thread. A forked child does not call those of its parent.
+//
+// `may_be_in_use` says that a lost device may still touch the memory, which must then be leaked.
+typedef void (*BufferryRelease)(void *user_data, bool may_be_in_use);
+
+// The bounds of a device's pools. A field that is zero keeps its default, so ask for the least with 1.
 //
 // "The host's memory" is the machine's, or the limit of the process's cgroup if that is less. The defaults for it
 // bound all devices of the process together, while a limit that you set is one device's own.
@@ -111,13 +152,15 @@ typedef struct {
   size_t cache_limit;
   // Not zero, to leave layouts and casts to the CPU even where the device has kernels.
   size_t no_kernels;
+  // The most streams that `bufferry_stream_borrow` lends. By default 16.
+  size_t max_streams;
+  // How long a call waits on a full pool for freed memory that is still in use. By default 10 seconds, and for ever
+  // if it is negative.
+  int64_t allocation_patience_ns;
+  // Where device memory comes from, in place of the driver. Nothing is then kept for reuse, unless `cache_limit`
+  // is set.
+  const BufferryAllocator *allocator;
 } BufferryDeviceOptions;
-
-// Gives lent memory back. It is called exactly once, also when the call that it was passed to fails: on the
-// device's callback thread, or else during that call. A forked child does not call those of its parent.
-//
-// `may_be_in_use` says that a lost device may still touch the memory, which must then be leaked.
-typedef void (*BufferryRelease)(void *user_data, bool may_be_in_use);
 
 // Facts about a device.
 typedef struct {
@@ -252,10 +295,21 @@ typedef void (*BufferryHostFunction)(void *user_data);
 // Is given an event's outcome: null, or an error that it must free.
 typedef void (*BufferryOnReady)(void *user_data, BufferryError *error);
 
+// Chooses the layout of the array that `depth` tuple positions lead to. `usual` has the host's dimension order, with
+// 1, 2 and 4 bit elements packed. To have another, it sets `*chosen` to a new shape of the same type and dimensions,
+// as from `bufferry_shape_with_layout`, which the library frees.
+//
+// It returns null, or an error whose message the call that asked gives with `BUFFERRY_INVALID_ARGUMENT`.
+typedef BufferryError *(*BufferryChooseLayout)(void *user_data,
+                                               const size_t *index,
+                                               size_t depth,
+                                               const BufferryShape *usual,
+                                               BufferryShape **chosen);
+
 // How a device holds the valid elements of a dynamic array.
 typedef int32_t BufferryDynamicForm;
 
-// The settings of a manager. A field that is zero keeps its default.
+// The settings of a manager. A field that is zero keeps its default, so ask for the least with 1.
 typedef struct {
   // `sizeof` this struct.
   size_t struct_size;
@@ -273,7 +327,8 @@ typedef struct {
   size_t pooled_streams;
   // The most values that each feed holds. By default 8.
   size_t feed_capacity;
-  // The stream of uploads. Set all three streams, to the same one if you like, or none to have them pooled.
+  // The stream of uploads. Set all three streams, or none to have them pooled. With the compute stream as all three,
+  // no wait is ever issued between a copy and a kernel.
   const BufferryStream *to_device_stream;
   // The stream of downloads.
   const BufferryStream *from_device_stream;
@@ -285,6 +340,15 @@ typedef struct {
   int32_t timing;
   // The most that one transfer of pinned memory has queued on a pooled stream. By default 16 MiB, and at least 4 KiB.
   size_t in_flight_bytes;
+  // A staged transfer gets a thread for every this many bytes. By default 1 MiB, and at least 4 KiB.
+  size_t lane_bytes;
+  // The size of transfer from which the CPU's plain copies bypass its caches. By default 16 MiB.
+  size_t streaming_bytes;
+  // A `BufferryPriority`, which its pooled streams get. While one of its large transfers runs, those of the device's
+  // managers of a lower rank keep only one piece queued.
+  int64_t priority;
+  // Chooses each array's layout when it allocates for a host value.
+  const BufferryLayoutRule *device_layout;
 } BufferryManagerOptions;
 
 // A subtree of a buffer, or a region of one leaf. A null part is the whole buffer.
@@ -307,6 +371,53 @@ typedef struct {
   // Zero, or in the source of a download or a copy, a `BufferryType` to cast to, as in `BufferryLiteral`.
   int64_t cast;
 } BufferryPart;
+
+// Facts about a part of a buffer.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // 1 if some leaf is read-only, and otherwise 0.
+  size_t frozen;
+  // 1 if each leaf's bytes lie together, and 0 for a region with gaps.
+  size_t contiguous;
+} BufferryBufferInfo;
+
+// How one copy goes. Zero gives each choice its default.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The stream of the device's copies, which is either device's. By default the destination's manager picks one.
+  const BufferryStream *stream;
+  // Not zero, to go through the host even where the devices, or a registered function, could copy directly.
+  size_t relayed;
+} BufferryCopyOptions;
+
+// Bytes for a `BufferryCopyFunction` to copy.
+typedef struct {
+  // Where they are, in the source's device memory.
+  uint64_t from;
+  // Where they go, in the destination's.
+  uint64_t to;
+  // How many there are, never none.
+  size_t size;
+} BufferryCopyRange;
+
+// Copies all `count` ranges, and touches no other memory of the library's. It is called once both sides are ready,
+// on a thread that its manager has for this, and may block. The devices and the ranges last for the call.
+//
+// It returns null when the bytes are there, or when it has enqueued their copies and set `*stream` to the stream,
+// of either device, that they are on. That handle stays the caller's, and lasts until the function's `release`.
+// An error, which it returns only once its copies have stopped, fails the transfer as one of `BufferryAllocate` would.
+typedef BufferryError *(*BufferryCopyFunction)(void *user_data,
+                                               const BufferryDevice *from,
+                                               const BufferryDevice *to,
+                                               const BufferryCopyRange *ranges,
+                                               size_t count,
+                                               const BufferryStream **stream);
+
+// What a step does. `scope` lasts until it returns, and other threads may use it meanwhile. It returns null, or an
+// error for `bufferry_scope` to return.
+typedef BufferryError *(*BufferryScopeBody)(void *user_data, const BufferryScope *scope);
 
 // The axis along which an array is split among a group's devices, or `BUFFERRY_REPLICATED`.
 typedef int64_t BufferrySharding;
@@ -475,6 +586,9 @@ typedef struct {
 // the same kind of memory.
 typedef uint32_t BufferryDLPackFlags;
 
+// Looks at a buffer that lasts until it returns. It returns null, or an error for its caller to return.
+typedef BufferryError *(*BufferryReadBuffer)(void *user_data, const BufferryBuffer *buffer);
+
 // What a transfer does.
 typedef int32_t BufferryOperation;
 
@@ -521,7 +635,41 @@ typedef struct {
   size_t infeed_length;
   // Values in the outfeed.
   size_t outfeed_length;
+  // Transfers that were judged too costly for their caller's thread.
+  uint64_t handed_off;
+  // How often a further thread has been called to a staged transfer.
+  uint64_t lanes_woken;
 } BufferryStats;
+
+// The staging memory of one direction.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The most that it may hold.
+  size_t limit;
+  // The bytes that it holds.
+  size_t reserved;
+  // The most pinned memory that it has held.
+  size_t peak_pinned;
+  // Chunks in ordinary memory, because the driver refused to pin.
+  uint64_t unpinned_chunks;
+} BufferryStagingStats;
+
+// The state of a pool of streams.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The most streams that it may hold.
+  size_t limit;
+  // The streams that it holds.
+  size_t streams;
+  // Those that are borrowed.
+  size_t leased;
+  // Streams created so far.
+  uint64_t created;
+  // Streams thrown away because they failed.
+  uint64_t discarded;
+} BufferryStreamStats;
 
 // Where memory lives.
 typedef int32_t BufferryMemoryKind;
@@ -580,7 +728,7 @@ typedef struct {
 // A callback tried to block on work that may need a later callback.
 #define BUFFERRY_WOULD_DEADLOCK 9
 
-// The launch that was to write the data failed, or was freed before it ended.
+// The launch or the producer that was to write the data failed, or was freed before it ended.
 #define BUFFERRY_PRODUCER_FAILED 10
 
 // One operation failed on the device, which goes on working.
@@ -813,9 +961,19 @@ typedef struct {
 // By the device's kernel, which changes the layout, gathers, scatters or casts.
 #define BUFFERRY_ROUTE_KERNEL 8
 
+// By a function from `bufferry_register_copy`.
+#define BUFFERRY_ROUTE_REGISTERED 9
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// An error for a callback to return, in whose message what cannot be printed is escaped. It is never null: a bad
+// argument, such as `BUFFERRY_OK`, gives an error about that.
+//
+// Ownership: the caller frees it, or returns it to the library.
+// Threads: any.
+BufferryError *bufferry_error_new(BufferryCode code, const char *message);
 
 // The code of `error`, or `BUFFERRY_OK` if that is null.
 //
@@ -829,6 +987,12 @@ BufferryCode bufferry_error_code(const BufferryError *error);
 // Threads: any.
 const char *bufferry_error_message(const BufferryError *error);
 
+// The driver's own number for what caused `error`, which on CUDA is a `CUresult`. It is 0 if there is none.
+//
+// Ownership: borrows.
+// Threads: any.
+uint32_t bufferry_error_driver_code(const BufferryError *error);
+
 // Frees an error.
 //
 // Ownership: takes `error`.
@@ -836,9 +1000,9 @@ const char *bufferry_error_message(const BufferryError *error);
 void bufferry_error_free(BufferryError *error);
 
 // For a language runtime that is shutting down, as from Python's `atexit`. Once this has succeeded, no release
-// callback, `BufferryOnReady`, `BufferryOnProgress` or deleter of an imported tensor runs in this process again, and
-// what they would have freed is leaked. It waits for those that are running, so hold no lock that they take.
-// Transfers go on.
+// callback, `BufferryOnReady`, `BufferryOnProgress`, `BufferryDeallocate` or deleter of an imported tensor runs in
+// this process again, and what they would have freed is leaked. It waits for those that are running, so hold no lock
+// that they take. Transfers go on, with the callbacks that they need.
 //
 // Ownership: borrows.
 // Threads: any.
@@ -862,6 +1026,32 @@ const BufferrySymbol *bufferry_symbols(size_t *count);
 // Ownership: borrows.
 // Threads: any.
 const void *bufferry_symbol(const char *name);
+
+// An allocator for any number of devices. Its functions run on any thread, the caller's too, and several at once.
+// They must not use a device that has it. `release` may be null.
+//
+// Ownership: `user_data` lasts until `release`, which follows the freeing of `*allocator`, and of each such device and
+// all of its memory. It runs on whichever thread lets go last. If it is told `may_be_in_use`, the allocations that
+// have not come back must be leaked.
+// Threads: any.
+BufferryError *bufferry_allocator_new(BufferryAllocate allocate,
+                                      BufferryDeallocate deallocate,
+                                      BufferryRelease release,
+                                      void *user_data,
+                                      BufferryAllocator **allocator);
+
+// Frees the handle. The devices that have the allocator go on using it.
+//
+// Ownership: takes `allocator`.
+// Threads: exclusive use of `allocator`.
+void bufferry_allocator_free(BufferryAllocator *allocator);
+
+// How many devices `platform` has, which is as in `bufferry_device_open`. The host has one, though any ordinal of it
+// can be opened.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_device_count(const char *platform, size_t *count);
 
 // Opens device `ordinal` of `platform`, which is `host` or `cuda`. `options` may be null.
 //
@@ -891,6 +1081,34 @@ BufferryError *bufferry_device_adopt_cuda_context(uint64_t context,
 // Ownership: its texts live as long as `device`.
 // Threads: any.
 BufferryError *bufferry_device_info(const BufferryDevice *device, BufferryDeviceInfo *info);
+
+// Fails if the device is lost, or belongs to the process that this one was forked from.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_device_check(const BufferryDevice *device);
+
+// Gives `BUFFERRY_DEVICE_FAILED` if the freeing of memory, streams or events has failed since the last such call,
+// with a line for each failure. No other call is blamed for those.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_device_take_cleanup_faults(const BufferryDevice *device);
+
+// Says whether copies between the two devices need not pass through the host. That is so on the same hardware, and
+// where there is peer access, which this turns on.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_device_can_copy_from(const BufferryDevice *device,
+                                             const BufferryDevice *other,
+                                             bool *is_direct);
+
+// Says whether the `size` bytes at `data` lie within one piece of memory that the library has pinned for this device.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_device_is_pinned(const BufferryDevice *device, const void *data, size_t size, bool *is_pinned);
 
 // Succeeds if the device changes layouts, gathers and casts with a kernel. Otherwise the CPU does that work, and this
 // gives `BUFFERRY_UNSUPPORTED`, or `BUFFERRY_UNAVAILABLE` with the reason if the kernel failed to load or in its
@@ -922,6 +1140,18 @@ BufferryError *bufferry_shape_array(BufferryType element_type,
                                     const size_t *minor_to_major,
                                     BufferryShape **shape);
 
+// An array with another layout, which is XLA's text for one, such as `{0,1:T(8,128)}`.
+//
+// Ownership: the caller frees `*result`.
+// Threads: any.
+BufferryError *bufferry_shape_with_layout(const BufferryShape *shape, const char *layout, BufferryShape **result);
+
+// The shape that a download gives a buffer of this one: of each layout, only the dimension order is kept.
+//
+// Ownership: the caller frees `*host_shape`.
+// Threads: any.
+BufferryError *bufferry_shape_to_host(const BufferryShape *shape, BufferryShape **host_shape);
+
 // A tuple of `count` shapes.
 //
 // Ownership: borrows `children`. The caller frees `*shape`.
@@ -948,6 +1178,19 @@ BufferryError *bufferry_shape_leaf(const BufferryShape *shape, size_t position, 
 // Ownership: its arrays live as long as `shape`.
 // Threads: any.
 BufferryError *bufferry_shape_info(const BufferryShape *shape, BufferryShapeInfo *info);
+
+// Says whether two shapes are the same, in their layouts too.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_shape_equals(const BufferryShape *shape, const BufferryShape *other, bool *is_equal);
+
+// Succeeds if two shapes have the same tree, element types and dimensions, and otherwise says where they differ.
+// Layouts may differ, and a bound matches a static size.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_shape_check_compatible(const BufferryShape *shape, const BufferryShape *other);
 
 // Writes XLA's text for the shape, as `snprintf` would. `length`, which may be null, gets the full length.
 //
@@ -982,11 +1225,63 @@ BufferryError *bufferry_owned_literal_view(const BufferryOwnedLiteral *owned, Bu
 // Threads: exclusive use of `owned`.
 void bufferry_owned_literal_free(BufferryOwnedLiteral *owned);
 
+// Where the bytes are. `size`, which may be null, gets how many there are. Null `bytes` have none.
+//
+// Ownership: they live as long as `bytes`.
+// Threads: any.
+const void *bufferry_bytes_data(const BufferryBytes *bytes, size_t *size);
+
+// Frees a message.
+//
+// Ownership: takes `bytes`.
+// Threads: exclusive use of `bytes`.
+void bufferry_bytes_free(BufferryBytes *bytes);
+
+// The shape's `ShapeProto`, byte for byte as XLA writes it.
+//
+// Ownership: the caller frees `*proto`.
+// Threads: any.
+BufferryError *bufferry_shape_to_proto(const BufferryShape *shape, BufferryBytes **proto);
+
+// Reads the `ShapeProto` in the `size` bytes at `data`. An array without a layout is row-major.
+//
+// Ownership: the caller frees `*shape`.
+// Threads: any.
+BufferryError *bufferry_shape_from_proto(const void *data, size_t size, BufferryShape **shape);
+
+// The literal's `LiteralProto`, byte for byte as XLA writes it. One of 2 GiB or more, or of a type that the message
+// has no field for, gives `BUFFERRY_UNSUPPORTED`.
+//
+// Ownership: nothing writes the leaves' bytes meanwhile, not even the gaps between strides. The caller frees `*proto`.
+// Threads: any.
+BufferryError *bufferry_literal_to_proto(const BufferryLiteral *literal, BufferryBytes **proto);
+
+// Reads the `LiteralProto` in the `size` bytes at `data`. Of each layout, only the dimension order is kept.
+//
+// Ownership: the caller frees `*owned`.
+// Threads: any.
+BufferryError *bufferry_owned_literal_from_proto(const void *data, size_t size, BufferryOwnedLiteral **owned);
+
 // Creates a stream. On CUDA it is not ordered with the null stream.
 //
 // Ownership: the caller frees `*stream`.
 // Threads: any.
 BufferryError *bufferry_stream_new(const BufferryDevice *device, BufferryPriority priority, BufferryStream **stream);
+
+// Borrows an idle stream that nobody else has, from the device's pool of `max_streams`. At that bound it waits for a
+// stream that was given back to drain, or gives `BUFFERRY_INVALID_STATE` if all are still borrowed.
+//
+// Ownership: freeing `*stream` gives it back, so do that after any manager or launch that was given it.
+// Threads: any.
+BufferryError *bufferry_stream_borrow(const BufferryDevice *device, BufferryPriority priority, BufferryStream **stream);
+
+// Like `bufferry_stream_borrow`, but at the bound it succeeds at once, with a null `*stream`.
+//
+// Ownership: as there.
+// Threads: any.
+BufferryError *bufferry_stream_try_borrow(const BufferryDevice *device,
+                                          BufferryPriority priority,
+                                          BufferryStream **stream);
 
 // Wraps a runtime's `CUstream`. The legacy default stream, 0 or 1, is accepted, and the per-thread one is not.
 // On the host, `raw` can only come from `bufferry_stream_raw`.
@@ -1035,7 +1330,8 @@ BufferryError *bufferry_stream_wait(const BufferryStream *stream);
 // Threads: any.
 BufferryError *bufferry_stream_wait_timeout(const BufferryStream *stream, int64_t timeout_ns);
 
-// Frees a stream without waiting. Its work still runs. An adopted stream is not destroyed.
+// Frees a stream without waiting. Its work still runs. An adopted stream is not destroyed, and a borrowed one is
+// lent again once that work is done.
 //
 // Ownership: takes `stream`.
 // Threads: exclusive use of `stream`.
@@ -1090,6 +1386,23 @@ BufferryError *bufferry_event_cancel(const BufferryEvent *event);
 // Threads: exclusive use of `event`.
 void bufferry_event_free(BufferryEvent *event);
 
+// A rule for any number of managers. `choose` runs during the call that allocates, on its thread, so several may run
+// at once. `release` may be null, and its `may_be_in_use` is always false.
+//
+// Ownership: `user_data` lasts until `release`, which follows the freeing of `*rule`, and of each such manager and
+// what was made from it. It runs on whichever thread lets go last.
+// Threads: any.
+BufferryError *bufferry_layout_rule_new(BufferryChooseLayout choose,
+                                        BufferryRelease release,
+                                        void *user_data,
+                                        BufferryLayoutRule **rule);
+
+// Frees the handle. The managers that have the rule go on using it.
+//
+// Ownership: takes `rule`.
+// Threads: exclusive use of `rule`.
+void bufferry_layout_rule_free(BufferryLayoutRule *rule);
+
 // A manager for `device`. `options` may be null. It allocates nothing and starts no thread until it is used.
 //
 // Ownership: the caller frees `*manager`.
@@ -1099,9 +1412,9 @@ BufferryError *bufferry_manager_new(const BufferryDevice *device,
                                     BufferryManager **manager);
 
 // A second handle on the same manager, whose blocking calls give `BUFFERRY_TIMED_OUT` once `timeout_ns` have passed
-// from now. So do the launches and prepared transfers that are made from it, and feeds attached through it. That
-// replaces any deadline of `manager`, which a negative timeout keeps. A call with a timeout of its own ends at the
-// earlier of the two, and calls that never block take no notice.
+// from now. So do the launches, scopes, producers and prepared transfers that are made from it, and feeds attached
+// through it. That replaces any deadline of `manager`, which a negative timeout keeps. A call with a timeout of its
+// own ends at the earlier of the two, and calls that never block take no notice.
 //
 // A call that times out has cancelled its transfer, as `bufferry_event_cancel` does, and is done with the host
 // memory that it borrowed.
@@ -1113,7 +1426,7 @@ BufferryError *bufferry_manager_with_deadline(const BufferryManager *manager,
                                               BufferryManager **limited);
 
 // The shape that `bufferry_to_device` gives a literal: the same dimension orders, with 1, 2 and 4 bit elements
-// packed.
+// packed, unless the manager's `device_layout` chooses otherwise.
 //
 // Ownership: the caller frees `*device_shape`.
 // Threads: any.
@@ -1141,6 +1454,37 @@ BufferryError *bufferry_manager_shutdown(const BufferryManager *manager, int64_t
 // Threads: exclusive use of `manager`.
 void bufferry_manager_free(BufferryManager *manager);
 
+// An event for the work that is now on `stream`, the runtime's own included.
+//
+// Ownership: the caller frees `*event`.
+// Threads: any.
+BufferryError *bufferry_event_record(const BufferryManager *manager,
+                                     const BufferryStream *stream,
+                                     BufferryEvent **event);
+
+// An event for the work that a runtime's `CUevent` stands for now. That was last recorded outside any graph capture.
+// On the host, `raw` can only come from `bufferry_event_export`.
+//
+// Ownership: borrows; `raw` may be destroyed or recorded anew at once. The caller frees `*event`.
+// Threads: any.
+BufferryError *bufferry_event_adopt(const BufferryManager *manager, uint64_t raw, BufferryEvent **event);
+
+// Records a backend event on the manager's device that follows `event`, for a runtime to wait on. On CUDA `*raw` is
+// the `CUevent`. It tells of order, not outcome. The call blocks and refuses as `bufferry_event_hold_back` does.
+//
+// Ownership: `*raw` lives until the caller frees `*exported`, and nobody else may record it.
+// Threads: any.
+BufferryError *bufferry_event_export(const BufferryManager *manager,
+                                     const BufferryEvent *event,
+                                     uint64_t *raw,
+                                     BufferryExportedEvent **exported);
+
+// Destroys the backend event. The waits for it that have been issued still hold.
+//
+// Ownership: takes `exported`.
+// Threads: exclusive use of `exported`.
+void bufferry_exported_event_free(BufferryExportedEvent *exported);
+
 // A buffer of exactly this shape and these layouts. Its leaves cannot be read until something writes them.
 // If the pool is full, it waits for freed memory that is still in use.
 //
@@ -1164,6 +1508,12 @@ BufferryError *bufferry_buffer_allocate_zeroed(const BufferryManager *manager,
 // Threads: any.
 BufferryError *bufferry_buffer_shape(const BufferryBuffer *buffer, const BufferryPart *part, BufferryShape **shape);
 
+// Fills `info`.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_buffer_info(const BufferryBuffer *buffer, const BufferryPart *part, BufferryBufferInfo *info);
+
 // Waits for the sizes of a part's dynamic leaves, and gives the static shape that they make.
 //
 // Ownership: the caller frees `*shape`.
@@ -1178,6 +1528,13 @@ BufferryError *bufferry_buffer_current_shape(const BufferryManager *manager,
 // Ownership: the caller frees `*event`.
 // Threads: any.
 BufferryError *bufferry_buffer_event(const BufferryBuffer *buffer, const BufferryPart *part, BufferryEvent **event);
+
+// Blocks until all work so far on a part, its readers too, has reached its streams. A launch that donates it or writes
+// it in place then gets no `BUFFERRY_NOT_RECORDED`.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `part`.
+BufferryError *bufferry_buffer_wait_recorded(BufferryBuffer *buffer, const BufferryPart *part, int64_t timeout_ns);
 
 // Gives a row-major array `rank` other dimensions, with no copy. Its work and its events stay.
 //
@@ -1285,6 +1642,33 @@ BufferryError *bufferry_from_device_async(const BufferryManager *manager,
                                           void *user_data,
                                           BufferryEvent **done);
 
+// Like `bufferry_from_device`, but never blocks. It takes no host memory while it waits for a promised buffer.
+//
+// Ownership: the caller frees `*download`, and may free `buffer` at once.
+// Threads: any.
+BufferryError *bufferry_download_begin(const BufferryManager *manager,
+                                       const BufferryBuffer *buffer,
+                                       const BufferryPart *part,
+                                       BufferryDownload **download);
+
+// The event that has the download's outcome, and can cancel it.
+//
+// Ownership: the caller frees `*done`.
+// Threads: any.
+BufferryError *bufferry_download_event(const BufferryDownload *download, BufferryEvent **done);
+
+// Waits for the value, and hands it out, once. After a timeout the download goes on.
+//
+// Ownership: the caller frees `*owned`, and still `download`.
+// Threads: exclusive use of `download`.
+BufferryError *bufferry_download_take(BufferryDownload *download, int64_t timeout_ns, BufferryOwnedLiteral **owned);
+
+// Frees a download and any value that it has. If that is yet to come, it is cancelled once nothing has its event.
+//
+// Ownership: takes `download`.
+// Threads: exclusive use of `download`.
+void bufferry_download_free(BufferryDownload *download);
+
 // Starts to copy a part to a new buffer of the same shape on the device of `to_manager`, which may be `manager`.
 // It never blocks, and treats a full pool as `bufferry_to_device` does with a `release`.
 //
@@ -1295,6 +1679,17 @@ BufferryError *bufferry_copy(const BufferryManager *manager,
                              const BufferryPart *part,
                              const BufferryManager *to_manager,
                              BufferryBuffer **copy);
+
+// As `bufferry_copy`. `options` may be null.
+//
+// Ownership: an adopted stream stays live until the copy has an outcome. The caller frees `*copy`.
+// Threads: any.
+BufferryError *bufferry_copy_with_options(const BufferryManager *manager,
+                                          const BufferryBuffer *buffer,
+                                          const BufferryPart *part,
+                                          const BufferryManager *to_manager,
+                                          const BufferryCopyOptions *options,
+                                          BufferryBuffer **copy);
 
 // Starts to copy a part over another, which may be of the same buffer if they share no byte. Devices, layouts and
 // kinds of memory may differ. It never blocks. `done` may be null.
@@ -1308,6 +1703,162 @@ BufferryError *bufferry_copy_into(const BufferryManager *manager,
                                   BufferryBuffer *to_buffer,
                                   const BufferryPart *to_part,
                                   BufferryEvent **done);
+
+// As `bufferry_copy_into`. `options` may be null.
+//
+// Ownership: an adopted stream stays live until the copy has an outcome. The caller frees `*done`.
+// Threads: exclusive use of `to_part`.
+BufferryError *bufferry_copy_into_with_options(const BufferryManager *manager,
+                                               const BufferryBuffer *buffer,
+                                               const BufferryPart *part,
+                                               const BufferryManager *to_manager,
+                                               BufferryBuffer *to_buffer,
+                                               const BufferryPart *to_part,
+                                               const BufferryCopyOptions *options,
+                                               BufferryEvent **done);
+
+// Makes `function` do this manager's copies from a device of the platform `from` to another of `to`. Each is `host` or
+// `cuda`. The newest function for a pair wins, and the source's manager over the destination's. `release` may be
+// null, and its `may_be_in_use` is always false.
+//
+// Ownership: `user_data` lasts until `release`, which follows the freeing of the manager and of what was made from
+// it. It runs on whichever thread lets go last.
+// Threads: any.
+BufferryError *bufferry_register_copy(const BufferryManager *manager,
+                                      const char *from,
+                                      const char *to,
+                                      BufferryCopyFunction function,
+                                      BufferryRelease release,
+                                      void *user_data);
+
+// A buffer of exactly this shape that can be given to consumers at once. They park, holding no stream and no staging,
+// until the producer has finished the leaves that they read. It blocks only as `bufferry_buffer_allocate` does.
+//
+// Ownership: the caller frees `*buffer` and `*producer`.
+// Threads: any.
+BufferryError *bufferry_promise(const BufferryManager *manager,
+                                const BufferryShape *shape,
+                                BufferryBuffer **buffer,
+                                BufferryProducer **producer);
+
+// Starts to upload a subtree, and finishes it. `release` and `done` are as in `bufferry_to_device_into`.
+//
+// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*done`.
+// Threads: exclusive use of `producer`.
+BufferryError *bufferry_producer_fill(BufferryProducer *producer,
+                                      const size_t *index,
+                                      size_t depth,
+                                      const BufferryLiteral *literal,
+                                      BufferryRelease release,
+                                      void *user_data,
+                                      BufferryEvent **done);
+
+// Starts to upload the `size` bytes at `data` to `offset` among one leaf's bytes on the device. Writes may come in any
+// order, and may overlap. `release` and `done` are as in `bufferry_to_device_into`.
+//
+// Ownership: the host memory stays unchanged until `release`, if there is one. The caller frees `*done`.
+// Threads: exclusive use of `producer`.
+BufferryError *bufferry_producer_write(BufferryProducer *producer,
+                                       const size_t *index,
+                                       size_t depth,
+                                       size_t offset,
+                                       const void *data,
+                                       size_t size,
+                                       BufferryRelease release,
+                                       void *user_data,
+                                       BufferryEvent **done);
+
+// Finishes a subtree's leaves. Padding that was left out becomes zeros, and so does a leaf that `index` itself names,
+// if nothing was written to it. If any other byte is missing, it is refused and finishes nothing.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `producer`.
+BufferryError *bufferry_producer_finish(BufferryProducer *producer, const size_t *index, size_t depth);
+
+// Finishes a subtree's leaves, of which all bytes that nothing has written become zeros.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `producer`.
+BufferryError *bufferry_producer_finish_with_zeros(BufferryProducer *producer, const size_t *index, size_t depth);
+
+// Fails a subtree's leaves, as `bufferry_launch_fail` does a launch's outputs.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `producer`.
+BufferryError *bufferry_producer_fail(BufferryProducer *producer,
+                                      const size_t *index,
+                                      size_t depth,
+                                      const char *message);
+
+// Makes its uploads without a `release` give up once `timeout_ns` have passed from now, or never if that is negative.
+// Until this is called, it has the deadline of the manager handle that made it.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `producer`.
+BufferryError *bufferry_producer_set_deadline(BufferryProducer *producer, int64_t timeout_ns);
+
+// Frees a producer. Its uploads go on, and the leaves that it has not finished fail with `BUFFERRY_PRODUCER_FAILED`.
+//
+// Ownership: takes `producer`.
+// Threads: exclusive use of `producer`.
+void bufferry_producer_free(BufferryProducer *producer);
+
+// Runs `body` on the calling thread, and then waits for every transfer that it began through its scope. The error is
+// `body`'s, or else that of the first of them that failed. `label` names the step for profilers.
+//
+// At the manager handle's deadline it cancels those transfers, and waits only until they have let go of what they
+// borrowed.
+//
+// Ownership: the host memory of those transfers is the caller's again on return, after any error too.
+// Threads: any.
+BufferryError *bufferry_scope(const BufferryManager *manager,
+                              const char *label,
+                              BufferryScopeBody body,
+                              void *user_data);
+
+// As `bufferry_to_device` with a `release`, within a scope.
+//
+// Ownership: the host memory stays unchanged until the scope has ended. The caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_scope_to_device(const BufferryScope *scope,
+                                        const BufferryLiteral *literal,
+                                        BufferryBuffer **buffer);
+
+// As `bufferry_to_device_into` with a `release`, within a scope. `done` may be null.
+//
+// Ownership: the host memory stays unchanged until the scope has ended. The caller frees `*done`.
+// Threads: exclusive use of `part`.
+BufferryError *bufferry_scope_to_device_into(const BufferryScope *scope,
+                                             const BufferryLiteral *literal,
+                                             BufferryBuffer *buffer,
+                                             const BufferryPart *part,
+                                             BufferryEvent **done);
+
+// As `bufferry_from_device_async`, within a scope. `done` may be null. A download that is refused, or has already
+// failed, gives its error here, and is the scope's failure too.
+//
+// Ownership: the host memory is the transfer's until the scope has ended. The caller frees `*done`.
+// Threads: any.
+BufferryError *bufferry_scope_from_device_into(const BufferryScope *scope,
+                                               const BufferryBuffer *buffer,
+                                               const BufferryPart *part,
+                                               const BufferryLiteral *literal,
+                                               BufferryEvent **done);
+
+// As `bufferry_download_begin`, within a scope. Errors are as in `bufferry_scope_from_device_into`.
+//
+// Ownership: the caller frees `*download`, which may outlast the scope.
+// Threads: any.
+BufferryError *bufferry_scope_download(const BufferryScope *scope,
+                                       const BufferryBuffer *buffer,
+                                       const BufferryPart *part,
+                                       BufferryDownload **download);
+
+// Makes the scope also wait for other work, such as a launch or a copy, and report its failure. It never cancels that.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_scope_watch(const BufferryScope *scope, const BufferryEvent *event);
 
 // Plans transfers between host memory of one static shape and buffers of another, which may differ from it in
 // layout alone. If `host_shape` is null, the host has the device's dimension orders.
@@ -1630,6 +2181,13 @@ BufferryError *bufferry_launch_runs(BufferryLaunch *launch,
 // Threads: exclusive use of `launch`.
 BufferryError *bufferry_launch_root_address(BufferryLaunch *launch, size_t operand, uint64_t *address);
 
+// The event that will define all that the launch writes. It fails if the kernel or one of the inputs does. Ask for it
+// before the launch ends.
+//
+// Ownership: the caller frees `*event`.
+// Threads: exclusive use of `launch`.
+BufferryError *bufferry_launch_event(BufferryLaunch *launch, BufferryEvent **event);
+
 // Hands out an output, once. Before the launch ends, its consumers park until then. After a cancellation, it
 // gives a donated input back as it was.
 //
@@ -1684,6 +2242,20 @@ BufferryError *bufferry_import(const BufferryManager *manager,
                                BufferryRelease release,
                                void *user_data,
                                BufferryBuffer **buffer);
+
+// As `bufferry_import`, for memory that holds its value once the work of `ready` has stopped. That gives the order,
+// not the outcome. The call blocks and refuses as `bufferry_event_hold_back` does.
+//
+// Ownership: as there. The caller frees `*buffer`.
+// Threads: any.
+BufferryError *bufferry_import_after(const BufferryManager *manager,
+                                     const BufferryShape *shape,
+                                     const uint64_t *addresses,
+                                     size_t count,
+                                     const BufferryEvent *ready,
+                                     BufferryRelease release,
+                                     void *user_data,
+                                     BufferryBuffer **buffer);
 
 // Pins writable host memory where it is, so that transfers with a release callback need no staging for it.
 //
@@ -1742,6 +2314,13 @@ BufferryError *bufferry_export(const BufferryBuffer *buffer,
 // Ownership: borrows.
 // Threads: exclusive use of `hold`.
 BufferryError *bufferry_export_note_use(BufferryExport *hold, const BufferryStream *stream);
+
+// As `bufferry_export_note_use` for all work that is now on the device, for when the reader's stream may be gone. A
+// background thread waits for that work, which on CUDA spoils a graph capture that is under way.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `hold`.
+BufferryError *bufferry_export_note_device_use(BufferryExport *hold);
 
 // Says that the outside reads are over, but for those that were noted.
 //
@@ -1833,6 +2412,16 @@ BufferryError *bufferry_infeed_push(const BufferryManager *manager,
 // Threads: any.
 BufferryError *bufferry_infeed_pop(const BufferryManager *manager, int64_t timeout_ns, BufferryBuffer **buffer);
 
+// Waits for the infeed's oldest value, and shows it to `read` on the calling thread. If that gives an error, the value
+// stays the oldest, unless its own upload has failed. Other pops wait meanwhile, so `read` must not make one.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_infeed_pop_with(const BufferryManager *manager,
+                                        int64_t timeout_ns,
+                                        BufferryReadBuffer read,
+                                        void *user_data);
+
 // Refuses further values with `BUFFERRY_CLOSED`, which a pop too gives once it has taken the rest.
 //
 // Ownership: borrows.
@@ -1882,6 +2471,28 @@ BufferryError *bufferry_manager_traffic(const BufferryManager *manager,
 // Ownership: borrows.
 // Threads: any.
 BufferryError *bufferry_manager_stats(const BufferryManager *manager, BufferryStats *stats);
+
+// Fills `stats` for the staging of uploads or of downloads.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_manager_staging_stats(const BufferryManager *manager,
+                                              BufferryOperation operation,
+                                              BufferryStagingStats *stats);
+
+// Fills `stats` for the pooled streams of one operation.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_manager_stream_stats(const BufferryManager *manager,
+                                             BufferryOperation operation,
+                                             BufferryStreamStats *stats);
+
+// Fills `stats` for the streams that `bufferry_stream_borrow` lends.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_device_stream_stats(const BufferryDevice *device, BufferryStreamStats *stats);
 
 // Fills `stats` for one of the device's pools.
 //

@@ -25,22 +25,24 @@ thread_local! {
 /// A pointer to a C function.
 pub(crate) trait Callback: Copy {
     type Arguments;
+    type Output;
 
     /// Calls it in a way that lets it unwind.
     ///
     /// # Safety
     /// The function may be called with these arguments.
-    unsafe fn invoke(self, arguments: Self::Arguments);
+    unsafe fn invoke(self, arguments: Self::Arguments) -> Self::Output;
 }
 
 macro_rules! callback {
     ($($name:ident: $kind:ident),*) => {
-        impl<$($kind),*> Callback for unsafe extern "C" fn($($kind),*) {
+        impl<$($kind,)* R> Callback for unsafe extern "C" fn($($kind),*) -> R {
             type Arguments = ($($kind,)*);
+            type Output = R;
 
-            unsafe fn invoke(self, ($($name,)*): Self::Arguments) {
+            unsafe fn invoke(self, ($($name,)*): Self::Arguments) -> R {
                 // SAFETY: the caller's promise, and a "C" function may be called as a "C-unwind" one.
-                unsafe { mem::transmute::<Self, unsafe extern "C-unwind" fn($($kind),*)>(self)($($name),*) }
+                unsafe { mem::transmute::<Self, unsafe extern "C-unwind" fn($($kind),*) -> R>(self)($($name),*) }
             }
         }
     };
@@ -49,6 +51,9 @@ macro_rules! callback {
 callback!(first: A);
 callback!(first: A, second: B);
 callback!(first: A, second: B, third: C);
+callback!(first: A, second: B, third: C, fourth: D);
+callback!(first: A, second: B, third: C, fourth: D, fifth: E);
+callback!(first: A, second: B, third: C, fourth: D, fifth: E, sixth: F);
 
 /// Dropped only if the thread is being ended.
 struct StopThread;
@@ -67,18 +72,19 @@ impl Drop for StopThread {
 /// # Safety
 /// As [`Callback::invoke`].
 #[inline(never)]
-pub(crate) unsafe fn run<F: Callback>(function: F, arguments: F::Arguments) {
+pub(crate) unsafe fn run<F: Callback>(function: F, arguments: F::Arguments) -> F::Output {
     let guard = StopThread;
     // SAFETY: the caller's promise.
-    unsafe { function.invoke(arguments) };
+    let output = unsafe { function.invoke(arguments) };
     mem::forget(guard);
+    output
 }
 
 /// Calls a function that only hears of something, unless [`stop`] has been called.
 ///
 /// # Safety
 /// As [`Callback::invoke`].
-pub(crate) unsafe fn notify<F: Callback>(function: F, arguments: F::Arguments) {
+pub(crate) unsafe fn notify<F: Callback<Output = ()>>(function: F, arguments: F::Arguments) {
     match &mut *GATE.lock() {
         Gate { is_closed: true, .. } => return,
         Gate { running, .. } => *running += 1,

@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::error::{Failure, Result};
 
+/// Stands in for no deadline.
+pub(super) const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
 #[inline]
 pub(super) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
     argument.ok_or_else(|| null(name))

@@ -1,17 +1,44 @@
 //! Buffers.
 
+use std::ptr;
+
 use bufferry::{Error, Shape, ShapedBuffer};
 
-use super::arguments::{array, null, required};
+use super::arguments::{array, deadline, null, required};
 use super::call::{call, create, free};
 use super::error::{Failure, Result};
-use super::part::view;
+use super::part::{view, view_mut};
+use super::versioned::Versioned;
 use super::{BufferryError, BufferryEvent, BufferryManager, BufferryPart, BufferryShape};
 use crate::wait;
 
 /// A tree of arrays on a device, with a definition event on each leaf.
 #[derive(Debug)]
+// Under a condition, so that cbindgen does not see it and keeps the type opaque.
+#[cfg_attr(true, repr(transparent))]
 pub struct BufferryBuffer(pub ShapedBuffer);
+
+impl BufferryBuffer {
+    pub(super) fn from_ref(buffer: &ShapedBuffer) -> &Self {
+        // SAFETY: it is transparent.
+        unsafe { &*ptr::from_ref(buffer).cast() }
+    }
+}
+
+/// Facts about a part of a buffer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferryBufferInfo {
+    /// `sizeof` this struct.
+    pub struct_size: usize,
+    /// 1 if some leaf is read-only, and otherwise 0.
+    pub frozen: usize,
+    /// 1 if each leaf's bytes lie together, and 0 for a region with gaps.
+    pub contiguous: usize,
+}
+
+// SAFETY: it is all words.
+unsafe impl Versioned for BufferryBufferInfo {}
 
 /// A buffer of exactly this shape and these layouts. Its leaves cannot be read until something writes them.
 /// If the pool is full, it waits for freed memory that is still in use.
@@ -59,6 +86,24 @@ pub unsafe extern "C" fn bufferry_buffer_shape(
     create(shape, "shape", || Ok(BufferryShape(unsafe { view(buffer, part) }?.shape().clone())))
 }
 
+/// Fills `info`.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_info(
+    buffer: Option<&BufferryBuffer>,
+    part: *const BufferryPart,
+    info: *mut BufferryBufferInfo,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    call(|| unsafe {
+        let view = view(buffer, part)?;
+        let (frozen, contiguous) = (view.is_frozen()?.into(), view.is_contiguous().into());
+        BufferryBufferInfo { struct_size: 0, frozen, contiguous }.write(info, "info")
+    })
+}
+
 /// Waits for the sizes of a part's dynamic leaves, and gives the static shape that they make.
 ///
 /// Ownership: the caller frees `*shape`.
@@ -90,6 +135,29 @@ pub unsafe extern "C" fn bufferry_buffer_event(
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
     create(event, "event", || Ok(BufferryEvent(unsafe { view(buffer, part) }?.definition_event())))
+}
+
+/// Blocks until all work so far on a part, its readers too, has reached its streams. A launch that donates it or writes
+/// it in place then gets no `BUFFERRY_NOT_RECORDED`.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `part`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_buffer_wait_recorded(
+    buffer: *mut BufferryBuffer,
+    part: *const BufferryPart,
+    timeout_ns: i64,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        // SAFETY: the header's rules.
+        let mut view = unsafe { view_mut(buffer, part) }?;
+        // That work may be waiting for a later callback.
+        let (until, late) = match deadline(timeout_ns) {
+            None if view.as_view().device().is_in_callback() => (deadline(0), Error::WouldDeadlock),
+            until => (until, Error::TimedOut),
+        };
+        Ok(wait::block_on_until(view.recorded(), until).unwrap_or(Err(late))?)
+    })
 }
 
 /// Gives a row-major array `rank` other dimensions, with no copy. Its work and its events stay.

@@ -1,22 +1,26 @@
 //! Opening devices.
 
 use std::ffi::{CString, c_char, c_void};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::task::Wake;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bufferry::backend::Kernels;
 use bufferry::cuda::CudaBackend;
 use bufferry::{
-    AddressSpace, Device, DeviceError, DeviceOptions, Fault, FaultKind, MemoryKind, Platform,
-    Released,
+    Address, AddressSpace, Backend, Device, DeviceError, DeviceOptions, MemoryKind, Platform,
 };
 
-use super::arguments::{apply, required, text, unknown};
+use super::arguments::{CENTURY, apply, required, text, unknown};
 use super::call::{call, create, free};
+use super::claim::{Claim, give_up_when_leaked};
 use super::error::{Failure, Result};
 use super::release::Release;
+use super::stats::check_not_forked;
 use super::versioned::Versioned;
-use super::{BUFFERRY_UNAVAILABLE, BUFFERRY_UNSUPPORTED, BufferryError, BufferryRelease};
+use super::{
+    BUFFERRY_DEVICE_FAILED, BUFFERRY_UNAVAILABLE, BUFFERRY_UNSUPPORTED, BufferryAllocator,
+    BufferryError, BufferryRelease,
+};
 
 /// Where memory lives.
 pub type BufferryMemoryKind = i32;
@@ -52,7 +56,7 @@ impl From<Device> for BufferryDevice {
     }
 }
 
-/// The bounds of a device's pools. A field that is zero keeps its default.
+/// The bounds of a device's pools. A field that is zero keeps its default, so ask for the least with 1.
 ///
 /// "The host's memory" is the machine's, or the limit of the process's cgroup if that is less. The defaults for it
 /// bound all devices of the process together, while a limit that you set is one device's own.
@@ -72,14 +76,30 @@ pub struct BufferryDeviceOptions {
     pub cache_limit: usize,
     /// Not zero, to leave layouts and casts to the CPU even where the device has kernels.
     pub no_kernels: usize,
+    /// The most streams that `bufferry_stream_borrow` lends. By default 16.
+    pub max_streams: usize,
+    /// How long a call waits on a full pool for freed memory that is still in use. By default 10 seconds, and for ever
+    /// if it is negative.
+    pub allocation_patience_ns: i64,
+    /// Where device memory comes from, in place of the driver. Nothing is then kept for reuse, unless `cache_limit`
+    /// is set.
+    pub allocator: *const BufferryAllocator,
 }
 
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryDeviceOptions {}
 
 impl BufferryDeviceOptions {
-    fn to_options(self) -> DeviceOptions {
-        apply(
+    /// `claims` are those that the backend has.
+    ///
+    /// # Safety
+    /// The allocator is null or live.
+    unsafe fn open(
+        self,
+        backend: Arc<dyn Backend>,
+        mut claims: Vec<Weak<Claim>>,
+    ) -> BufferryDevice {
+        let mut options = apply(
             DeviceOptions::default(),
             [
                 (self.memory_limit, DeviceOptions::memory_limit),
@@ -87,8 +107,22 @@ impl BufferryDeviceOptions {
                 (self.host_limit, DeviceOptions::host_limit),
                 (self.cache_limit, DeviceOptions::cache_limit),
                 (self.no_kernels, |options, _| options.kernels(false)),
+                (self.max_streams, DeviceOptions::max_streams),
             ],
-        )
+        );
+        if self.allocation_patience_ns != 0 {
+            let patience = self.allocation_patience_ns.try_into();
+            options = options.allocation_patience(patience.map_or(CENTURY, Duration::from_nanos));
+        }
+        // SAFETY: the caller's promise.
+        if let Some(allocator) = unsafe { self.allocator.as_ref() } {
+            let allocator = allocator.for_device();
+            claims.push(Arc::downgrade(&allocator.claim));
+            options = options.allocator(Arc::new(allocator));
+        }
+        let device = Device::new(backend, options);
+        give_up_when_leaked(&device, claims);
+        device.into()
     }
 }
 
@@ -115,6 +149,35 @@ pub struct BufferryDeviceInfo {
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryDeviceInfo {}
 
+/// The argument `platform`, or the default one for null.
+///
+/// # Safety
+/// As [`text`].
+unsafe fn read_platform(platform: *const c_char) -> Result<Platform> {
+    if platform.is_null() {
+        return Ok(Platform::detect()?);
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { text(platform, "platform") }?.parse()?)
+}
+
+/// How many devices `platform` has, which is as in `bufferry_device_open`. The host has one, though any ordinal of it
+/// can be opened.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_device_count(
+    platform: *const c_char,
+    count: Option<&mut usize>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        // SAFETY: the header's rules.
+        *required(count, "count")? = unsafe { read_platform(platform) }?.device_count()?;
+        Ok(())
+    })
+}
+
 /// Opens device `ordinal` of `platform`, which is `host` or `cuda`. `options` may be null.
 ///
 /// A null `platform` is the one that `BUFFERRY_BACKEND` names, or else CUDA. It is the host only where there is no
@@ -129,33 +192,15 @@ pub unsafe extern "C" fn bufferry_device_open(
     options: *const BufferryDeviceOptions,
     device: Option<&mut *mut BufferryDevice>,
 ) -> Option<Box<BufferryError>> {
-    create(device, "device", || {
-        // SAFETY: the header's rules.
-        let options = unsafe { Versioned::read_or_default(options, "options") }?;
-        let backend = match (platform.is_null(), ordinal) {
-            (true, 0) => Platform::detect()?.usable_backends(1)?.remove(0),
-            (true, _) => Platform::detect()?.backend(ordinal)?,
-            // SAFETY: the header's rules.
-            _ => unsafe { text(platform, "platform") }?.parse::<Platform>()?.backend(ordinal)?,
+    // SAFETY: the header's rules.
+    create(device, "device", || unsafe {
+        let options = Versioned::read_or_default(options, "options")?;
+        let backend = match (read_platform(platform)?, ordinal) {
+            (default, 0) if platform.is_null() => default.usable_backends(1)?.remove(0),
+            (platform, _) => platform.backend(ordinal)?,
         };
-        Ok(Device::new(backend, options.to_options()).into())
+        Ok(options.open(backend, Vec::new()))
     })
-}
-
-/// Gives an adopted context's release, which a backend that is never dropped would otherwise keep.
-struct KeptContext(Weak<Mutex<Option<Release>>>);
-
-impl Wake for KeptContext {
-    fn wake(self: Arc<Self>) {
-        let Some(owner) = self.0.upgrade() else { return };
-        let Some(release) = owner.lock().unwrap_or_else(PoisonError::into_inner).take() else {
-            return;
-        };
-        release.into_callback()(Released::MayBeInUse(Fault::new(
-            FaultKind::Lost,
-            "the context is kept",
-        )));
-    }
 }
 
 /// Opens the device of a runtime's own `CUcontext`. `options` and `release` may be null.
@@ -177,16 +222,15 @@ pub unsafe extern "C" fn bufferry_device_adopt_cuda_context(
         // SAFETY: the header's rules.
         let options = unsafe { Versioned::read_or_default(options, "options") }?;
         required((context != 0).then_some(()), "context")?;
-        let owner = Arc::new(Mutex::new(Some(release)));
-        let kept = Arc::new(KeptContext(Arc::downgrade(&owner)));
+        let owner = Claim::new(Arc::new(release));
+        let claims = vec![Arc::downgrade(&owner)];
         // SAFETY: the caller keeps the context until the release.
         let backend =
             unsafe { CudaBackend::adopt(AddressSpace(context), owner) }.map_err(|why| {
                 DeviceError::Unavailable { platform: "cuda", reason: why.to_string() }
             })?;
-        let device = Device::new(Arc::new(backend), options.to_options());
-        device.wake_when_leaked(kept.into());
-        Ok(device.into())
+        // SAFETY: the header's rules.
+        Ok(unsafe { options.open(Arc::new(backend), claims) })
     })
 }
 
@@ -213,6 +257,73 @@ pub unsafe extern "C" fn bufferry_device_info(
         };
         // SAFETY: the header's rules.
         unsafe { answer.write(info, "info") }
+    })
+}
+
+/// Fails if the device is lost, or belongs to the process that this one was forked from.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_device_check(
+    device: Option<&BufferryDevice>,
+) -> Option<Box<BufferryError>> {
+    call(|| Ok(required(device, "device")?.device.check()?))
+}
+
+/// Gives `BUFFERRY_DEVICE_FAILED` if the freeing of memory, streams or events has failed since the last such call,
+/// with a line for each failure. No other call is blamed for those.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_device_take_cleanup_faults(
+    device: Option<&BufferryDevice>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let device = &required(device, "device")?.device;
+        check_not_forked(device)?;
+        let lines = Vec::from_iter(device.take_cleanup_faults().iter().map(ToString::to_string));
+        match lines.is_empty() {
+            true => Ok(()),
+            false => Err(Failure::new(BUFFERRY_DEVICE_FAILED, lines.join("\n"))),
+        }
+    })
+}
+
+/// Says whether copies between the two devices need not pass through the host. That is so on the same hardware, and
+/// where there is peer access, which this turns on.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_device_can_copy_from(
+    device: Option<&BufferryDevice>,
+    other: Option<&BufferryDevice>,
+    is_direct: Option<&mut bool>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let (device, other) = (required(device, "device")?, required(other, "other")?);
+        *required(is_direct, "is_direct")? = device.device.can_copy_from(&other.device);
+        Ok(())
+    })
+}
+
+/// Says whether the `size` bytes at `data` lie within one piece of memory that the library has pinned for this device.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_device_is_pinned(
+    device: Option<&BufferryDevice>,
+    data: *const c_void,
+    size: usize,
+    is_pinned: Option<&mut bool>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let device = &required(device, "device")?.device;
+        *required(is_pinned, "is_pinned")? = device.is_pinned(Address::of_host(data.cast()), size);
+        Ok(())
     })
 }
 

@@ -1,11 +1,13 @@
 //! Errors as C sees them.
 
+use std::borrow::Cow;
 use std::ffi::{CString, c_char};
 use std::fmt::Display;
 
-use bufferry::Error;
+use bufferry::{Error, Fault, FaultKind};
 
-use super::call::free;
+use super::arguments::{escaped, text, unknown};
+use super::call::{call, free};
 use crate::codes;
 
 /// What kind of failure an error is. Later versions may add codes.
@@ -30,7 +32,7 @@ pub const BUFFERRY_TIMED_OUT: BufferryCode = 7;
 pub const BUFFERRY_CLOSED: BufferryCode = 8;
 /// A callback tried to block on work that may need a later callback.
 pub const BUFFERRY_WOULD_DEADLOCK: BufferryCode = 9;
-/// The launch that was to write the data failed, or was freed before it ended.
+/// The launch or the producer that was to write the data failed, or was freed before it ended.
 pub const BUFFERRY_PRODUCER_FAILED: BufferryCode = 10;
 /// One operation failed on the device, which goes on working.
 pub const BUFFERRY_DEVICE_FAILED: BufferryCode = 11;
@@ -54,6 +56,42 @@ pub const BUFFERRY_BAD_FILE: BufferryCode = 18;
 pub struct BufferryError {
     code: BufferryCode,
     message: CString,
+    driver_code: Option<u32>,
+}
+
+impl BufferryError {
+    pub(super) fn message(&self) -> Cow<'_, str> {
+        self.message.to_string_lossy()
+    }
+
+    /// What the device makes of an error that the callback `who` has returned.
+    pub(super) fn to_fault(&self, who: &str) -> Fault {
+        let kind = match self.code {
+            BUFFERRY_OUT_OF_MEMORY => FaultKind::OutOfMemory,
+            BUFFERRY_DEVICE_LOST => FaultKind::Lost,
+            _ => FaultKind::Failed,
+        };
+        Fault::new(kind, format!("{who} failed: {}", self.message()))
+    }
+}
+
+/// An error for a callback to return, in whose message what cannot be printed is escaped. It is never null: a bad
+/// argument, such as `BUFFERRY_OK`, gives an error about that.
+///
+/// Ownership: the caller frees it, or returns it to the library.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_error_new(
+    code: BufferryCode,
+    message: *const c_char,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        if !(BUFFERRY_INVALID_ARGUMENT..=BUFFERRY_BAD_FILE).contains(&code) {
+            return Err(unknown("code", code, "BufferryCode of an error"));
+        }
+        // SAFETY: the header's rules.
+        Err(Failure::new(code, escaped(unsafe { text(message, "message") }?)))
+    })
 }
 
 /// The code of `error`, or `BUFFERRY_OK` if that is null.
@@ -72,6 +110,15 @@ pub extern "C" fn bufferry_error_code(error: Option<&BufferryError>) -> Bufferry
 #[unsafe(no_mangle)]
 pub extern "C" fn bufferry_error_message(error: Option<&BufferryError>) -> *const c_char {
     error.map_or(c"", |error| &error.message).as_ptr()
+}
+
+/// The driver's own number for what caused `error`, which on CUDA is a `CUresult`. It is 0 if there is none.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_error_driver_code(error: Option<&BufferryError>) -> u32 {
+    error.and_then(|error| error.driver_code).unwrap_or(0)
 }
 
 /// Frees an error.
@@ -93,7 +140,12 @@ impl Failure {
     #[cold]
     pub fn new(code: BufferryCode, message: impl Display) -> Self {
         let message = CString::new(message.to_string().replace('\0', "\\0")).unwrap_or_default();
-        Self(Box::new(BufferryError { code, message }))
+        Self(Box::new(BufferryError { code, message, driver_code: None }))
+    }
+
+    fn with_driver_code(mut self, code: Option<u32>) -> Self {
+        self.0.driver_code = code;
+        self
     }
 
     #[cold]
@@ -105,7 +157,8 @@ impl Failure {
     pub fn about<E: Into<Self>>(name: &str) -> impl FnOnce(E) -> Self {
         move |error| {
             let Self(error) = error.into();
-            Self::new(error.code, format_args!("`{name}`: {}", error.message.to_string_lossy()))
+            Self::new(error.code, format_args!("`{name}`: {}", error.message()))
+                .with_driver_code(error.driver_code)
         }
     }
 }
@@ -118,6 +171,7 @@ where
     fn from(error: E) -> Self {
         let error = Error::from(error);
         Self::new(codes::of(&error).0, codes::reported(&error))
+            .with_driver_code(error.fault().and_then(Fault::code))
     }
 }
 

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use super::arguments::{deadline, required, text};
 use super::call::{call, create};
+use super::error::Failure;
 use super::feed_names;
 use super::part::view;
 use super::release::Release;
@@ -12,6 +13,15 @@ use super::{
     BufferryBuffer, BufferryError, BufferryLiteral, BufferryManager, BufferryOwnedLiteral,
     BufferryPart, BufferryRelease,
 };
+use crate::callbacks;
+
+/// Looks at a buffer that lasts until it returns. It returns null, or an error for its caller to return.
+pub type BufferryReadBuffer = Option<
+    unsafe extern "C" fn(
+        user_data: *mut c_void,
+        buffer: *const BufferryBuffer,
+    ) -> Option<Box<BufferryError>>,
+>;
 
 /// Waits for room in the manager's infeed, and starts an upload as `bufferry_to_device` does. Here and in the other
 /// calls on a feed, a timeout leaves the queue as it was.
@@ -47,6 +57,29 @@ pub extern "C" fn bufferry_infeed_pop(
 ) -> Option<Box<BufferryError>> {
     create(buffer, "buffer", || {
         Ok(BufferryBuffer(required(manager, "manager")?.0.infeed().pop(deadline(timeout_ns))?))
+    })
+}
+
+/// Waits for the infeed's oldest value, and shows it to `read` on the calling thread. If that gives an error, the value
+/// stays the oldest, unless its own upload has failed. Other pops wait meanwhile, so `read` must not make one.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_infeed_pop_with(
+    manager: Option<&BufferryManager>,
+    timeout_ns: i64,
+    read: BufferryReadBuffer,
+    user_data: *mut c_void,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let (infeed, read) = (required(manager, "manager")?.0.infeed(), required(read, "read")?);
+        infeed.pop_with(deadline(timeout_ns), |oldest| {
+            // SAFETY: the caller asked for this call.
+            let error =
+                unsafe { callbacks::run(read, (user_data, BufferryBuffer::from_ref(oldest))) };
+            error.map_or(Ok(()), |error| Err(Failure(error)))
+        })
     })
 }
 

@@ -3,18 +3,20 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use bufferry::{Address, Block, Error, Export, LiteralError, ShapedBuffer};
+use bufferry::{Address, Block, Device, Error, Event, Export, LiteralError, ShapedBuffer};
 
 use super::arguments::{array, deadline, null, required};
 use super::call::{call, create, free};
+use super::error::Result;
 use super::launch::write_addresses;
 use super::loans;
 use super::part::view;
+use super::raw_event::point_after;
 use super::release::{Release, range};
 use super::stats::check_not_forked;
 use super::{
-    BufferryBuffer, BufferryDevice, BufferryError, BufferryManager, BufferryPart, BufferryRelease,
-    BufferryShape, BufferryStream,
+    BufferryBuffer, BufferryDevice, BufferryError, BufferryEvent, BufferryManager, BufferryPart,
+    BufferryRelease, BufferryShape, BufferryStream,
 };
 
 /// Keeps a range of the caller's host memory pinned.
@@ -24,6 +26,41 @@ pub struct BufferryPin(pub Block);
 /// A hold on a buffer's memory. While it lasts the memory stays alive, writes to it park, and donation is refused.
 #[derive(Debug)]
 pub struct BufferryExport(pub Export);
+
+/// # Safety
+/// The arguments follow the rules of [`bufferry_import`].
+unsafe fn import(
+    manager: Option<&BufferryManager>,
+    shape: Option<&BufferryShape>,
+    addresses: *const u64,
+    count: usize,
+    ready: impl FnOnce(&Device) -> Result<Option<Event>>,
+    release: Release,
+) -> Result<BufferryBuffer> {
+    let (manager, shape) = (&required(manager, "manager")?.0, &required(shape, "shape")?.0);
+    if count != shape.leaf_count() {
+        return Err(LiteralError::LeafCount { shape: shape.clone(), given: count }.into());
+    }
+    // SAFETY: the caller's promise.
+    let addresses = unsafe { array(addresses, count, "addresses") }?;
+    let ready = ready(manager.device())?;
+    let leaves = shape.leaves().iter().zip(addresses).enumerate();
+    let leaves = leaves.filter_map(|(position, (leaf, &address))| {
+        Some((position, address, ShapedBuffer::memory_for(leaf)?))
+    });
+    let release = release.of(leaves.clone().map(|(_, address, (len, _))| (address, len)));
+    let (release, mut blocks) = (Arc::new(release), Vec::new());
+    for (position, address, (len, kind)) in leaves {
+        if address == 0 {
+            return Err(null(format_args!("addresses[{position}]")));
+        }
+        // SAFETY: the caller lends the memory to this buffer alone, until the release.
+        blocks.push(unsafe {
+            manager.device().import_memory(kind, Address(address), len, release.share())
+        }?);
+    }
+    Ok(BufferryBuffer(manager.import(shape, blocks, ready.as_ref())?))
+}
 
 /// A buffer over the caller's memory, which holds a value of exactly this shape: now, or if `ready` is not null,
 /// once the work now on that stream is done. `addresses` has one entry for each of the `count` leaves, in the kind of
@@ -50,30 +87,35 @@ pub unsafe extern "C" fn bufferry_import(
     // SAFETY: the header's rules.
     let release = unsafe { Release::new(release, user_data) };
     create(buffer, "buffer", move || {
-        let (manager, shape) = (&required(manager, "manager")?.0, &required(shape, "shape")?.0);
-        if count != shape.leaf_count() {
-            return Err(LiteralError::LeafCount { shape: shape.clone(), given: count }.into());
-        }
+        let point =
+            |_: &Device| Ok(ready.map(|it| it.0.record()).transpose().map_err(|it| it.cause)?);
         // SAFETY: the header's rules.
-        let addresses = unsafe { array(addresses, count, "addresses") }?;
-        let ready =
-            ready.map(|stream| stream.0.record().map_err(|error| error.cause)).transpose()?;
-        let leaves = shape.leaves().iter().zip(addresses).enumerate();
-        let leaves = leaves.filter_map(|(position, (leaf, &address))| {
-            Some((position, address, ShapedBuffer::memory_for(leaf)?))
-        });
-        let release = release.of(leaves.clone().map(|(_, address, (len, _))| (address, len)));
-        let (release, mut blocks) = (Arc::new(release), Vec::new());
-        for (position, address, (len, kind)) in leaves {
-            if address == 0 {
-                return Err(null(format_args!("addresses[{position}]")));
-            }
-            // SAFETY: the caller lends the memory to this buffer alone, until the release.
-            blocks.push(unsafe {
-                manager.device().import_memory(kind, Address(address), len, release.share())
-            }?);
-        }
-        Ok(BufferryBuffer(manager.import(shape, blocks, ready.as_ref())?))
+        unsafe { import(manager, shape, addresses, count, point, release) }
+    })
+}
+
+/// As `bufferry_import`, for memory that holds its value once the work of `ready` has stopped. That gives the order,
+/// not the outcome. The call blocks and refuses as `bufferry_event_hold_back` does.
+///
+/// Ownership: as there. The caller frees `*buffer`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_import_after(
+    manager: Option<&BufferryManager>,
+    shape: Option<&BufferryShape>,
+    addresses: *const u64,
+    count: usize,
+    ready: Option<&BufferryEvent>,
+    release: BufferryRelease,
+    user_data: *mut c_void,
+    buffer: Option<&mut *mut BufferryBuffer>,
+) -> Option<Box<BufferryError>> {
+    // SAFETY: the header's rules.
+    let release = unsafe { Release::new(release, user_data) };
+    create(buffer, "buffer", move || {
+        let point = |device: &Device| point_after(device, &required(ready, "ready")?.0).map(Some);
+        // SAFETY: the header's rules.
+        unsafe { import(manager, shape, addresses, count, point, release) }
     })
 }
 
@@ -193,6 +235,18 @@ pub extern "C" fn bufferry_export_note_use(
     stream: Option<&BufferryStream>,
 ) -> Option<Box<BufferryError>> {
     call(|| Ok(required(hold, "hold")?.0.note_use(&required(stream, "stream")?.0)?))
+}
+
+/// As `bufferry_export_note_use` for all work that is now on the device, for when the reader's stream may be gone. A
+/// background thread waits for that work, which on CUDA spoils a graph capture that is under way.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `hold`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_export_note_device_use(
+    hold: Option<&mut BufferryExport>,
+) -> Option<Box<BufferryError>> {
+    call(|| required(hold, "hold").map(|hold| hold.0.note_device_use()))
 }
 
 /// Says that the outside reads are over, but for those that were noted.

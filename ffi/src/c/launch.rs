@@ -9,8 +9,8 @@ use super::call::{call, create, free};
 use super::error::{Failure, Result};
 use super::part::{Part, view, view_mut};
 use super::{
-    BUFFERRY_INVALID_STATE, BUFFERRY_UNSUPPORTED, BufferryBuffer, BufferryError, BufferryManager,
-    BufferryPart, BufferryShape, BufferryStream,
+    BUFFERRY_INVALID_STATE, BUFFERRY_UNSUPPORTED, BufferryBuffer, BufferryError, BufferryEvent,
+    BufferryManager, BufferryPart, BufferryShape, BufferryStream,
 };
 
 /// Work that a runtime is about to put on its own stream: name the operands, enqueue the kernel, and commit.
@@ -322,6 +322,23 @@ pub extern "C" fn bufferry_launch_root_address(
         *address =
             open.as_mut().ok_or_else(ended)?.root_address(&slot(operands, operand)?.operand)?.0;
         Ok(())
+    })
+}
+
+/// The event that will define all that the launch writes. It fails if the kernel or one of the inputs does. Ask for it
+/// before the launch ends.
+///
+/// Ownership: the caller frees `*event`.
+/// Threads: exclusive use of `launch`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_launch_event(
+    launch: Option<&mut BufferryLaunch>,
+    event: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    create(event, "event", || {
+        Ok(BufferryEvent(
+            required(launch, "launch")?.open.as_ref().ok_or_else(ended)?.event().clone(),
+        ))
     })
 }
 

@@ -69,7 +69,7 @@ impl BufferryLiteral {
     ///
     /// # Safety
     /// `literal` follows the header's rules, and nothing writes its elements or sizes during `'a`. The result is
-    /// only transferred.
+    /// only transferred, unless nothing writes the gaps between its elements either.
     pub(super) unsafe fn source<'a>(
         literal: *const Self,
     ) -> Result<(Literal<'a>, Option<PrimitiveType>)> {

@@ -30,6 +30,7 @@ impl Loans {
 }
 
 /// The memory of one import or pin.
+#[derive(Debug)]
 pub(super) struct Loan(u64);
 
 impl Loan {

@@ -1,18 +1,16 @@
 //! Making and ending transfer managers.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bufferry::{DynamicForm, StreamPolicy, TransferManager, TransferOptions};
 
-use super::arguments::{apply, deadline, required, unknown};
+use super::arguments::{CENTURY, apply, deadline, required, unknown};
 use super::call::{call, create, create_boxed, free_with};
 use super::error::{Failure, Result};
 use super::feed_names::{free_handle, new_handle};
+use super::stream::to_priority;
 use super::versioned::Versioned;
-use super::{BufferryDevice, BufferryError, BufferryShape, BufferryStream};
-
-/// Stands in for no deadline.
-const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+use super::{BufferryDevice, BufferryError, BufferryLayoutRule, BufferryShape, BufferryStream};
 
 /// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
 #[derive(Debug)]
@@ -25,7 +23,7 @@ pub const BUFFERRY_DYNAMIC_BOUNDED: BufferryDynamicForm = 0;
 /// At the front, as a static array of the current sizes.
 pub const BUFFERRY_DYNAMIC_COMPACT: BufferryDynamicForm = 1;
 
-/// The settings of a manager. A field that is zero keeps its default.
+/// The settings of a manager. A field that is zero keeps its default, so ask for the least with 1.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct BufferryManagerOptions {
@@ -45,7 +43,8 @@ pub struct BufferryManagerOptions {
     pub pooled_streams: usize,
     /// The most values that each feed holds. By default 8.
     pub feed_capacity: usize,
-    /// The stream of uploads. Set all three streams, to the same one if you like, or none to have them pooled.
+    /// The stream of uploads. Set all three streams, or none to have them pooled. With the compute stream as all three,
+    /// no wait is ever issued between a copy and a kernel.
     pub to_device_stream: *const BufferryStream,
     /// The stream of downloads.
     pub from_device_stream: *const BufferryStream,
@@ -57,6 +56,15 @@ pub struct BufferryManagerOptions {
     pub timing: i32,
     /// The most that one transfer of pinned memory has queued on a pooled stream. By default 16 MiB, and at least 4 KiB.
     pub in_flight_bytes: usize,
+    /// A staged transfer gets a thread for every this many bytes. By default 1 MiB, and at least 4 KiB.
+    pub lane_bytes: usize,
+    /// The size of transfer from which the CPU's plain copies bypass its caches. By default 16 MiB.
+    pub streaming_bytes: usize,
+    /// A `BufferryPriority`, which its pooled streams get. While one of its large transfers runs, those of the device's
+    /// managers of a lower rank keep only one piece queued.
+    pub priority: i64,
+    /// Chooses each array's layout when it allocates for a host value.
+    pub device_layout: *const BufferryLayoutRule,
 }
 
 // SAFETY: it is all integers and pointers, and the two halves make a word.
@@ -64,7 +72,7 @@ unsafe impl Versioned for BufferryManagerOptions {}
 
 impl BufferryManagerOptions {
     /// # Safety
-    /// Each stream is null or live.
+    /// Each stream, and the rule, is null or live.
     pub(super) unsafe fn to_options(self) -> Result<TransferOptions> {
         let streams =
             [self.to_device_stream, self.from_device_stream, self.device_to_device_stream];
@@ -81,11 +89,15 @@ impl BufferryManagerOptions {
             BUFFERRY_DYNAMIC_COMPACT => DynamicForm::Compact,
             form => return Err(unknown("options.dynamic_form", form, "BufferryDynamicForm")),
         };
+        let options = TransferOptions::default()
+            .stream_policy(policy)
+            .dynamic_form(form)
+            .timing(self.timing != 0)
+            .priority(to_priority(self.priority, "options.priority")?);
+        // SAFETY: the caller's promise.
+        let rule = unsafe { self.device_layout.as_ref() };
         Ok(apply(
-            TransferOptions::default()
-                .stream_policy(policy)
-                .dynamic_form(form)
-                .timing(self.timing != 0),
+            rule.into_iter().fold(options, |options, rule| rule.add_to(options)),
             [
                 (self.staging_bytes, TransferOptions::staging_bytes),
                 (self.chunk_bytes, TransferOptions::chunk_bytes),
@@ -95,6 +107,8 @@ impl BufferryManagerOptions {
                 (self.pooled_streams, TransferOptions::pooled_streams),
                 (self.feed_capacity, TransferOptions::feed_capacity),
                 (self.in_flight_bytes, TransferOptions::in_flight_bytes),
+                (self.lane_bytes, TransferOptions::lane_bytes),
+                (self.streaming_bytes, TransferOptions::streaming_bytes),
             ],
         ))
     }
@@ -119,9 +133,9 @@ pub unsafe extern "C" fn bufferry_manager_new(
 }
 
 /// A second handle on the same manager, whose blocking calls give `BUFFERRY_TIMED_OUT` once `timeout_ns` have passed
-/// from now. So do the launches and prepared transfers that are made from it, and feeds attached through it. That
-/// replaces any deadline of `manager`, which a negative timeout keeps. A call with a timeout of its own ends at the
-/// earlier of the two, and calls that never block take no notice.
+/// from now. So do the launches, scopes, producers and prepared transfers that are made from it, and feeds attached
+/// through it. That replaces any deadline of `manager`, which a negative timeout keeps. A call with a timeout of its
+/// own ends at the earlier of the two, and calls that never block take no notice.
 ///
 /// A call that times out has cancelled its transfer, as `bufferry_event_cancel` does, and is done with the host
 /// memory that it borrowed.
@@ -142,7 +156,7 @@ pub extern "C" fn bufferry_manager_with_deadline(
 }
 
 /// The shape that `bufferry_to_device` gives a literal: the same dimension orders, with 1, 2 and 4 bit elements
-/// packed.
+/// packed, unless the manager's `device_layout` chooses otherwise.
 ///
 /// Ownership: the caller frees `*device_shape`.
 /// Threads: any.

@@ -21,6 +21,10 @@ mod release;
 
 mod symbols;
 
+mod claim;
+
+mod allocator;
+
 mod device;
 
 mod element;
@@ -31,17 +35,33 @@ mod region;
 
 mod literal;
 
+mod proto;
+
 mod stream;
 
 mod event;
 
+mod layout_rule;
+
 mod manager;
+
+mod raw_event;
 
 mod buffer;
 
 mod part;
 
 mod transfer;
+
+mod download;
+
+mod copy;
+
+mod copy_function;
+
+mod promise;
+
+mod scope;
 
 mod prepared;
 
@@ -69,10 +89,14 @@ mod feed_names;
 
 mod stats;
 
+pub use self::allocator::*;
 pub use self::buffer::*;
 pub use self::checkpoint::*;
+pub use self::copy::*;
+pub use self::copy_function::*;
 pub use self::device::*;
 pub use self::dlpack::*;
+pub use self::download::*;
 pub use self::element::*;
 pub use self::error::*;
 pub use self::event::*;
@@ -80,15 +104,20 @@ pub use self::feed::*;
 pub use self::foreign::*;
 pub use self::group::*;
 pub use self::launch::*;
+pub use self::layout_rule::*;
 pub use self::literal::*;
 pub use self::load::*;
 pub use self::manager::*;
 pub use self::part::BufferryPart;
 pub use self::prepared::*;
 pub use self::progress::BufferryOnProgress;
+pub use self::promise::*;
+pub use self::proto::*;
+pub use self::raw_event::*;
 pub use self::region::*;
 pub use self::release::{BufferryRelease, bufferry_stop_callbacks};
 pub use self::save::*;
+pub use self::scope::*;
 pub use self::shape::*;
 pub use self::stats::*;
 pub use self::stream::*;

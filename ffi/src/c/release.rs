@@ -13,16 +13,17 @@ use super::loans::Loan;
 use crate::callbacks;
 
 /// Gives lent memory back. It is called exactly once, also when the call that it was passed to fails: on the
-/// device's callback thread, or else during that call. A forked child does not call those of its parent.
+/// device's callback thread, or else during that call. An allocator's, a layout rule's and a copy function's may run on
+/// any thread. A forked child does not call those of its parent.
 ///
 /// `may_be_in_use` says that a lost device may still touch the memory, which must then be leaked.
 pub type BufferryRelease =
     Option<unsafe extern "C" fn(user_data: *mut c_void, may_be_in_use: bool)>;
 
 /// For a language runtime that is shutting down, as from Python's `atexit`. Once this has succeeded, no release
-/// callback, `BufferryOnReady`, `BufferryOnProgress` or deleter of an imported tensor runs in this process again, and
-/// what they would have freed is leaked. It waits for those that are running, so hold no lock that they take.
-/// Transfers go on.
+/// callback, `BufferryOnReady`, `BufferryOnProgress`, `BufferryDeallocate` or deleter of an imported tensor runs in
+/// this process again, and what they would have freed is leaked. It waits for those that are running, so hold no lock
+/// that they take. Transfers go on, with the callbacks that they need.
 ///
 /// Ownership: borrows.
 /// Threads: any.
@@ -32,6 +33,7 @@ pub extern "C" fn bufferry_stop_callbacks(timeout_ns: i64) -> Option<Box<Bufferr
 }
 
 /// What a callback is given, which the header lets any thread use.
+#[derive(Debug)]
 pub(super) struct UserData(pub *mut c_void);
 
 // SAFETY: it is only handed back to the caller, who knows that callbacks run on other threads.
@@ -47,6 +49,7 @@ impl UserData {
 }
 
 /// Calls a [`BufferryRelease`] when it is dropped, so that no early return or panic can skip it.
+#[derive(Debug)]
 pub(super) struct Release {
     function: BufferryRelease,
     user_data: UserData,
@@ -66,6 +69,11 @@ impl Release {
     pub fn of(mut self, memory: impl IntoIterator<Item = (u64, usize)>) -> Self {
         self.loan = Some(Loan::begin(memory.into_iter().map(range).collect()));
         self
+    }
+
+    /// For the caller's other functions, which may be given it for as long as this lasts.
+    pub fn user_data(&self) -> *mut c_void {
+        self.user_data.get()
     }
 
     pub fn is_null(&self) -> bool {

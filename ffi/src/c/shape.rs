@@ -97,6 +97,39 @@ pub unsafe extern "C" fn bufferry_shape_array(
     })
 }
 
+/// An array with another layout, which is XLA's text for one, such as `{0,1:T(8,128)}`.
+///
+/// Ownership: the caller frees `*result`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_shape_with_layout(
+    shape: Option<&BufferryShape>,
+    layout: *const c_char,
+    result: Option<&mut *mut BufferryShape>,
+) -> Option<Box<BufferryError>> {
+    create(result, "result", || {
+        let shape = &required(shape, "shape")?.0;
+        let array = shape.as_array().ok_or_else(|| unknown("shape", shape.brief(), "array"))?;
+        // SAFETY: the header's rules.
+        let layout = unsafe { arguments::text(layout, "layout") }?.parse()?;
+        Ok(BufferryShape(array.clone().with_layout(layout)?.into()))
+    })
+}
+
+/// The shape that a download gives a buffer of this one: of each layout, only the dimension order is kept.
+///
+/// Ownership: the caller frees `*host_shape`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_shape_to_host(
+    shape: Option<&BufferryShape>,
+    host_shape: Option<&mut *mut BufferryShape>,
+) -> Option<Box<BufferryError>> {
+    create(host_shape, "host_shape", || {
+        Ok(BufferryShape(required(shape, "shape")?.0.to_host_shape()))
+    })
+}
+
 /// A tuple of `count` shapes.
 ///
 /// Ownership: borrows `children`. The caller frees `*shape`.
@@ -190,6 +223,39 @@ pub unsafe extern "C" fn bufferry_shape_info(
         };
         // SAFETY: the header's rules.
         unsafe { answer.write(info, "info") }
+    })
+}
+
+/// Says whether two shapes are the same, in their layouts too.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_shape_equals(
+    shape: Option<&BufferryShape>,
+    other: Option<&BufferryShape>,
+    is_equal: Option<&mut bool>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        *required(is_equal, "is_equal")? =
+            required(shape, "shape")?.0 == required(other, "other")?.0;
+        Ok(())
+    })
+}
+
+/// Succeeds if two shapes have the same tree, element types and dimensions, and otherwise says where they differ.
+/// Layouts may differ, and a bound matches a static size.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_shape_check_compatible(
+    shape: Option<&BufferryShape>,
+    other: Option<&BufferryShape>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let (shape, other) = (&required(shape, "shape")?.0, &required(other, "other")?.0);
+        shape.check_compatible(other).map_err(Failure::invalid)
     })
 }
 

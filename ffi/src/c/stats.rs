@@ -3,12 +3,12 @@
 use std::ffi::c_char;
 use std::fmt::Write;
 
-use bufferry::{Device, DeviceError, Operation, Route, TransferStats};
+use bufferry::{Device, DeviceError, Operation, Route, StreamPoolStats, TransferStats};
 
 use super::arguments::{required, unknown, write_text};
 use super::call::call;
 use super::device::memory_kind;
-use super::error::Result;
+use super::error::{Failure, Result};
 use super::versioned::Versioned;
 use super::{BufferryDevice, BufferryError, BufferryManager, BufferryMemoryKind};
 
@@ -41,6 +41,8 @@ pub const BUFFERRY_ROUTE_PEER: BufferryRoute = 6;
 pub const BUFFERRY_ROUTE_RELAYED: BufferryRoute = 7;
 /// By the device's kernel, which changes the layout, gathers, scatters or casts.
 pub const BUFFERRY_ROUTE_KERNEL: BufferryRoute = 8;
+/// By a function from `bufferry_register_copy`.
+pub const BUFFERRY_ROUTE_REGISTERED: BufferryRoute = 9;
 
 /// What has gone by one route.
 #[repr(C)]
@@ -86,6 +88,52 @@ pub struct BufferryStats {
     pub infeed_length: usize,
     /// Values in the outfeed.
     pub outfeed_length: usize,
+    /// Transfers that were judged too costly for their caller's thread.
+    pub handed_off: u64,
+    /// How often a further thread has been called to a staged transfer.
+    pub lanes_woken: u64,
+}
+
+/// The staging memory of one direction.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferryStagingStats {
+    /// `sizeof` this struct.
+    pub struct_size: usize,
+    /// The most that it may hold.
+    pub limit: usize,
+    /// The bytes that it holds.
+    pub reserved: usize,
+    /// The most pinned memory that it has held.
+    pub peak_pinned: usize,
+    /// Chunks in ordinary memory, because the driver refused to pin.
+    pub unpinned_chunks: u64,
+}
+
+/// The state of a pool of streams.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BufferryStreamStats {
+    /// `sizeof` this struct.
+    pub struct_size: usize,
+    /// The most streams that it may hold.
+    pub limit: usize,
+    /// The streams that it holds.
+    pub streams: usize,
+    /// Those that are borrowed.
+    pub leased: usize,
+    /// Streams created so far.
+    pub created: u64,
+    /// Streams thrown away because they failed.
+    pub discarded: u64,
+}
+
+impl BufferryStreamStats {
+    fn new(
+        StreamPoolStats { limit, streams, leased, created, discarded, .. }: StreamPoolStats,
+    ) -> Self {
+        Self { struct_size: 0, limit, streams, leased, created, discarded }
+    }
 }
 
 /// The state of one of a device's pools.
@@ -119,6 +167,10 @@ unsafe impl Versioned for BufferryTraffic {}
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryStats {}
 // SAFETY: it is all words.
+unsafe impl Versioned for BufferryStagingStats {}
+// SAFETY: it is all words.
+unsafe impl Versioned for BufferryStreamStats {}
+// SAFETY: it is all words.
 unsafe impl Versioned for BufferryMemoryStats {}
 
 /// For calls that take locks, which a forked child must not, and are still worth making on a lost device.
@@ -126,6 +178,15 @@ pub(super) fn check_not_forked(device: &Device) -> Result<()> {
     match device.check() {
         Err(forked @ DeviceError::Forked) => Err(forked.into()),
         _ => Ok(()),
+    }
+}
+
+fn to_operation(operation: BufferryOperation) -> Result<Operation> {
+    match operation {
+        BUFFERRY_OPERATION_TO_DEVICE => Ok(Operation::ToDevice),
+        BUFFERRY_OPERATION_FROM_DEVICE => Ok(Operation::FromDevice),
+        BUFFERRY_OPERATION_DEVICE_TO_DEVICE => Ok(Operation::DeviceToDevice),
+        _ => Err(unknown("operation", operation, "BufferryOperation")),
     }
 }
 
@@ -147,12 +208,7 @@ pub unsafe extern "C" fn bufferry_manager_traffic(
     traffic: *mut BufferryTraffic,
 ) -> Option<Box<BufferryError>> {
     call(|| {
-        let operation = match operation {
-            BUFFERRY_OPERATION_TO_DEVICE => Operation::ToDevice,
-            BUFFERRY_OPERATION_FROM_DEVICE => Operation::FromDevice,
-            BUFFERRY_OPERATION_DEVICE_TO_DEVICE => Operation::DeviceToDevice,
-            _ => return Err(unknown("operation", operation, "BufferryOperation")),
-        };
+        let operation = to_operation(operation)?;
         let route = match route {
             BUFFERRY_ROUTE_ALL => None,
             BUFFERRY_ROUTE_IN_PLACE => Some(Route::InPlace),
@@ -163,6 +219,7 @@ pub unsafe extern "C" fn bufferry_manager_traffic(
             BUFFERRY_ROUTE_PEER => Some(Route::Peer),
             BUFFERRY_ROUTE_RELAYED => Some(Route::Relayed),
             BUFFERRY_ROUTE_KERNEL => Some(Route::Kernel),
+            BUFFERRY_ROUTE_REGISTERED => Some(Route::Registered),
             _ => return Err(unknown("route", route, "BufferryRoute")),
         };
         let stats = stats_of(manager)?;
@@ -204,9 +261,78 @@ pub unsafe extern "C" fn bufferry_manager_stats(
                 + all.copy_streams.streams,
             infeed_length: all.infeed,
             outfeed_length: all.outfeed,
+            handed_off: all.handed_off,
+            lanes_woken: all.lanes_woken,
         };
         // SAFETY: the header's rules.
         unsafe { answer.write(stats, "stats") }
+    })
+}
+
+/// Fills `stats` for the staging of uploads or of downloads.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_manager_staging_stats(
+    manager: Option<&BufferryManager>,
+    operation: BufferryOperation,
+    stats: *mut BufferryStagingStats,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let staging = match to_operation(operation)? {
+            Operation::ToDevice => stats_of(manager)?.upload_staging,
+            Operation::FromDevice => stats_of(manager)?.download_staging,
+            _ => return Err(Failure::invalid("`operation` has no staging of its own")),
+        };
+        let answer = BufferryStagingStats {
+            struct_size: 0,
+            limit: staging.limit,
+            reserved: staging.reserved,
+            peak_pinned: staging.peak_pinned,
+            unpinned_chunks: staging.unpinned_chunks,
+        };
+        // SAFETY: the header's rules.
+        unsafe { answer.write(stats, "stats") }
+    })
+}
+
+/// Fills `stats` for the pooled streams of one operation.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_manager_stream_stats(
+    manager: Option<&BufferryManager>,
+    operation: BufferryOperation,
+    stats: *mut BufferryStreamStats,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let all = stats_of(manager)?;
+        let pool = match to_operation(operation)? {
+            Operation::ToDevice => all.upload_streams,
+            Operation::FromDevice => all.download_streams,
+            _ => all.copy_streams,
+        };
+        // SAFETY: the header's rules.
+        unsafe { BufferryStreamStats::new(pool).write(stats, "stats") }
+    })
+}
+
+/// Fills `stats` for the streams that `bufferry_stream_borrow` lends.
+///
+/// Ownership: borrows.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_device_stream_stats(
+    device: Option<&BufferryDevice>,
+    stats: *mut BufferryStreamStats,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let device = &required(device, "device")?.device;
+        check_not_forked(device)?;
+        // SAFETY: the header's rules.
+        unsafe { BufferryStreamStats::new(device.streams().stats()).write(stats, "stats") }
     })
 }
 

@@ -1,22 +1,25 @@
 //! Streams, the library's and the runtime's.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bufferry::{
-    Address, Event, Frontier, MemoryKind, Priority, RawStream, Stream, StreamId, SubmitError,
+    Address, Event, Frontier, MemoryKind, Priority, RawStream, Stream, StreamId, StreamLease,
+    SubmitError,
 };
 
 use super::arguments::{deadline, required, unknown};
 use super::call::{call, create, free_with};
-use super::error::{BUFFERRY_UNSUPPORTED, Failure};
+use super::error::{self, BUFFERRY_UNSUPPORTED, Failure};
 use super::release::{Release, UserData};
 use super::{BUFFERRY_FOREVER, BufferryDevice, BufferryError, BufferryRelease};
 use crate::per_process::PerProcess;
 use crate::{callbacks, wait};
 
-/// The streams of `bufferry_stream_new` that have not been freed. Leak checkers would report a hash table.
-static CREATED: PerProcess<Vec<StreamId>> = PerProcess::new();
+/// The streams that C has created or borrowed and not freed, with the leases of the borrowed ones. Leak checkers would
+/// report a hash table.
+static OWNED: PerProcess<Vec<(StreamId, Option<StreamLease>)>> = PerProcess::new();
 
 /// An ordered queue of work on a device.
 #[derive(Debug)]
@@ -25,7 +28,16 @@ pub struct BufferryStream(pub Stream);
 impl BufferryStream {
     /// Whether a clone is sure to keep the stream alive, which that of an adopted one does not.
     pub(super) fn is_owned(&self) -> bool {
-        CREATED.lock().contains(&self.0.id())
+        OWNED.lock().iter().any(|(id, _)| *id == self.0.id())
+    }
+
+    fn owned(stream: Stream, lease: Option<StreamLease>) -> Self {
+        OWNED.lock().push((stream.id(), lease));
+        Self(stream)
+    }
+
+    fn borrowed(lease: StreamLease) -> Self {
+        Self::owned(Stream::clone(&lease), Some(lease))
     }
 }
 
@@ -37,6 +49,15 @@ pub const BUFFERRY_PRIORITY_LOWEST: BufferryPriority = -1;
 pub const BUFFERRY_PRIORITY_DEFAULT: BufferryPriority = 0;
 /// Runs first.
 pub const BUFFERRY_PRIORITY_HIGHEST: BufferryPriority = 1;
+
+pub(super) fn to_priority(priority: i64, name: &str) -> error::Result<Priority> {
+    match priority.try_into() {
+        Ok(BUFFERRY_PRIORITY_LOWEST) => Ok(Priority::Lowest),
+        Ok(BUFFERRY_PRIORITY_DEFAULT) => Ok(Priority::Default),
+        Ok(BUFFERRY_PRIORITY_HIGHEST) => Ok(Priority::Highest),
+        _ => Err(unknown(name, priority, "BufferryPriority")),
+    }
+}
 
 /// Code that a stream runs on the host.
 pub type BufferryHostFunction = Option<unsafe extern "C" fn(user_data: *mut c_void)>;
@@ -52,15 +73,46 @@ pub extern "C" fn bufferry_stream_new(
     stream: Option<&mut *mut BufferryStream>,
 ) -> Option<Box<BufferryError>> {
     create(stream, "stream", || {
-        let priority = match priority {
-            BUFFERRY_PRIORITY_LOWEST => Priority::Lowest,
-            BUFFERRY_PRIORITY_DEFAULT => Priority::Default,
-            BUFFERRY_PRIORITY_HIGHEST => Priority::Highest,
-            _ => return Err(unknown("priority", priority, "BufferryPriority")),
-        };
-        let created = required(device, "device")?.device.create_stream(priority)?;
-        CREATED.lock().push(created.id());
-        Ok(BufferryStream(created))
+        let priority = to_priority(priority.into(), "priority")?;
+        Ok(BufferryStream::owned(required(device, "device")?.device.create_stream(priority)?, None))
+    })
+}
+
+/// Borrows an idle stream that nobody else has, from the device's pool of `max_streams`. At that bound it waits for a
+/// stream that was given back to drain, or gives `BUFFERRY_INVALID_STATE` if all are still borrowed.
+///
+/// Ownership: freeing `*stream` gives it back, so do that after any manager or launch that was given it.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_stream_borrow(
+    device: Option<&BufferryDevice>,
+    priority: BufferryPriority,
+    stream: Option<&mut *mut BufferryStream>,
+) -> Option<Box<BufferryError>> {
+    create(stream, "stream", || {
+        let pool = required(device, "device")?.device.streams();
+        Ok(BufferryStream::borrowed(pool.borrow(to_priority(priority.into(), "priority")?)?))
+    })
+}
+
+/// Like `bufferry_stream_borrow`, but at the bound it succeeds at once, with a null `*stream`.
+///
+/// Ownership: as there.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_stream_try_borrow(
+    device: Option<&BufferryDevice>,
+    priority: BufferryPriority,
+    stream: Option<&mut *mut BufferryStream>,
+) -> Option<Box<BufferryError>> {
+    call(|| {
+        let stream = required(stream, "stream")?;
+        *stream = ptr::null_mut();
+        let pool = required(device, "device")?.device.streams();
+        if let Some(lease) = pool.try_borrow(to_priority(priority.into(), "priority")?)? {
+            *stream = Box::into_raw(Box::new(BufferryStream::borrowed(lease)));
+        }
+        Ok(())
     })
 }
 
@@ -215,11 +267,16 @@ pub extern "C" fn bufferry_stream_wait_timeout(
     })
 }
 
-/// Frees a stream without waiting. Its work still runs. An adopted stream is not destroyed.
+/// Frees a stream without waiting. Its work still runs. An adopted stream is not destroyed, and a borrowed one is
+/// lent again once that work is done.
 ///
 /// Ownership: takes `stream`.
 /// Threads: exclusive use of `stream`.
 #[unsafe(no_mangle)]
 pub extern "C" fn bufferry_stream_free(stream: Option<Box<BufferryStream>>) {
-    free_with(stream, |stream| CREATED.lock().retain(|&id| id != stream.0.id()));
+    free_with(stream, |stream| {
+        let entry = OWNED.lock().extract_if(.., |(id, _)| *id == stream.0.id()).next();
+        // Ending a lease calls the driver, so the lock has gone first.
+        drop(entry);
+    });
 }

@@ -6,7 +6,7 @@ use std::ptr;
 /// The header's major version. A library with another is not compatible.
 pub const BUFFERRY_VERSION_MAJOR: u32 = 0;
 /// The header's minor version. A later one only adds functions, constants and trailing fields.
-pub const BUFFERRY_VERSION_MINOR: u32 = 3;
+pub const BUFFERRY_VERSION_MINOR: u32 = 4;
 
 /// A function of this library.
 #[repr(C)]
@@ -60,6 +60,20 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_group_manager bufferry_group_free bufferry_to_devices bufferry_to_devices_into bufferry_from_devices
     bufferry_from_devices_into bufferry_checkpoint_open bufferry_checkpoint_info bufferry_checkpoint_tensor
     bufferry_checkpoint_find bufferry_checkpoint_metadata bufferry_checkpoint_free bufferry_load bufferry_save
+    bufferry_allocator_new bufferry_allocator_free bufferry_buffer_info bufferry_buffer_wait_recorded
+    bufferry_copy_with_options bufferry_copy_into_with_options bufferry_register_copy bufferry_device_count
+    bufferry_device_check bufferry_device_take_cleanup_faults bufferry_device_can_copy_from bufferry_device_is_pinned
+    bufferry_download_begin bufferry_download_event bufferry_download_take bufferry_download_free bufferry_error_new
+    bufferry_error_driver_code bufferry_infeed_pop_with bufferry_import_after bufferry_export_note_device_use
+    bufferry_launch_event bufferry_layout_rule_new bufferry_layout_rule_free bufferry_promise bufferry_producer_fill
+    bufferry_producer_write bufferry_producer_finish bufferry_producer_finish_with_zeros bufferry_producer_fail
+    bufferry_producer_set_deadline bufferry_producer_free bufferry_bytes_data bufferry_bytes_free
+    bufferry_shape_to_proto bufferry_shape_from_proto bufferry_literal_to_proto bufferry_owned_literal_from_proto
+    bufferry_event_record bufferry_event_adopt bufferry_event_export bufferry_exported_event_free bufferry_scope
+    bufferry_scope_to_device bufferry_scope_to_device_into bufferry_scope_from_device_into bufferry_scope_download
+    bufferry_scope_watch bufferry_shape_with_layout bufferry_shape_to_host bufferry_shape_equals
+    bufferry_shape_check_compatible bufferry_manager_staging_stats bufferry_manager_stream_stats
+    bufferry_device_stream_stats bufferry_stream_borrow bufferry_stream_try_borrow
 };
 
 /// The library's version, to compare with the header's. Either argument may be null.

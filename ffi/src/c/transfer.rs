@@ -1,12 +1,12 @@
-//! Uploads, downloads and copies between buffers.
+//! Uploads and downloads.
 
 use std::ffi::c_void;
 
-use bufferry::{BufferViewMut, Destination, DeviceCopy, Source};
+use bufferry::{Destination, Literal, Source};
 
 use super::arguments::required;
 use super::call::{call, create, create_if_wanted};
-use super::error::{Failure, Result};
+use super::error::Result;
 use super::part::{Part, view_mut};
 use super::release::Release;
 use super::{
@@ -22,13 +22,21 @@ pub(super) unsafe fn source<'a>(
     release: Release,
 ) -> Result<Source<'a>> {
     // SAFETY: the caller's promise.
-    let (literal, cast) = unsafe { BufferryLiteral::source(literal) }?;
-    let source = match release.is_null() {
+    unsafe {
+        let (literal, cast) = BufferryLiteral::source(literal)?;
+        Ok(cast.into_iter().fold(lend(literal, release), Source::cast))
+    }
+}
+
+/// # Safety
+/// The literal's memory is unchanged until the release, unless that is null.
+#[inline]
+pub(super) unsafe fn lend(literal: Literal<'_>, release: Release) -> Source<'_> {
+    match release.is_null() {
         true => literal.into(),
         // SAFETY: the caller's promise.
         false => unsafe { Source::raw(literal, release.into_callback()) },
-    };
-    Ok(cast.into_iter().fold(source, Source::cast))
+    }
 }
 
 /// Allocates a buffer and starts to fill it. It can be used at once: whatever reads it waits, and gets any failure.
@@ -156,60 +164,5 @@ pub unsafe extern "C" fn bufferry_from_device_async(
         };
         let to = part.cast.into_iter().fold(to, Destination::cast);
         Ok(manager.try_download(part.of(buffer)?, to)?.into())
-    })
-}
-
-/// Starts to copy a part to a new buffer of the same shape on the device of `to_manager`, which may be `manager`.
-/// It never blocks, and treats a full pool as `bufferry_to_device` does with a `release`.
-///
-/// Ownership: the caller frees `*copy`.
-/// Threads: any.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn bufferry_copy(
-    manager: Option<&BufferryManager>,
-    buffer: Option<&BufferryBuffer>,
-    part: *const BufferryPart,
-    to_manager: Option<&BufferryManager>,
-    copy: Option<&mut *mut BufferryBuffer>,
-) -> Option<Box<BufferryError>> {
-    create(copy, "copy", || {
-        // SAFETY: the header's rules.
-        let part = unsafe { Part::with_cast(part, "part") }?;
-        let copy = required(manager, "manager")?.0.copy(part.of(buffer)?);
-        let copy = part.cast.into_iter().fold(copy, DeviceCopy::cast);
-        Ok(BufferryBuffer(copy.to(&required(to_manager, "to_manager")?.0)?))
-    })
-}
-
-/// Starts to copy a part over another, which may be of the same buffer if they share no byte. Devices, layouts and
-/// kinds of memory may differ. It never blocks. `done` may be null.
-///
-/// Ownership: the caller frees `*done`.
-/// Threads: exclusive use of `to_part`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn bufferry_copy_into(
-    manager: Option<&BufferryManager>,
-    buffer: *const BufferryBuffer,
-    part: *const BufferryPart,
-    to_manager: Option<&BufferryManager>,
-    to_buffer: *mut BufferryBuffer,
-    to_part: *const BufferryPart,
-    done: Option<&mut *mut BufferryEvent>,
-) -> Option<Box<BufferryError>> {
-    create_if_wanted(done, || {
-        // SAFETY: the header's rules. Parts that overlap are refused before either is used.
-        let (buffer, part, whole, to_part) = unsafe {
-            let whole = BufferViewMut::shared(&required(to_buffer.as_ref(), "to_buffer")?.0);
-            (buffer.as_ref(), Part::with_cast(part, "part")?, whole, Part::new(to_part, "to_part")?)
-        };
-        let (from, to) = (part.of(buffer)?, to_part.of_mut(whole)?);
-        if from.overlaps(&to.as_view()) {
-            return Err(Failure::invalid(format_args!(
-                "cannot copy {part} over {to_part}: they overlap, and a copy may not read and write the same byte"
-            )));
-        }
-        let copy = required(manager, "manager")?.0.copy(from);
-        let copy = part.cast.into_iter().fold(copy, DeviceCopy::cast);
-        Ok(copy.over(&required(to_manager, "to_manager")?.0, to)?.into())
     })
 }

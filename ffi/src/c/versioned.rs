@@ -26,7 +26,9 @@ macro_rules! oldest_sizes {
 
 // A row never changes. `cargo xtask compatibility c` compares them with the last release.
 oldest_sizes! {
+    BufferryBufferInfo = 24,
     BufferryCheckpointInfo = 32,
+    BufferryCopyOptions = 24,
     BufferryDeviceInfo = 56,
     BufferryDeviceOptions = 40,
     BufferryLeaf = 48,
@@ -40,7 +42,9 @@ oldest_sizes! {
     BufferrySaveEntry = 80,
     BufferrySaveOptions = 56,
     BufferryShapeInfo = 80,
+    BufferryStagingStats = 40,
     BufferryStats = 104,
+    BufferryStreamStats = 48,
     BufferryTensorInfo = 56,
     BufferryTraffic = 32,
 }

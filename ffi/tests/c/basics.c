@@ -36,6 +36,92 @@ static void null_handles_are_free_to_free(void) {
     bufferry_pin_free(NULL);
     bufferry_export_free(NULL);
     bufferry_dlpack_delete_capsule(NULL);
+    bufferry_allocator_free(NULL);
+    bufferry_layout_rule_free(NULL);
+    bufferry_bytes_free(NULL);
+    bufferry_exported_event_free(NULL);
+    bufferry_download_free(NULL);
+    bufferry_producer_free(NULL);
+}
+
+static void making_errors(void) {
+    BufferryError *error = bufferry_error_new(BUFFERRY_CANCELLED, "it's \x1b[2J");
+    CHECK(bufferry_error_driver_code(error) == 0 && bufferry_error_driver_code(NULL) == 0);
+    FAILS(error, BUFFERRY_CANCELLED, "it's \\u{1b}[2J");
+    INVALID(bufferry_error_new(BUFFERRY_OK, "fine"), "`code` is 0");
+    INVALID(bufferry_error_new(1000, "new"), "`code` is 1000");
+    NULL_ARGUMENT(bufferry_error_new(BUFFERRY_CLOSED, NULL), "message");
+}
+
+static void asking_a_device(void) {
+    size_t count;
+    OK(bufferry_device_count("host", &count));
+    CHECK(count == 1);
+    count = 0;
+    OK(bufferry_device_count(NULL, &count));
+    CHECK(count >= 1);
+    INVALID(bufferry_device_count("tpu", &count), "`host` or `cuda`");
+    NULL_ARGUMENT(bufferry_device_count("host", NULL), "count");
+    OK(bufferry_device_check(device));
+    OK(bufferry_device_take_cleanup_faults(device));
+    NULL_ARGUMENT(bufferry_device_check(NULL), "device");
+    NULL_ARGUMENT(bufferry_device_take_cleanup_faults(NULL), "device");
+
+    bool answer;
+    BufferryDevice *host;
+    OK(bufferry_device_open("host", 0, NULL, &host));
+    OK(bufferry_device_can_copy_from(device, host, &answer));
+    CHECK(answer == is_host);
+    NULL_ARGUMENT(bufferry_device_can_copy_from(device, NULL, &answer), "other");
+    bufferry_device_free(host);
+
+    BufferryOwnedLiteral *pinned;
+    BufferryLiteral view = SIZED(BufferryLiteral, 0);
+    OK(bufferry_owned_literal_new_pinned(manager, shape_of("u8[100]"), &pinned));
+    OK(bufferry_owned_literal_view(pinned, &view));
+    OK(bufferry_device_is_pinned(device, view.leaves->data, 100, &answer));
+    CHECK(answer);
+    OK(bufferry_device_is_pinned(device, view.leaves->data, SIZE_MAX, &answer));
+    CHECK(!answer);
+    OK(bufferry_device_is_pinned(device, &count, sizeof count, &answer));
+    CHECK(!answer);
+    NULL_ARGUMENT(bufferry_device_is_pinned(device, &count, 1, NULL), "is_pinned");
+    bufferry_owned_literal_free(pinned);
+}
+
+static void changing_and_comparing_shapes(void) {
+    BufferryShape *tiled, *host;
+    const BufferryShape *plain = shape_of("f32[3,5]");
+    bool is_equal;
+    OK(bufferry_shape_with_layout(plain, "{0,1:T(2,2)}", &tiled));
+    OK(bufferry_shape_check_compatible(plain, tiled));
+    OK(bufferry_shape_equals(plain, tiled, &is_equal));
+    CHECK(!is_equal);
+    OK(bufferry_shape_equals(shape_of("f32[3,5]{0,1:T(2,2)}"), tiled, &is_equal));
+    CHECK(is_equal);
+    OK(bufferry_shape_to_host(tiled, &host));
+    CHECK(is_shape(host, "f32[3,5]{0,1}"));
+    bufferry_shape_free(tiled);
+
+    INVALID(bufferry_shape_check_compatible(shape_of("(u8[], u8[2])"), shape_of("(u8[], u8[3])")), "differ at {1}");
+    INVALID(bufferry_shape_with_layout(plain, "{0}", &tiled), "");
+    INVALID(bufferry_shape_with_layout(plain, "rows", &tiled), "");
+    INVALID(bufferry_shape_with_layout(shape_of("()"), "{}", &tiled), "no array");
+    NULL_ARGUMENT(bufferry_shape_with_layout(plain, NULL, &tiled), "layout");
+    NULL_ARGUMENT(bufferry_shape_equals(plain, NULL, &is_equal), "other");
+    NULL_ARGUMENT(bufferry_shape_to_host(NULL, &host), "shape");
+}
+
+static void asking_a_buffer(void) {
+    BufferryBuffer *buffer = upload(LITERAL("u8[2,2]", LEAF(((uint8_t[]){1, 2, 3, 4}))));
+    BufferryBufferInfo info = SIZED(BufferryBufferInfo, 0);
+    OK(bufferry_buffer_info(buffer, PART(SLICE(0, 0, 1)), &info));
+    CHECK(info.frozen == 0 && info.contiguous == 1);
+    OK(bufferry_buffer_freeze(buffer));
+    OK(bufferry_buffer_info(buffer, PART(SLICE(1, 0, 1)), &info));
+    CHECK(info.frozen == 1 && info.contiguous == 0);
+    NULL_ARGUMENT(bufferry_buffer_info(buffer, NULL, NULL), "info");
+    bufferry_buffer_free(buffer);
 }
 
 static void devices(void) {
@@ -113,6 +199,13 @@ static void a_struct_from_before_it_grew(void) {
     bufferry_manager_free(other);
     options.struct_size = sizeof options;
     INVALID(bufferry_manager_new(device, &options, &other), "in_flight_bytes");
+
+    // Those of a device ended here in minor version 3, and this is no allocator.
+    BufferryDeviceOptions limits = {.struct_size = offsetof(BufferryDeviceOptions, max_streams), .allocator = (void *)8};
+    BufferryDevice *opened;
+    CHECK(limits.struct_size == 48);
+    OK(bufferry_device_open("host", 0, &limits, &opened));
+    bufferry_device_free(opened);
 }
 
 static void building_shapes(void) {
@@ -173,6 +266,8 @@ static void manager_options(void) {
     BufferryShape *shape;
 #define OPTIONS(...) &SIZED(BufferryManagerOptions, __VA_ARGS__)
     INVALID(bufferry_manager_new(device, OPTIONS(.staging_bytes = 1), &other), "staging_bytes");
+    INVALID(bufferry_manager_new(device, OPTIONS(.lane_bytes = 1), &other), "lane_bytes");
+    INVALID(bufferry_manager_new(device, OPTIONS(.priority = INT64_C(1) << 32), &other), "`options.priority`");
     INVALID(bufferry_manager_new(device, OPTIONS(.dynamic_form = 2), &other), "BufferryDynamicForm");
     INVALID(bufferry_manager_new(device, OPTIONS(.to_device_stream = stream), &other), "all three");
     NULL_ARGUMENT(bufferry_manager_new(NULL, NULL, &other), "device");
@@ -242,6 +337,27 @@ static void limits_and_statistics(void) {
     NULL_ARGUMENT(bufferry_manager_print(NULL, NULL, 0, NULL), "manager");
 }
 
+static void staging_and_stream_statistics(void) {
+    BufferryStagingStats staging = SIZED(BufferryStagingStats, 0);
+    BufferryStreamStats pool = SIZED(BufferryStreamStats, 0);
+    bufferry_manager_free(manager);
+    OK(bufferry_manager_new(device, OPTIONS(.staging_bytes = 1 << 20, .pooled_streams = 3), &manager));
+    bufferry_buffer_free(upload(LITERAL("u8[3]", LEAF(((uint8_t[]){1, 2, 3})))));
+
+    // The host needs neither for this upload.
+    OK(bufferry_manager_staging_stats(manager, BUFFERRY_OPERATION_TO_DEVICE, &staging));
+    CHECK(staging.limit == 1 << 19 && (staging.peak_pinned == 0) == is_host);
+    OK(bufferry_manager_staging_stats(manager, BUFFERRY_OPERATION_FROM_DEVICE, &staging));
+    CHECK(staging.limit == 1 << 19 && staging.peak_pinned == 0);
+    for (BufferryOperation operation = 0; operation <= BUFFERRY_OPERATION_DEVICE_TO_DEVICE; operation++) {
+        OK(bufferry_manager_stream_stats(manager, operation, &pool));
+        CHECK(pool.limit == 3 && pool.created == (operation == BUFFERRY_OPERATION_TO_DEVICE && !is_host));
+    }
+    INVALID(bufferry_manager_staging_stats(manager, BUFFERRY_OPERATION_DEVICE_TO_DEVICE, &staging), "no staging");
+    INVALID(bufferry_manager_stream_stats(manager, 3, &pool), "BufferryOperation");
+}
+
 const Test basics[] = {version_and_symbols, null_handles_are_free_to_free, devices, a_runtimes_context,
                        structs_of_other_sizes, a_struct_from_before_it_grew, building_shapes, reading_shapes,
-                       manager_options, limits_and_statistics, NULL};
+                       manager_options, limits_and_statistics, making_errors, asking_a_device,
+                       changing_and_comparing_shapes, asking_a_buffer, staging_and_stream_statistics, NULL};

@@ -110,6 +110,21 @@ int cuda(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
     return function(a, b, c, d);
 }
 
+void in_context(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
+    uint64_t context;
+    CHECK(cuda("cuDevicePrimaryCtxRetain", (uint64_t)&context, 0, 0, 0) == 0);
+    CHECK(cuda("cuCtxPushCurrent_v2", context, 0, 0, 0) == 0);
+    check(cuda(name, a, b, c, d) == 0, name, __FILE__, __LINE__);
+    CHECK(cuda("cuCtxPopCurrent_v2", (uint64_t)&context, 0, 0, 0) == 0);
+    CHECK(cuda("cuDevicePrimaryCtxRelease_v2", 0, 0, 0, 0) == 0);
+}
+
+uint64_t raw_of(const BufferryStream *of) {
+    uint64_t raw;
+    OK(bufferry_stream_raw(of, &raw));
+    return raw;
+}
+
 static void copy_on_host(void *data) {
     uint64_t *copy = data;
     memcpy((void *)copy[0], (void *)copy[1], copy[2]);
@@ -122,13 +137,7 @@ static void enqueue(const char *cuda_function, uint64_t to, uint64_t from, size_
         OK(bufferry_stream_run_on_host(stream, copy_on_host, memcpy(malloc(sizeof copy), copy, sizeof copy)));
         return;
     }
-    uint64_t raw, context;
-    OK(bufferry_stream_raw(stream, &raw));
-    CHECK(cuda("cuDevicePrimaryCtxRetain", (uint64_t)&context, 0, 0, 0) == 0);
-    CHECK(cuda("cuCtxPushCurrent_v2", context, 0, 0, 0) == 0);
-    CHECK(cuda(cuda_function, to, from, size, raw) == 0);
-    CHECK(cuda("cuCtxPopCurrent_v2", (uint64_t)&context, 0, 0, 0) == 0);
-    CHECK(cuda("cuDevicePrimaryCtxRelease_v2", 0, 0, 0, 0) == 0);
+    in_context(cuda_function, to, from, size, raw_of(stream));
 }
 
 void enqueue_copy(uint64_t to, uint64_t from, size_t size) { enqueue("cuMemcpyDtoDAsync_v2", to, from, size); }
@@ -173,7 +182,8 @@ static void no_callback_runs_once_they_are_stopped(void) {
 }
 
 int main(void) {
-    const Test *suites[] = {basics, transfers, launches, regions, shards, checkpoints, sharing, stopping};
+    const Test *suites[] = {basics, transfers, launches, regions, shards, checkpoints, sharing,
+                            stopping, promises, scopes, hooks, ordering, protos};
     int count = 0;
     for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++) {
         for (const Test *test = suites[suite]; *test; test++, count++) run(*test);

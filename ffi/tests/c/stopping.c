@@ -119,8 +119,6 @@ static void freeing_an_event_cancels_nothing(void) {
     bufferry_buffer_free(source);
 }
 
-#define TIMES_OUT(call) FAILS(call, BUFFERRY_TIMED_OUT, "deadline")
-
 static void a_manager_with_a_deadline_gives_up(void) {
     BufferryBuffer *source = upload(TWO(old)), *late, *dynamic, *popped;
     BufferryLaunch *launch = promise("s32[2]", &late), *never = promise("s32[<=2]", &dynamic);

@@ -37,6 +37,9 @@
     CHECK(holds(buffer, part, text, (type[]){__VA_ARGS__}, sizeof((type[]){__VA_ARGS__})))
 
 #define MILLISECOND INT64_C(1000000)
+#define TIMES_OUT(call) FAILS(call, BUFFERRY_TIMED_OUT, "deadline")
+// The event has no outcome, even after long enough for work that nothing holds back to end.
+#define IS_HELD(event) TIMES_OUT(bufferry_event_wait(event, 20 * MILLISECOND))
 
 // Opened anew for each test, on the default platform.
 extern BufferryDevice *device;
@@ -74,10 +77,14 @@ void enqueue_copy(uint64_t to, uint64_t from, size_t size);
 void peek(void *to, uint64_t from, size_t size);
 // A function of the CUDA driver, which the library has loaded. Each takes words alone.
 int cuda(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d);
+// The same, in the first GPU's primary context. It must succeed.
+void in_context(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d);
+uint64_t raw_of(const BufferryStream *of);
 
 typedef void (*Test)(void);
 
 // Each ends with a null entry.
-extern const Test basics[], transfers[], launches[], regions[], shards[], checkpoints[], sharing[], stopping[];
+extern const Test basics[], transfers[], launches[], regions[], shards[], checkpoints[], sharing[], stopping[],
+    promises[], scopes[], hooks[], ordering[], protos[];
 
 #endif

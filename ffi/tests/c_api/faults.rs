@@ -211,6 +211,9 @@ fn a_forked_child_gets_errors_and_may_free_everything() {
             let buffer =
                 BufferryBuffer(manager.0.to_device(Literal::array(&[5u8], [1]).unwrap()).unwrap());
             let event = BufferryEvent(buffer.0.definition_event());
+            let (device, mut raw) = (manager.0.device().clone().into(), 0);
+            let borrow = || made(|out| bufferry_stream_borrow(Some(&device), 0, out));
+            let stream = borrow().unwrap();
             let child = unsafe { fork() };
             if child == 0 {
                 let outcomes = [
@@ -223,7 +226,15 @@ fn a_forked_child_gets_errors_and_may_free_everything() {
                     }),
                     made(|out| bufferry_infeed_pop(Some(&manager), BUFFERRY_FOREVER, out))
                         .map(drop),
+                    borrow().map(drop),
+                    made(|out| bufferry_event_record(Some(&manager), Some(&stream), out)).map(drop),
+                    made(|out| {
+                        bufferry_event_export(Some(&manager), Some(&event), Some(&mut raw), out)
+                    })
+                    .map(drop),
+                    outcome(bufferry_device_take_cleanup_faults(Some(&device))),
                 ];
+                bufferry_stream_free(Some(Box::new(stream)));
                 drop((buffer, event, manager));
                 let wrong =
                     outcomes.iter().filter(|outcome| !matches!(outcome, Err((BUFFERRY_FORKED, _))));

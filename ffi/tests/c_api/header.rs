@@ -6,7 +6,7 @@ use std::ffi::CStr;
 use bufferry::PrimitiveType;
 use bufferry_ffi::c::bufferry_symbols;
 
-const HEADER: &str = include_str!("../../include/bufferry.h");
+pub const HEADER: &str = include_str!("../../include/bufferry.h");
 
 /// Each function's name, and the paragraph that declares it.
 fn functions() -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -38,9 +38,15 @@ fn every_function_states_ownership_and_thread_safety() {
         let parameters = paragraph.rsplit('(').next().unwrap().split(',').map(str::trim);
         let mut changed = parameters.filter(|parameter| !parameter.contains("**"));
         let is_exclusive = changed.any(|parameter| {
-            ["BufferryBuffer ", "BufferryLaunch ", "BufferryExport "]
-                .iter()
-                .any(|kind| parameter.starts_with(kind))
+            [
+                "BufferryBuffer ",
+                "BufferryLaunch ",
+                "BufferryExport ",
+                "BufferryProducer ",
+                "BufferryDownload ",
+            ]
+            .iter()
+            .any(|kind| parameter.starts_with(kind))
         });
         assert!(!is_exclusive || paragraph.contains("exclusive use"), "{name} changes a handle");
     }

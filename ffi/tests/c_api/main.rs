@@ -2,7 +2,9 @@
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each call follows the header's rules")]
 
+mod allocators;
 mod cancel;
+mod copy_functions;
 mod deadlines;
 mod devices;
 mod dlpack_export;
@@ -13,7 +15,10 @@ mod full_pool;
 mod header;
 mod interleaved;
 mod lending;
+mod options;
 mod prepared;
+mod promises;
+mod raw_events;
 mod tensor;
 
 use std::ffi::{CStr, c_void};
@@ -63,6 +68,13 @@ fn eventually(holds: impl Fn() -> bool) {
 
 fn shape(text: &str) -> Shape {
     text.parse().unwrap()
+}
+
+/// One of the header's structs, with only its `struct_size` set.
+fn sized<T: Copy>() -> T {
+    let mut value: T = unsafe { std::mem::zeroed() };
+    unsafe { (&raw mut value).cast::<usize>().write(size_of::<T>()) };
+    value
 }
 
 fn host() -> BufferryManager {

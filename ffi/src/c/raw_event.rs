@@ -1,0 +1,108 @@
+//! Events that come from, or go to, a runtime's own streams.
+
+use std::sync::OnceLock;
+
+use bufferry::{
+    DefinitionEvent, Device, Event, ExportedEvent, Priority, RawEvent, Shape, StreamPool,
+    TransferManager,
+};
+
+use super::arguments::required;
+use super::call::{create, free};
+use super::error::Result;
+use super::{BufferryError, BufferryEvent, BufferryManager, BufferryStream};
+
+/// Streams that a device keeps for [`point_after`].
+const KEPT_STREAMS: usize = 4;
+
+/// Keeps a backend event alive.
+#[derive(Debug)]
+pub struct BufferryExportedEvent(pub ExportedEvent);
+
+/// A token has no memory, so importing one makes nothing but its event.
+fn event_at(manager: &TransferManager, point: &Event) -> Result<BufferryEvent> {
+    Ok(BufferryEvent(manager.import(&Shape::token(), [], Some(point))?.definition_event()))
+}
+
+/// One point on `device` that follows all of `event`.
+pub(super) fn point_after(device: &Device, event: &DefinitionEvent) -> Result<Event> {
+    #[derive(Default)]
+    struct Streams(OnceLock<StreamPool>);
+
+    device.check()?;
+    // The stream has no other work, so that unrelated events never wait for each other.
+    let streams = device.shared::<Streams>();
+    let pool = streams.0.get_or_init(|| StreamPool::new(device, KEPT_STREAMS));
+    let lease = pool.try_borrow(Priority::Default)?;
+    let stream = match lease.as_deref() {
+        Some(idle) => idle.clone(),
+        None => device.create_stream(Priority::Default)?,
+    };
+    event.hold_back(&stream)?;
+    Ok(stream.record().map_err(|error| error.cause)?)
+}
+
+/// An event for the work that is now on `stream`, the runtime's own included.
+///
+/// Ownership: the caller frees `*event`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_event_record(
+    manager: Option<&BufferryManager>,
+    stream: Option<&BufferryStream>,
+    event: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    create(event, "event", || {
+        let (manager, stream) = (required(manager, "manager")?, required(stream, "stream")?);
+        event_at(&manager.0, &stream.0.record().map_err(|error| error.cause)?)
+    })
+}
+
+/// An event for the work that a runtime's `CUevent` stands for now. That was last recorded outside any graph capture.
+/// On the host, `raw` can only come from `bufferry_event_export`.
+///
+/// Ownership: borrows; `raw` may be destroyed or recorded anew at once. The caller frees `*event`.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bufferry_event_adopt(
+    manager: Option<&BufferryManager>,
+    raw: u64,
+    event: Option<&mut *mut BufferryEvent>,
+) -> Option<Box<BufferryError>> {
+    create(event, "event", || {
+        let manager = &required(manager, "manager")?.0;
+        required((raw != 0).then_some(()), "raw")?;
+        // SAFETY: the caller vouches for the event.
+        event_at(manager, &unsafe { manager.device().adopt_event(RawEvent(raw)) }?)
+    })
+}
+
+/// Records a backend event on the manager's device that follows `event`, for a runtime to wait on. On CUDA `*raw` is
+/// the `CUevent`. It tells of order, not outcome. The call blocks and refuses as `bufferry_event_hold_back` does.
+///
+/// Ownership: `*raw` lives until the caller frees `*exported`, and nobody else may record it.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_event_export(
+    manager: Option<&BufferryManager>,
+    event: Option<&BufferryEvent>,
+    raw: Option<&mut u64>,
+    exported: Option<&mut *mut BufferryExportedEvent>,
+) -> Option<Box<BufferryError>> {
+    create(exported, "exported", || {
+        let (device, raw) = (required(manager, "manager")?.0.device(), required(raw, "raw")?);
+        let point = point_after(device, &required(event, "event")?.0)?;
+        let exported = device.export_event(&point.into())?;
+        *raw = exported.raw().0;
+        Ok(BufferryExportedEvent(exported))
+    })
+}
+
+/// Destroys the backend event. The waits for it that have been issued still hold.
+///
+/// Ownership: takes `exported`.
+/// Threads: exclusive use of `exported`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_exported_event_free(exported: Option<Box<BufferryExportedEvent>>) {
+    free(exported);
+}
