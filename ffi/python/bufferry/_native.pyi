@@ -117,6 +117,10 @@ class Launch:
         """An array of which the kernel writes every element."""
     def output(self, shape: _Sizes, dtype: _DType) -> Operand:
         """A new array, of which the kernel writes every element."""
+    def replay_upload(self, upload: BoundUpload) -> Operand:
+        """Says that the work includes this upload, in a graph or enqueued directly. It overwrites its array."""
+    def replay_download(self, download: BoundDownload) -> None:
+        """The same for a download. If the work also writes its array, name that write first."""
     def __enter__(self) -> Launch: ...  # noqa: PYI034 - Python 3.10 has no `Self`
     def __exit__(
         self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None, /
@@ -141,6 +145,30 @@ class Operand:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
 
+@final
+class BoundUpload:
+    """An upload from pinned memory of its own to one array, which a CUDA graph can capture."""
+
+    @property
+    def array(self) -> Array: ...
+    def enqueue(self, stream: Any = None) -> None:
+        """Puts its copies on a stream, and nothing else. They may run only in a launch that names it."""
+    def fill(self, value: Any) -> None:
+        """Sets what later replays upload, once the earlier ones are done."""
+
+@final
+class BoundDownload:
+    """A download from one array to pinned memory of its own, which a CUDA graph can capture."""
+
+    @property
+    def array(self) -> Array: ...
+    def enqueue(self, stream: Any = None) -> None:
+        """Puts its copies on a stream, and nothing else. They may run only in a launch that names it."""
+    def read(self) -> NDArray[Any]:
+        """Waits for the latest replay, and gives a copy of its value."""
+
+def bind_upload(array: Array) -> BoundUpload: ...
+def bind_download(array: Array) -> BoundDownload: ...
 def to_device(
     tree: Any,
     *,

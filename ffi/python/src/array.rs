@@ -87,6 +87,13 @@ impl Array {
         kept.contains(&false).then_some(kept)
     }
 
+    /// The dimensions of its view, which still has the axes that integers picked.
+    pub fn view_dimensions(&self) -> Vec<usize> {
+        self.part
+            .as_ref()
+            .map_or_else(|| self.dimensions().to_vec(), |part| part.region_dimensions())
+    }
+
     /// Its view of its storage's `buffer`.
     pub fn view_of<'a>(&self, buffer: &'a ShapedBuffer) -> Result<BufferView<'a>> {
         self.leaf.view(buffer, self.regions())

@@ -16,17 +16,10 @@ fn prepare<'a>(manager: &'a TransferManager, from: BufferView<'a>, cast: Cast) -
     cast.0.into_iter().fold(manager.copy(from), DeviceCopy::cast)
 }
 
-/// The dimensions of its view, which still has the axes that integers picked.
-fn view_dimensions(array: &Array) -> Vec<usize> {
-    let Some(kept) = array.kept_axes() else { return array.dimensions().to_vec() };
-    let mut sizes = array.dimensions().iter().copied();
-    kept.into_iter().map(|is_kept| is_kept.then(|| sizes.next()).flatten().unwrap_or(1)).collect()
-}
-
 /// A dense, row-major copy on the manager's device.
 pub fn to_new(from: &Array, manager: &Bound<'_, Manager>, cast: Cast) -> Result<(Array, Transfer)> {
     let (py, transfers) = (manager.py(), &manager.get().0);
-    let shape = ArrayShape::new(cast.apply(from.element()), view_dimensions(from))?;
+    let shape = ArrayShape::new(cast.apply(from.element()), from.view_dimensions())?;
     let shape = transfers.device_shape(&shape.into())?;
     let mut buffer =
         wait::for_memory(py, |end| Ok(transfers.with_deadline(end).allocate(&shape)?))?;
@@ -41,9 +34,9 @@ pub fn to_new(from: &Array, manager: &Bound<'_, Manager>, cast: Cast) -> Result<
 
 /// Overwrites an array of the same dimensions. The two may overlap.
 pub fn over(py: Python<'_>, from: &Array, to: &Array, cast: Cast) -> Result<Transfer> {
-    let dimensions = view_dimensions(to);
+    let dimensions = to.view_dimensions();
     let reshaped =
-        (view_dimensions(from) != dimensions).then(|| from.recast(Region::reshape(&dimensions)));
+        (from.view_dimensions() != dimensions).then(|| from.recast(Region::reshape(&dimensions)));
     // A view with gaps cannot be reshaped, and so goes the long way.
     if let Ok(reshaped) = reshaped.transpose()
         && let Some(transfer) =

@@ -126,6 +126,18 @@ pub fn dtype(py: Python<'_>, element: PrimitiveType) -> Result<Bound<'_, PyArray
     Ok(DTYPES[position].get_or_try_init(py, || find().map(Bound::unbind))?.bind(py).clone())
 }
 
+/// Refuses a value of another type than the array that it is written to.
+pub fn check_written(value: PrimitiveType, array: PrimitiveType) -> Result<()> {
+    if value == array {
+        return Ok(());
+    }
+    let (value, array) = (name(value), name(array));
+    Err(PyTypeError::new_err(format!(
+        "a value of {value} cannot be written to an array of {array}; convert it first"
+    ))
+    .into())
+}
+
 /// The argument `cast`: the type that floating-point arrays become, if any.
 #[derive(Clone, Copy, Default)]
 pub struct Cast(pub Option<PrimitiveType>);

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::{Array, Sizes};
+use crate::bound::{BoundDownload, BoundUpload};
 use crate::error::{Failure, Result};
 use crate::manager::{Manager, Shared};
 use crate::storage::{Borrower, lock};
@@ -92,6 +93,28 @@ impl Launch {
         self.add(array, Role::Overwrite)
     }
 
+    fn replay_upload(&self, py: Python<'_>, upload: &BoundUpload) -> Result<Operand> {
+        let (array, role) = (upload.array.get(), Role::Overwrite);
+        self.wait_unless_named(py, array, role)?;
+        let operand = self.name(py, (array, role), |launch| {
+            let (bound, mut buffer) = (lock(&upload.bound), array.leaf.storage.lock()?);
+            Ok(launch.replay_upload(
+                &bound,
+                array.leaf.view_mut((&mut *buffer).into(), array.regions())?,
+            )?)
+        })?;
+        self.operand(upload.array.bind(py), &operand, role)
+    }
+
+    fn replay_download(&self, py: Python<'_>, download: &BoundDownload) -> Result<()> {
+        let array = download.array.get();
+        self.wait_unless_named(py, array, Role::Read)?;
+        self.name(py, (array, Role::Read), |launch| {
+            let (mut bound, buffer) = (lock(&download.bound), array.leaf.storage.lock()?);
+            Ok(launch.replay_download(&mut bound, array.view_of(&buffer)?).map(drop)?)
+        })
+    }
+
     fn output(&self, shape: Sizes, dtype: &Bound<'_, PyAny>) -> Result<Operand> {
         let (py, manager) = (dtype.py(), self.manager.get());
         let shape = manager.0.device_shape(&shape.of(dtype)?.into())?;
@@ -109,32 +132,10 @@ impl Launch {
 }
 
 impl Launch {
-    /// Calls `name` with the open launch and the token of its loans. On the host it then waits as a stream would.
-    pub fn name<T: Send>(
-        &self,
-        py: Python<'_>,
-        name: impl FnOnce(&mut bufferry::Launch, &Arc<()>) -> Result<T> + Send,
-    ) -> Result<T> {
-        let (named, point) = py.detach(|| {
-            let mut open = lock(&self.open);
-            let Open { launch, token } = open.as_mut().ok_or_else(not_open)?;
-            let named = name(launch, token)?;
-            let point = self.stream.is_none().then(|| launch.stream().record()).transpose();
-            Ok::<_, Failure>((named, point.map_err(|error| error.cause)?))
-        })?;
-        if let Some(point) = point {
-            wait::for_future(py, point)?.map_err(DeviceError::from)?;
-        }
-        Ok(named)
-    }
-
-    fn add(&self, object: &Bound<'_, Array>, role: Role) -> Result<Operand> {
-        let (py, array) = (object.py(), object.get());
-        if array.element().bit_width() < 8 {
-            return Err(Failure::unsupported("a launch takes only types of whole bytes"));
-        }
-        // Here, where Ctrl-C is answered. A kernel on the host could not hear of a later failure.
+    /// Waits here, where Ctrl-C is answered, for what naming the array would wait for.
+    fn wait_for(&self, py: Python<'_>, array: &Array, role: Role) -> Result<()> {
         match role {
+            // A kernel on the host could not hear of a later failure.
             Role::Read | Role::Update if self.stream.is_none() => {
                 wait::for_outcome(py, &array.event()?, None)?
             }
@@ -144,18 +145,61 @@ impl Launch {
         if role != Role::Read {
             wait::for_future(py, array.write(|mut view| Ok(view.recorded()))?)??;
         }
-        let operand = self.name(py, |launch, token| {
-            let operand = match role {
-                Role::Read => array.read(|view| Ok(launch.read(view)?)),
-                Role::Update => array.write(|view| Ok(launch.update(view)?)),
-                Role::Overwrite => array.write(|view| Ok(launch.overwrite(view)?)),
-            }?;
+        Ok(())
+    }
+
+    /// Has `name` add the array to the open launch. On the host it then waits as a stream would.
+    fn name<T: Send>(
+        &self,
+        py: Python<'_>,
+        (array, role): (&Array, Role),
+        name: impl FnOnce(&mut bufferry::Launch) -> Result<T> + Send,
+    ) -> Result<T> {
+        let (named, point) = py.detach(|| {
+            let mut open = lock(&self.open);
+            let Open { launch, token } = open.as_mut().ok_or_else(not_open)?;
+            let named = name(launch)?;
             let borrower =
                 Borrower::Launch { thread: thread::current().id(), writes: role != Role::Read };
             array.leaf.lend(array.regions(), borrower, token);
-            Ok(operand)
+            let point = self.stream.is_none().then(|| launch.stream().record()).transpose();
+            Ok::<_, Failure>((named, point.map_err(|error| error.cause)?))
         })?;
+        if let Some(point) = point {
+            wait::for_future(py, point)?.map_err(DeviceError::from)?;
+        }
+        Ok(named)
+    }
 
+    /// [`wait_for`](Self::wait_for), unless this launch may have the array already, as a bound transfer allows.
+    fn wait_unless_named(&self, py: Python<'_>, array: &Array, role: Role) -> Result<()> {
+        match array.event() {
+            Ok(_) => self.wait_for(py, array, role),
+            Err(_) => Ok(()),
+        }
+    }
+
+    fn add(&self, object: &Bound<'_, Array>, role: Role) -> Result<Operand> {
+        let (py, array) = (object.py(), object.get());
+        if array.element().bit_width() < 8 {
+            return Err(Failure::unsupported("a launch takes only types of whole bytes"));
+        }
+        self.wait_for(py, array, role)?;
+        let operand = self.name(py, (array, role), |launch| match role {
+            Role::Read => array.read(|view| Ok(launch.read(view)?)),
+            Role::Update => array.write(|view| Ok(launch.update(view)?)),
+            Role::Overwrite => array.write(|view| Ok(launch.overwrite(view)?)),
+        })?;
+        self.operand(object, &operand, role)
+    }
+
+    fn operand(
+        &self,
+        object: &Bound<'_, Array>,
+        operand: &bufferry::Operand,
+        role: Role,
+    ) -> Result<Operand> {
+        let array = object.get();
         let mut strides = operand.byte_strides();
         if let Some((strides, kept)) = strides.as_mut().zip(array.kept_axes()) {
             let mut kept = kept.into_iter();

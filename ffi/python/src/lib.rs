@@ -7,6 +7,7 @@
 #![allow(missing_debug_implementations, reason = "its classes are public only to Python")]
 
 mod array;
+mod bound;
 mod calls;
 mod checkpoint;
 mod copy;
@@ -33,6 +34,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::{Array, wait_for, zeros},
+        bound::{BoundDownload, BoundUpload, bind_download, bind_upload},
         checkpoint::{load, save},
         download::from_device,
         export::{hand_over, manager_for},

@@ -87,6 +87,10 @@ impl Part {
         self.axes.iter().map(|axis| !axis.is_dropped)
     }
 
+    pub fn region_dimensions(&self) -> Vec<usize> {
+        self.axes.iter().map(|axis| axis.picked.len()).collect()
+    }
+
     /// `self[key]`, by NumPy's rules.
     pub fn index(mut self, key: &Bound<'_, PyAny>) -> Result<Self> {
         let items: Vec<_> =

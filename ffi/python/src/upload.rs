@@ -6,7 +6,6 @@ use std::time::Instant;
 use bufferry::{
     ArrayShape, DefinitionEvent, Error, Shape, ShapedBuffer, Source, Transfer, TransferManager,
 };
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyComplex, PyFloat, PyInt, PyList, PyTuple};
 
@@ -190,13 +189,7 @@ impl Write {
             }
         };
         let cast = Cast::between(element, to.element());
-        if cast.apply(element) != to.element() {
-            let (found, wanted) = (dtype::name(element), dtype::name(to.element()));
-            return Err(PyTypeError::new_err(format!(
-                "a value of {found} cannot be written to an array of {wanted}; convert it first"
-            ))
-            .into());
-        }
+        dtype::check_written(cast.apply(element), to.element())?;
         Ok(Self { from, to, cast })
     }
 
