@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -30,6 +31,10 @@ __all__ = [
 Settings = Mapping[str, Any] | None
 LIBRARY = "libbufferry_ffi.so"
 
+# Or else maturin would download a toolchain, which the cargo command below cannot find.
+os.environ["MATURIN_NO_INSTALL_RUST"] = "1"
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
+
 
 def _add_c_api(settings: Settings) -> None:
     if not shutil.which("cargo"):
@@ -38,10 +43,15 @@ def _add_c_api(settings: Settings) -> None:
     parser.add_argument("--profile", default="release")
     parser.add_argument("--target")
     options = vars(parser.parse_known_args(maturin.get_maturin_pep517_args(settings))[0])
-    # The library is one of the extension's dependencies, so maturin finds those built already.
+    # In an sdist, this file is at the workspace's root.
+    options["manifest-path"] = maturin.get_config().get("manifest-path")
+    # The library is one of the extension's dependencies, so it is compiled once, for this command and for maturin's.
     command = ["cargo", "build", "--locked", "--message-format=json-render-diagnostics"]
     command += [f"--{name}={value}" for name, value in options.items() if value]
-    messages = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
+    cargo = subprocess.run(command, check=False, stdout=subprocess.PIPE)
+    if cargo.returncode:
+        raise SystemExit(cargo.returncode)
+    messages = map(json.loads, cargo.stdout.splitlines())
     library, manifest = next(
         (Path(file), Path(message["manifest_path"]))
         for message in messages

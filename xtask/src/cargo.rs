@@ -18,6 +18,15 @@ pub enum Profile {
     Release,
 }
 
+impl Profile {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Dev => "dev",
+            Self::Release => "release",
+        }
+    }
+}
+
 /// A program of the workspace.
 #[derive(Clone, Copy)]
 pub enum Program {
@@ -50,10 +59,7 @@ impl Program {
 /// Builds the C library and `programs` with the features of `cargo test --workspace`, so that all
 /// jobs share one compilation of the library for each profile.
 pub fn build(project: &Project, profile: Profile, programs: &[Program]) -> Result<Built> {
-    let profile = match profile {
-        Profile::Dev => "dev",
-        Profile::Release => "release",
-    };
+    let profile = profile.name();
     let programs = programs.iter().flat_map(|program| program.options());
     let _root = project.sh.push_dir(&project.root);
     // cargo takes features from the packages selected, and from their dev-dependencies if any example

@@ -4,9 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use xshell::cmd;
 
 use super::overhead::{offer_driver, stand_in};
-use super::{Job, Usage};
+use super::{Job, Usage, wheel};
 use crate::cargo::Program::{self, Bin, Example, Test};
-use crate::cargo::{self, LIBRARY, Profile};
+use crate::cargo::{self, Profile};
 use crate::project::{Project, seconds, step};
 
 pub const JOB: Job = Job {
@@ -17,16 +17,18 @@ DIR must be new, empty or an earlier bundle. Copy it to that machine and start i
     run,
 };
 
-/// What benches/bundle/run finds in `bin`, but for the examples, which are in an archive.
+/// What benches/bundle/run finds in `bin`, but for the examples and tests, which are in an archive.
 const PROGRAMS: &[Program] = &[
     Bin("measure"),
     Bin("soak"),
     Example("arena"),
     Example("checkpoint"),
+    Example("graph"),
     Example("jit"),
     Example("kv_cache"),
     Example("pipeline"),
     Test("conformance"),
+    Test("handlers"),
     Test("kernel"),
 ];
 const LIMIT_MB: u32 = 50;
@@ -46,24 +48,27 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
 
     let built = cargo::build(project, Profile::Release, PROGRAMS)?;
     sh.write_file(marker, revision.unwrap_or("unknown".to_owned()) + "\n")?;
+    // What an earlier bundle had would count towards the size, and unittest would find its tests.
+    for earlier in ["bin", "examples", "examples.tar.gz", "python"] {
+        sh.remove_path(bundle.join(earlier))?;
+    }
     let bin = sh.create_dir(bundle.join("bin"))?;
     let strip = |file: &Path, name: &str| cmd!(sh, "strip -o {bin}/{name} {file}").quiet().run();
     for &program in PROGRAMS {
         strip(built.program(program)?, program.name())?;
     }
     // Each has its own copy of the library, which would take the bundle past its limit.
-    let examples = PROGRAMS.iter().filter(|it| matches!(it, Example(_))).map(|it| it.name());
-    cmd!(sh, "tar --remove-files -czf {bundle}/examples.tar.gz -C {bin} {examples...}").run()?;
-    strip(built.library()?, LIBRARY)?;
+    let archived = PROGRAMS.iter().filter(|it| !matches!(it, Bin(_))).map(|it| it.name());
+    cmd!(sh, "tar --remove-files -czf {bundle}/programs.tar.gz -C {bin} {archived...}").run()?;
+    wheel::pack(project, &built, &bundle.join("wheel"))?;
     offer_driver(project, &stand_in(&built)?, &bundle.join("drivers/stand-in"))?;
     add_answers(project, bundle)?;
 
-    // unittest would find the tests of an earlier bundle, even those that have since been removed.
-    let earlier = project.files(sh.create_dir(bundle.join("python"))?, "py")?;
-    earlier.iter().try_for_each(|file| sh.remove_path(file))?;
     for (folder, files) in [
         ("", vec!["benches/bundle/run".into(), "benches/bundle/answers".into()]),
         ("peers", vec!["benches/peers/frameworks.py".into(), "benches/peers/loaders.py".into()]),
+        ("peers", vec!["benches/peers/to_device.py".into()]),
+        ("examples", project.files("ffi/python/examples", "py")?),
         ("python", project.files("tests/python", "py")?),
         ("python", vec!["tests/python/requirements.txt".into()]),
         ("trees", project.files("benches/trees", "txt")?),
@@ -85,7 +90,6 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
 fn add_answers(project: &Project, bundle: &Path) -> Result<()> {
     let sh = &project.sh;
     let (program, driver) = (bundle.join("bin/answers"), bundle.join("drivers/strict-cuda"));
-    sh.remove_path(&program)?;
     sh.remove_path(&driver)?;
     let (Some(source), Some(strict)) =
         (project.shared("gpu-probes/answers.cpp"), project.strict_cuda())

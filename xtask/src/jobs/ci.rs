@@ -1,6 +1,7 @@
 use anyhow::Result;
 use xshell::cmd;
 
+use super::overhead::on_stand_in;
 use super::{Job, ffi, interchange, kernel, lint, no_arguments, python};
 use crate::cargo::Program::{Bin, Example, Test};
 use crate::cargo::{self, Profile, Program};
@@ -10,13 +11,18 @@ pub const JOB: Job = Job {
     name: "ci",
     arguments: "",
     about: "The checks that decide whether work lands
-They are `lint`, `kernel --check`, `cargo test --workspace`, the examples, `interchange`, `ffi` and `python`.
-The tools in ../shared add more where that folder exists.",
+They are `lint`, `kernel --check`, `cargo test --workspace`, the examples, `interchange` and `ffi`,
+and `python` on the host and the stand-in driver. The tools in ../shared add more where that folder exists.",
     run,
 };
 
-const EXAMPLES: [Program; 4] =
-    [Example("arena"), Example("checkpoint"), Example("kv_cache"), Example("pipeline")];
+const EXAMPLES: [Program; 5] = [
+    Example("arena"),
+    Example("checkpoint"),
+    Example("graph"),
+    Example("kv_cache"),
+    Example("pipeline"),
+];
 
 fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     no_arguments(arguments)?;
@@ -33,17 +39,20 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     step(cmd!(sh, "cargo test --workspace").envs(vectors))?;
 
     step(cmd!(sh, "cargo build --workspace --examples"))?;
-    let others = [Test("conformance"), Test("cuda"), Test("kernel"), Bin("soak")];
+    let others = [Test("conformance"), Test("cuda"), Test("handlers"), Test("kernel"), Bin("soak")];
     let built = cargo::build(project, Profile::Dev, &[&EXAMPLES[..], &others].concat())?;
     for example in EXAMPLES {
         verified(sh.cmd(built.program(example)?))?;
     }
 
+    // Only this driver replays graphs.
+    verified(sh.cmd(built.program(Example("graph"))?).envs(on_stand_in(project, &built)?))?;
+
     interchange::run(project, &[])?;
 
     ffi::run(project, &[])?;
+    python::check_with_jax(project)?;
     let library = ffi::installed_library(project);
-    step(python::runner(project).arg("--library").arg(&library))?;
     let strict = project.strict_cuda();
     if let Some(client) = project.shared("jax-client/run") {
         step(cmd!(sh, "env BUFFERRY_HOST_DEVICES=4 {client} {library}"))?;
@@ -63,6 +72,7 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
             ("STRICT_CUDA_DRIVER_VERSION", "12000"),
         ]))?;
         step(strict().arg(built.program(Test("cuda"))?).arg("--quiet"))?;
+        step(strict().arg(built.program(Test("handlers"))?).args(["gpu::", "--quiet"]))?;
         let kernel = strict().arg(built.program(Test("kernel"))?).args(["gpu::", "--quiet"]);
         step(kernel.env("BUFFERRY_TEST_NO_KERNELS", "1"))?;
         for example in EXAMPLES {

@@ -2,15 +2,15 @@ use anyhow::Result;
 use xshell::cmd;
 
 use super::{Job, arm, builds, bundle, choose, compatibility, fuzz, loom, mutate};
-use super::{interchange, outside, sanitize, soak, xla_abi};
+use super::{interchange, outside, python, sanitize, soak, xla_abi};
 use crate::project::{Project, seconds, step};
 
 pub const JOB: Job = Job {
     name: "full",
     arguments: "[PART...]",
     about: "The checks that are too slow for `ci`
-The parts are slow, soak, loom, address, thread, mutants, fuzz, abi, models, bundle, builds, arm,
-outside and compatibility. By default it runs them all.",
+The parts are slow, soak, loom, address, thread, mutants, fuzz, abi, models, torch, bundle, builds,
+arm, outside and compatibility. By default it runs them all.",
     run,
 };
 
@@ -26,6 +26,7 @@ const PARTS: &[Part] = &[
     ("fuzz", |project| (fuzz::JOB.run)(project, &["30"])),
     ("abi", |project| (xla_abi::JOB.run)(project, &[])),
     ("models", |project| interchange::run(project, &interchange::MODELS)),
+    ("torch", python::check_with_torch),
     ("bundle", try_bundle),
     ("builds", |project| (builds::JOB.run)(project, &[])),
     ("arm", |project| (arm::JOB.run)(project, &[])),

@@ -19,6 +19,7 @@ mod peers;
 mod python;
 mod sanitize;
 mod soak;
+mod wheel;
 mod xla_abi;
 
 use std::fmt;
@@ -34,6 +35,7 @@ pub const JOBS: &[Job] = &[
     kernel::JOB,
     ffi::JOB,
     python::JOB,
+    wheel::JOB,
     interchange::JOB,
     xla_abi::JOB,
     soak::JOB,

@@ -3,7 +3,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use xshell::cmd;
 
-use super::{Job, ffi, no_arguments};
+use super::{Job, ffi, no_arguments, wheel};
 use crate::cargo;
 use crate::project::{PUBLISHED, Project, step, verified};
 
@@ -12,7 +12,8 @@ pub const JOB: Job = Job {
     arguments: "",
     about: "Uses the committed project as others will, from a temporary folder
 It is used as packaged crates, by git URL, beside another version of cudarc, as an installed C library,
-and as a fresh clone with the README's two commands.",
+as a Python package by way of an sdist and its wheel and by git URL, and as a fresh clone with the
+README's two commands.",
     run,
 };
 
@@ -45,8 +46,34 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     step(cmd!(sh, "cc -Wall -Wextra -Werror {source} {flags...} -o {first}"))?;
     step(sh.cmd(first).env("LD_LIBRARY_PATH", prefix.join("lib")))?;
 
+    use_from_python(project, scratch, &clone, &source)?;
+
     verified(cmd!(sh, "cargo run --release --example checkpoint"))?;
     step(cmd!(sh, "cargo test --workspace").env_remove("BUFFERRY_XLA_VECTORS"))
+}
+
+/// Installs the Python package in both ways, and builds the C `program` against what it carries.
+fn use_from_python(project: &Project, scratch: &Path, clone: &Path, program: &Path) -> Result<()> {
+    let sh = &project.sh;
+    let _outside = sh.push_dir(scratch);
+    // The second build compiles our crates again, since its files are newer.
+    let _target = sh.push_env("CARGO_TARGET_DIR", scratch.join("python-target"));
+    let sdist = wheel::sdist(project, &clone.join(wheel::SOURCE), &scratch.join("sdist"))?;
+    let wheel = wheel::build_from(project, &sdist, &scratch.join("dist"))?;
+    let url = format!("git+file://{}#subdirectory={}", clone.display(), wheel::SOURCE);
+    for (name, package) in [("from-wheel", wheel.into_os_string()), ("from-git", url.into())] {
+        let (venv, first) = (scratch.join(name), scratch.join("first-from-python"));
+        step(cmd!(sh, "python3 -m venv {venv}"))?;
+        let python = || cmd!(sh, "{venv}/bin/python -I -m");
+        step(python().args(["pip", "install", "--disable-pip-version-check"]).arg(package))?;
+        verified(python().arg("bufferry"))?;
+
+        let include = python().args(["bufferry", "--include"]).read()?;
+        let library = python().args(["bufferry", "--library"]).read()?;
+        step(cmd!(sh, "cc -Wall -Wextra -Werror -I {include} {program} {library} -o {first}"))?;
+        step(sh.cmd(first))?;
+    }
+    Ok(())
 }
 
 /// Packages the crates and unpacks them in `scratch`. Returns the manifest section that selects them.

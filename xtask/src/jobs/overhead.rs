@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -26,9 +27,16 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     step(command.env("LD_LIBRARY_PATH", driver).env("BUFFERRY_STAND_IN_FREE_BUS", "1"))
 }
 
-/// The stand-in driver's library, which lies beside `measure`.
+/// The stand-in driver's library, which lies beside the C library.
 pub fn stand_in(built: &Built) -> Result<PathBuf> {
-    Ok(built.program(Bin("measure"))?.with_file_name("libstand_in.so"))
+    Ok(built.library()?.with_file_name("libstand_in.so"))
+}
+
+/// The variables that put a program on the CUDA backend and the stand-in driver.
+pub fn on_stand_in(project: &Project, built: &Built) -> Result<[(&'static str, OsString); 2]> {
+    let driver = project.target.join("stand-in");
+    offer_driver(project, &stand_in(built)?, &driver)?;
+    Ok([("BUFFERRY_BACKEND", "cuda".into()), ("LD_LIBRARY_PATH", driver.into())])
 }
 
 /// Fills `folder` so that a program with it on its library path takes `library` for the CUDA driver.
