@@ -41,6 +41,14 @@ struct DLManagedTensorVersioned;
 // A source of device memory, for `BufferryDeviceOptions`.
 typedef struct BufferryAllocator BufferryAllocator;
 
+// A download from fixed device memory to pinned staging of its own, which is used as a `BufferryBoundUpload` is. Each
+// replay replaces the staging's value, so read it before the next.
+typedef struct BufferryBoundDownload BufferryBoundDownload;
+
+// An upload from pinned staging of its own to fixed device memory, which a CUDA graph can capture. Enqueue it once, in
+// the capture. For each replay, fill it, name it with `bufferry_launch_replay_upload`, launch the graph and commit.
+typedef struct BufferryBoundUpload BufferryBoundUpload;
+
 // A tree of arrays on a device, with a definition event on each leaf.
 typedef struct BufferryBuffer BufferryBuffer;
 
@@ -2222,6 +2230,107 @@ BufferryError *bufferry_launch_cancel(BufferryLaunch *launch);
 // Ownership: takes `launch`.
 // Threads: exclusive use of `launch`.
 void bufferry_launch_free(BufferryLaunch *launch);
+
+// Binds an upload to a part of the prepared shape. It takes pinned memory for all of that, and enqueues nothing. Its
+// blocking calls have the deadline of `prepared`. A leaf in host memory is refused, and so is a region of more than
+// 65,536 runs.
+//
+// Ownership: the caller frees `*upload`, which keeps the part's memory alive.
+// Threads: exclusive use of `part`.
+BufferryError *bufferry_bind_upload(const BufferryPrepared *prepared,
+                                    BufferryBuffer *buffer,
+                                    const BufferryPart *part,
+                                    BufferryBoundUpload **upload);
+
+// As `bufferry_bind_upload`, for a download. Nothing need have written the part yet.
+//
+// Ownership: the caller frees `*download`, which keeps the part's memory alive.
+// Threads: any.
+BufferryError *bufferry_bind_download(const BufferryPrepared *prepared,
+                                      const BufferryBuffer *buffer,
+                                      const BufferryPart *part,
+                                      BufferryBoundDownload **download);
+
+// Puts the upload's copies on `raw`, which may be capturing a graph, and nothing else: no event, wait, allocation or
+// query. On CUDA that is a `CUstream` of the device, which need not be adopted. On the host it can only come from
+// `bufferry_stream_raw`. After an error some copies may be there, so give up the capture, or fail the launch.
+//
+// Each time that the copies run, at once or in a replay, they must be part of the work of a launch that has named the
+// binding: they are put on its stream after that, and before it ends.
+//
+// Ownership: borrows. `upload` must outlast each launch of a graph that has its copies, but not that launch's work.
+// Threads: any, but no other thread adds work to `raw` meanwhile.
+BufferryError *bufferry_bound_upload_enqueue(const BufferryBoundUpload *upload, uint64_t raw);
+
+// As `bufferry_bound_upload_enqueue`.
+//
+// Ownership: as there.
+// Threads: as there.
+BufferryError *bufferry_bound_download_enqueue(const BufferryBoundDownload *download, uint64_t raw);
+
+// Waits for the replays that still read the staging, and writes it from one pointer for each leaf, changing layouts
+// and types as planned. Later replays all upload this value, until the next fill.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `upload`.
+BufferryError *bufferry_bound_upload_fill(BufferryBoundUpload *upload, const void *const *leaves);
+
+// Waits for the latest replay, and writes its value to one pointer for each leaf, changing layouts and types as
+// planned.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_bound_download_read(const BufferryBoundDownload *download, void *const *leaves);
+
+// Blocks until every replay so far has stopped, whatever its outcome. It is refused, as a fill is, while a launch that
+// named the binding has not ended.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `upload`.
+BufferryError *bufferry_bound_upload_wait(BufferryBoundUpload *upload, int64_t timeout_ns);
+
+// Blocks until the latest replay has an outcome, and returns it. It is refused, as a read is, before the first replay
+// and while a launch that named the binding has not ended.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_bound_download_wait(const BufferryBoundDownload *download, int64_t timeout_ns);
+
+// Says that the launch's work includes a bound upload that has been filled, in a graph or enqueued directly. The part
+// is the one that was bound. It is overwritten as by `bufferry_launch_overwrite`, unless other operands of the launch
+// already write all of it. `operand`, which may be null, gets its number.
+//
+// Ownership: borrows; `buffer` stays the caller's.
+// Threads: exclusive use of `launch` and `part`.
+BufferryError *bufferry_launch_replay_upload(BufferryLaunch *launch,
+                                             const BufferryBoundUpload *upload,
+                                             BufferryBuffer *buffer,
+                                             const BufferryPart *part,
+                                             size_t *operand);
+
+// Says that the launch's work includes a bound download, whose outcome is then the launch's. The part is the one that
+// was bound, and is read as by `bufferry_launch_read`. To download what the launch itself writes, name the write
+// first. `operand`, which may be null, gets its number.
+//
+// Ownership: borrows; `buffer` stays the caller's.
+// Threads: exclusive use of `launch` and `download`.
+BufferryError *bufferry_launch_replay_download(BufferryLaunch *launch,
+                                               BufferryBoundDownload *download,
+                                               const BufferryBuffer *buffer,
+                                               const BufferryPart *part,
+                                               size_t *operand);
+
+// Frees a binding without waiting. Its memory is not reused before the launches that named it have stopped.
+//
+// Ownership: takes `upload`.
+// Threads: exclusive use of `upload`.
+void bufferry_bound_upload_free(BufferryBoundUpload *upload);
+
+// As `bufferry_bound_upload_free`.
+//
+// Ownership: takes `download`.
+// Threads: exclusive use of `download`.
+void bufferry_bound_download_free(BufferryBoundDownload *download);
 
 // A buffer over the caller's memory, which holds a value of exactly this shape: now, or if `ready` is not null,
 // once the work now on that stream is done. `addresses` has one entry for each of the `count` leaves, in the kind of

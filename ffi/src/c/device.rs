@@ -88,6 +88,10 @@ pub struct BufferryDeviceOptions {
 
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryDeviceOptions {}
+// SAFETY: any thread may use an allocator.
+unsafe impl Send for BufferryDeviceOptions {}
+// SAFETY: likewise.
+unsafe impl Sync for BufferryDeviceOptions {}
 
 impl BufferryDeviceOptions {
     /// `claims` are those that the backend has.

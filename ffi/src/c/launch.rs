@@ -94,6 +94,15 @@ fn add(
     })
 }
 
+/// [`add`], for an operand that stays in its caller's buffer.
+pub(super) fn add_in_place(
+    launch: Option<&mut BufferryLaunch>,
+    number: Option<&mut usize>,
+    name: impl FnOnce(&mut Launch) -> Result<Operand>,
+) -> Option<Box<BufferryError>> {
+    add(launch, Role::Nothing, number, name)
+}
+
 /// Ends a launch, and gives the buffers that come back to the operands whose role `is_returned`.
 fn end(
     launch: Option<&mut BufferryLaunch>,
@@ -158,7 +167,7 @@ pub unsafe extern "C" fn bufferry_launch_read(
     operand: Option<&mut usize>,
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
-    add(launch, Role::Nothing, operand, |launch| Ok(launch.read(unsafe { view(buffer, part) }?)?))
+    add_in_place(launch, operand, |launch| Ok(launch.read(unsafe { view(buffer, part) }?)?))
 }
 
 /// Adds an output of exactly this shape, in new memory. `operand`, which may be null, gets its number.
@@ -208,7 +217,7 @@ pub unsafe extern "C" fn bufferry_launch_overwrite(
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
     let to = || unsafe { view_mut(buffer, part) };
-    add(launch, Role::Nothing, operand, |launch| Ok(launch.overwrite(to()?)?))
+    add_in_place(launch, operand, |launch| Ok(launch.overwrite(to()?)?))
 }
 
 /// As `bufferry_launch_overwrite`, for a kernel that also reads the old value, or leaves some of it as it is.
@@ -224,7 +233,7 @@ pub unsafe extern "C" fn bufferry_launch_update(
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
     let to = || unsafe { view_mut(buffer, part) };
-    add(launch, Role::Nothing, operand, |launch| Ok(launch.update(to()?)?))
+    add_in_place(launch, operand, |launch| Ok(launch.update(to()?)?))
 }
 
 /// Where each of an operand's `count` leaves starts. One with no bytes is at 0. For a region with gaps that is its

@@ -79,6 +79,8 @@ mod save;
 
 mod launch;
 
+mod bound;
+
 mod foreign;
 
 mod dlpack;
@@ -90,6 +92,7 @@ mod feed_names;
 mod stats;
 
 pub use self::allocator::*;
+pub use self::bound::*;
 pub use self::buffer::*;
 pub use self::checkpoint::*;
 pub use self::copy::*;

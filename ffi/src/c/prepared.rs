@@ -18,28 +18,26 @@ use super::{
 #[derive(Debug)]
 pub struct BufferryPrepared(pub Prepared);
 
-impl BufferryPrepared {
-    /// Each leaf's memory, none of which is null.
-    ///
-    /// # Safety
-    /// `leaves` is null, or has a pointer for each leaf and lasts for `'a`.
-    #[inline]
-    unsafe fn memory<'a>(
-        &'a self,
-        leaves: *const *mut c_void,
-    ) -> Result<impl Iterator<Item = *mut [u8]> + Clone + 'a> {
-        let sizes = self.0.leaf_sizes();
-        // SAFETY: the caller's promise.
-        let starts = unsafe { array(leaves, sizes.len(), "leaves") }?;
-        let memory = starts.iter().zip(sizes).map(|(start, size)| {
-            let start = if size == 0 { NonNull::dangling().as_ptr() } else { start.cast() };
-            ptr::slice_from_raw_parts_mut(start, size)
-        });
-        for (position, leaf) in memory.clone().enumerate() {
-            check_array(leaf.cast::<u8>(), leaf.len(), format_args!("leaves[{position}]"))?;
-        }
-        Ok(memory)
+/// Each leaf's memory, none of which is null.
+///
+/// # Safety
+/// `leaves` is null, or has a pointer for each leaf and lasts for `'a`.
+#[inline]
+pub(super) unsafe fn leaf_memory<'a>(
+    prepared: &'a Prepared,
+    leaves: *const *mut c_void,
+) -> Result<impl Iterator<Item = *mut [u8]> + Clone + 'a> {
+    let sizes = prepared.leaf_sizes();
+    // SAFETY: the caller's promise.
+    let starts = unsafe { array(leaves, sizes.len(), "leaves") }?;
+    let memory = starts.iter().zip(sizes).map(|(start, size)| {
+        let start = if size == 0 { NonNull::dangling().as_ptr() } else { start.cast() };
+        ptr::slice_from_raw_parts_mut(start, size)
+    });
+    for (position, leaf) in memory.clone().enumerate() {
+        check_array(leaf.cast::<u8>(), leaf.len(), format_args!("leaves[{position}]"))?;
     }
+    Ok(memory)
 }
 
 fn plan(
@@ -134,7 +132,7 @@ pub unsafe extern "C" fn bufferry_prepared_to_part(
         let prepared = required(prepared, "prepared")?;
         // SAFETY: the header's rules.
         let (leaves, to) = unsafe {
-            (prepared.memory(leaves.cast())?.map(|leaf| &*leaf), view_mut(buffer, part)?)
+            (leaf_memory(&prepared.0, leaves.cast())?.map(|leaf| &*leaf), view_mut(buffer, part)?)
         };
         Ok(prepared.0.to_device_into(leaves, to)?)
     })
@@ -171,8 +169,9 @@ pub unsafe extern "C" fn bufferry_prepared_from_part(
     let arguments = || -> Result<_> {
         let prepared = required(prepared, "prepared")?;
         // SAFETY: the header's rules.
-        let (leaves, from) =
-            unsafe { (prepared.memory(leaves)?.map(|leaf| &mut *leaf), view(buffer, part)?) };
+        let (leaves, from) = unsafe {
+            (leaf_memory(&prepared.0, leaves)?.map(|leaf| &mut *leaf), view(buffer, part)?)
+        };
         Ok((&prepared.0, from, leaves))
     };
     if done.is_none() {

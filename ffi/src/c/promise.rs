@@ -21,12 +21,12 @@ use super::{
 pub struct BufferryProducer(pub Producer);
 
 /// # Safety
-/// `index` follows the header's rules, and lasts for `'a`.
-unsafe fn subtree<'a>(
-    producer: Option<&'a mut BufferryProducer>,
+/// `index` follows the header's rules, and outlasts the result.
+unsafe fn subtree(
+    producer: Option<&mut BufferryProducer>,
     index: *const usize,
     depth: usize,
-) -> Result<(&'a mut Producer, &'a [usize])> {
+) -> Result<(&mut Producer, &[usize])> {
     // SAFETY: the caller's promise.
     Ok((&mut required(producer, "producer")?.0, unsafe { array(index, depth, "index") }?))
 }

@@ -5,8 +5,8 @@ use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bufferry::{
-    Address, Event, Frontier, MemoryKind, Priority, RawStream, Stream, StreamId, StreamLease,
-    SubmitError,
+    Address, Device, Event, Frontier, MemoryKind, Priority, RawStream, Stream, StreamId,
+    StreamLease, SubmitError,
 };
 
 use super::arguments::{deadline, required, unknown};
@@ -57,6 +57,16 @@ pub(super) fn to_priority(priority: i64, name: &str) -> error::Result<Priority> 
         Ok(BUFFERRY_PRIORITY_HIGHEST) => Ok(Priority::Highest),
         _ => Err(unknown(name, priority, "BufferryPriority")),
     }
+}
+
+/// Refuses the numbers that stand for streams on CUDA, but would be wild pointers on the host.
+pub(super) fn raw_stream(device: &Device, raw: u64) -> error::Result<RawStream> {
+    if device.info().platform == "host" && raw <= 2 {
+        let message =
+            format_args!("stream {raw} is one of CUDA's default streams, which {device} lacks");
+        return Err(Failure::new(BUFFERRY_UNSUPPORTED, message));
+    }
+    Ok(RawStream(raw))
 }
 
 /// Code that a stream runs on the host.
@@ -130,13 +140,8 @@ pub unsafe extern "C" fn bufferry_stream_adopt(
 ) -> Option<Box<BufferryError>> {
     create(stream, "stream", || {
         let device = &required(device, "device")?.device;
-        if device.info().platform == "host" && raw <= 2 {
-            let message =
-                format_args!("stream {raw} is one of CUDA's default streams, which {device} lacks");
-            return Err(Failure::new(BUFFERRY_UNSUPPORTED, message));
-        }
         // SAFETY: the caller keeps the stream live.
-        Ok(BufferryStream(unsafe { device.adopt_stream(RawStream(raw)) }?))
+        Ok(BufferryStream(unsafe { device.adopt_stream(raw_stream(device, raw)?) }?))
     })
 }
 

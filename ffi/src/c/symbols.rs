@@ -74,6 +74,10 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_scope_watch bufferry_shape_with_layout bufferry_shape_to_host bufferry_shape_equals
     bufferry_shape_check_compatible bufferry_manager_staging_stats bufferry_manager_stream_stats
     bufferry_device_stream_stats bufferry_stream_borrow bufferry_stream_try_borrow
+    bufferry_bind_upload bufferry_bind_download bufferry_bound_upload_enqueue bufferry_bound_download_enqueue
+    bufferry_bound_upload_fill bufferry_bound_download_read bufferry_bound_upload_wait bufferry_bound_download_wait
+    bufferry_launch_replay_upload bufferry_launch_replay_download bufferry_bound_upload_free
+    bufferry_bound_download_free
 };
 
 /// The library's version, to compare with the header's. Either argument may be null.

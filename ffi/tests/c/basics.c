@@ -42,6 +42,8 @@ static void null_handles_are_free_to_free(void) {
     bufferry_exported_event_free(NULL);
     bufferry_download_free(NULL);
     bufferry_producer_free(NULL);
+    bufferry_bound_upload_free(NULL);
+    bufferry_bound_download_free(NULL);
 }
 
 static void making_errors(void) {
@@ -201,7 +203,8 @@ static void a_struct_from_before_it_grew(void) {
     INVALID(bufferry_manager_new(device, &options, &other), "in_flight_bytes");
 
     // Those of a device ended here in minor version 3, and this is no allocator.
-    BufferryDeviceOptions limits = {.struct_size = offsetof(BufferryDeviceOptions, max_streams), .allocator = (void *)8};
+    BufferryDeviceOptions limits = {.struct_size = offsetof(BufferryDeviceOptions, max_streams),
+                                    .allocator = (void *)8};
     BufferryDevice *opened;
     CHECK(limits.struct_size == 48);
     OK(bufferry_device_open("host", 0, &limits, &opened));

@@ -101,12 +101,19 @@ static void wait_at(void *gate) { becomes_one(gate); }
 
 void pause_stream(atomic_int *gate) { OK(bufferry_stream_run_on_host(stream, wait_at, gate)); }
 
-int cuda(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
+static void *driver_symbol(const char *name) {
     static void *driver;
     if (!driver) driver = dlopen("libcuda.so", RTLD_NOW | RTLD_NOLOAD);
     if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    CHECK(driver);
+    return dlsym(driver, name);
+}
+
+bool driver_has(const char *name) { return driver_symbol(name); }
+
+int cuda(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
     int (*function)(uint64_t, uint64_t, uint64_t, uint64_t);
-    CHECK(driver && (*(void **)&function = dlsym(driver, name)));
+    CHECK((*(void **)&function = driver_symbol(name)));
     return function(a, b, c, d);
 }
 
@@ -183,7 +190,7 @@ static void no_callback_runs_once_they_are_stopped(void) {
 
 int main(void) {
     const Test *suites[] = {basics, transfers, launches, regions, shards, checkpoints, sharing,
-                            stopping, promises, scopes, hooks, ordering, protos};
+                            stopping, promises, scopes, hooks, ordering, protos, graphs};
     int count = 0;
     for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++) {
         for (const Test *test = suites[suite]; *test; test++, count++) run(*test);

@@ -56,7 +56,8 @@ static void a_copy_runs_on_the_stream_that_it_is_given(void) {
     BufferryEvent *ready;
     atomic_int gate = 0;
     pause_stream(&gate);
-    OK(bufferry_copy_with_options(manager, source, NULL, manager, &SIZED(BufferryCopyOptions, .stream = stream), &copy));
+    const BufferryCopyOptions *on_ours = &SIZED(BufferryCopyOptions, .stream = stream), unsized = {0};
+    OK(bufferry_copy_with_options(manager, source, NULL, manager, on_ours, &copy));
     OK(bufferry_buffer_event(copy, NULL, &ready));
     IS_HELD(ready);
     gate = 1;
@@ -66,7 +67,7 @@ static void a_copy_runs_on_the_stream_that_it_is_given(void) {
     OK(bufferry_stream_new(other, BUFFERRY_PRIORITY_DEFAULT, &foreign));
     const BufferryCopyOptions *elsewhere = &SIZED(BufferryCopyOptions, .stream = foreign);
     INVALID(bufferry_copy_with_options(manager, source, NULL, manager, elsewhere, &refused), "the stream belongs to");
-    INVALID(bufferry_copy_with_options(manager, source, NULL, manager, &(BufferryCopyOptions){0}, &refused), "`options`");
+    INVALID(bufferry_copy_with_options(manager, source, NULL, manager, &unsized, &refused), "`options`");
     bufferry_stream_free(foreign);
     bufferry_device_free(other);
     bufferry_event_free(ready);

@@ -107,7 +107,8 @@ static BufferryError *make_mistakes(void *data, const BufferryScope *scope) {
     NULL_ARGUMENT(bufferry_scope_to_device_into(scope, TWO(step->first), NULL, NULL, NULL), "buffer");
     NULL_ARGUMENT(bufferry_scope_download(scope, step->buffer, NULL, NULL), "download");
     NULL_ARGUMENT(bufferry_scope_watch(scope, NULL), "event");
-    INVALID(bufferry_scope_from_device_into(scope, step->buffer, NULL, LITERAL("u8[8]", LEAF(step->got)), NULL), "u8[8]");
+    INVALID(bufferry_scope_from_device_into(scope, step->buffer, NULL, LITERAL("u8[8]", LEAF(step->got)), NULL),
+            "u8[8]");
     return NULL;
 }
 

@@ -79,12 +79,13 @@ void peek(void *to, uint64_t from, size_t size);
 int cuda(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d);
 // The same, in the first GPU's primary context. It must succeed.
 void in_context(const char *name, uint64_t a, uint64_t b, uint64_t c, uint64_t d);
+bool driver_has(const char *name);
 uint64_t raw_of(const BufferryStream *of);
 
 typedef void (*Test)(void);
 
 // Each ends with a null entry.
 extern const Test basics[], transfers[], launches[], regions[], shards[], checkpoints[], sharing[], stopping[],
-    promises[], scopes[], hooks[], ordering[], protos[];
+    promises[], scopes[], hooks[], ordering[], protos[], graphs[];
 
 #endif

@@ -44,6 +44,8 @@ fn every_function_states_ownership_and_thread_safety() {
                 "BufferryExport ",
                 "BufferryProducer ",
                 "BufferryDownload ",
+                "BufferryBoundUpload ",
+                "BufferryBoundDownload ",
             ]
             .iter()
             .any(|kind| parameter.starts_with(kind))

@@ -3,6 +3,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each call follows the header's rules")]
 
 mod allocators;
+mod bound;
 mod cancel;
 mod copy_functions;
 mod deadlines;
