@@ -1,14 +1,60 @@
 """What the tests share."""
+import contextlib
 import gc
+import importlib
+import os
+import subprocess
+import sys
+import threading
 import time
 import unittest
+from pathlib import Path
 
+import bufferry
 import numpy as np
+
+ON_CUDA = bufferry.default_manager().backend == "cuda"
 
 
 def numbers(shape, dtype=np.float32):
     """Small values that every type can hold, in no simple order."""
     return np.random.default_rng(0).integers(0, 7, shape).astype(dtype)
+
+
+def needs(name):
+    """A package that a test is skipped without."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        raise unittest.SkipTest(f"it needs {name}") from None
+
+
+def manager_for(like):
+    """A new manager of a device that the framework can use: no framework runs on a stand-in driver."""
+    has_gpu = {"numpy": lambda: False, "torch": lambda: needs("torch").cuda.is_available(),
+               "jax": lambda: needs("jax").default_backend() == "gpu"}[like]()
+    return bufferry.Manager(None if has_gpu else "host")
+
+
+@contextlib.contextmanager
+def held(array):
+    """Keeps the array from being ready, with a launch that is open on another thread."""
+    is_open, may_end = threading.Event(), threading.Event()
+
+    def hold():
+        with bufferry.launch(manager=array.manager) as launch:
+            launch.update(array)
+            is_open.set()
+            may_end.wait()
+
+    thread = threading.Thread(target=hold, daemon=True)
+    thread.start()
+    assert is_open.wait(60)
+    try:
+        yield
+    finally:
+        may_end.set()
+        thread.join()
 
 
 class Case(unittest.TestCase):
@@ -23,3 +69,12 @@ class Case(unittest.TestCase):
             self.assertLess(time.monotonic(), deadline, "it never happened")
             gc.collect()
             time.sleep(0.001)
+
+    def output_of(self, program, **environment):
+        """What a program prints in a process of its own, which must end well and in silence."""
+        path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+        environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": path, **environment}
+        done = subprocess.run([sys.executable, "-W", "ignore::DeprecationWarning", "-c", program], env=environment,
+                              capture_output=True, text=True, timeout=120, check=False)
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+        return done.stdout

@@ -1,40 +1,49 @@
-"""Deleters and release callbacks need Python's lock, so each program here runs in a process of its own."""
-import os
-import subprocess
-import sys
-from pathlib import Path
-
+"""The C library under a binding of one's own. Its deleters and callbacks need Python's lock."""
 from support import Case
 
 # Like most extension modules, this binding keeps the lock during its calls, and does nothing at exit.
 BINDING = """
-import atexit, ctypes, weakref
-import numpy as np
-import bufferry_ctypes as bufferry
+import ctypes, weakref
+from ctypes import byref, c_char_p, c_int64, c_size_t, c_void_p, py_object, pythonapi
+import bufferry, numpy as np
 
-atexit.unregister(bufferry.stop_callbacks)
-bufferry.library = ctypes.PyDLL(bufferry.library._name)
-manager = bufferry.Manager("host")
+library, unlocked = ctypes.PyDLL(bufferry.library_path()), ctypes.CDLL(bufferry.library_path())
+capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
+USED = b"used_dltensor"
+
+def make(name, *arguments):
+    function, made = getattr(library, f"bufferry_{name}"), c_void_p()
+    function.restype = c_void_p
+    assert function(*arguments, byref(made)) is None
+    return made
+
+device = make("device_open", b"host", c_size_t(0), None)
+manager = make("manager_new", device, None)
+
+def import_and_free(array):
+    capsule = array.__dlpack__()
+    tensor = c_void_p(capsule_pointer(capsule, b"dltensor"))
+    pythonapi.PyCapsule_SetName(py_object(capsule), USED)
+    library.bufferry_buffer_free(make("dlpack_import_legacy", manager, tensor, 0, None))
 """
 
 LENDER = """
-memory, shape = np.ones(8), bufferry.Handle("shape", "shape_parse", b"f64[8]")
+memory, shape = np.ones(8), make("shape_parse", b"f64[8]")
 address = ctypes.c_uint64(memory.ctypes.data)
 
 def lend(release):
-    bufferry.Buffer(manager, "import", manager, shape, ctypes.byref(address), ctypes.c_size_t(1), None, release, None)
+    library.bufferry_buffer_free(make("import", manager, shape, byref(address), c_size_t(1), None, release, None))
 
-Release = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_bool)
+def stop_callbacks():
+    assert unlocked.bufferry_stop_callbacks(c_int64(10**10)) == 0
+
+Release = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_bool)
 """
 
 
 class Lifetimes(Case):
     def output_of(self, program):
-        done = subprocess.run([sys.executable, "-c", BINDING + program], cwd=Path(__file__).parent,
-                              env={**os.environ, "JAX_PLATFORMS": "cpu"},
-                              capture_output=True, text=True, timeout=120, check=False)
-        self.assertEqual((done.returncode, done.stderr), (0, ""))
-        return done.stdout
+        return super().output_of(BINDING + program)
 
     def test_a_loop_that_keeps_the_lock_deletes_its_own_arrays(self):
         left = self.output_of("""
@@ -49,7 +58,7 @@ def pause():
 
 def step():
     array = np.ones(8)
-    manager.from_dlpack(array)
+    import_and_free(array)
     arrays[:] = [old for old in arrays if old() is not None] + [weakref.ref(array)]
 
 for _ in range(1000):
@@ -63,9 +72,9 @@ print(len(arrays))
         self.assertLessEqual(int(left), 5)
 
     def test_a_deleter_that_waits_for_the_lock_at_exit_does_not_abort(self):
-        for make in "np.ones(8)", "bufferry.jax.numpy.ones(8)":
+        for make in "np.ones(8)", "jax.numpy.ones(8)":
             with self.subTest(make):
-                self.output_of(f"for _ in range(2000): manager.from_dlpack({make})")
+                self.output_of(f"import jax\nfor _ in range(2000): import_and_free({make})")
 
     def test_nor_does_a_release_callback(self):
         self.output_of(LENDER + """
@@ -85,9 +94,9 @@ started.wait()
     def test_no_callback_starts_once_they_are_stopped(self):
         output = self.output_of(LENDER + """
 release = Release(lambda *_: print("released"))
-bufferry.stop_callbacks()
+stop_callbacks()
 lend(release)
-ctypes.CDLL(bufferry.library._name).bufferry_reclaim(manager.device, address, ctypes.c_size_t(1), ctypes.c_int64(-1))
-bufferry.stop_callbacks()
+unlocked.bufferry_reclaim(device, address, c_size_t(1), c_int64(-1))
+stop_callbacks()
 """)
         self.assertEqual(output, "")

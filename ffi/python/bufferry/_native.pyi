@@ -117,10 +117,10 @@ class Launch:
         """An array of which the kernel writes every element."""
     def output(self, shape: _Sizes, dtype: _DType) -> Operand:
         """A new array, of which the kernel writes every element."""
-    def replay_upload(self, upload: BoundUpload) -> Operand:
-        """Says that the work includes this upload, in a graph or enqueued directly. It overwrites its array."""
+    def replay_upload(self, upload: BoundUpload) -> None:
+        """Says that the work includes this upload, in a graph or enqueued directly. To use its array too, name that first."""
     def replay_download(self, download: BoundDownload) -> None:
-        """The same for a download. If the work also writes its array, name that write first."""
+        """The same for a download."""
     def __enter__(self) -> Launch: ...  # noqa: PYI034 - Python 3.10 has no `Self`
     def __exit__(
         self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None, /

@@ -87,6 +87,19 @@ impl Array {
         kept.contains(&false).then_some(kept)
     }
 
+    /// Refuses an array whose elements a kernel could not find from one address and strides.
+    pub fn check_strided(&self) -> Result<()> {
+        if self.element().bit_width() < 8 {
+            return Err(Failure::unsupported("a launch takes only types of whole bytes"));
+        }
+        if self.part.as_ref().is_some_and(|part| part.has_lists()) {
+            return Err(Failure::unsupported(
+                "a launch has no strides for a list of indices or a negative step; name a slice that covers it",
+            ));
+        }
+        Ok(())
+    }
+
     /// The dimensions of its view, which still has the axes that integers picked.
     pub fn view_dimensions(&self) -> Vec<usize> {
         self.part

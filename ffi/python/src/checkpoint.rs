@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bufferry::{Checkpoint, Load, MemoryKind, Save, Selection, StoredTensor};
+use bufferry::{Checkpoint, Load, MemoryKind, Save, Selection, ShapedBuffer, StoredTensor};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString};
@@ -10,8 +10,9 @@ use pyo3::types::{PyDict, PyMapping, PyString};
 use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::{Failure, Result};
-use crate::export::{Framework, without_dropped_axes};
+use crate::export::without_dropped_axes;
 use crate::host::{HostArray, HostValue, Kept, check_static_arrays};
+use crate::like::Framework;
 use crate::manager::{Manager, Shared};
 use crate::source::Input;
 use crate::storage::Locked;
@@ -96,12 +97,18 @@ pub fn save(
     let metadata: Option<Vec<(String, String)>> =
         metadata.map(|it| it.items()?.extract()).transpose()?;
 
+    let transfers = &host.get().0;
     let saving = py.detach(|| {
         let locked = Locked::new(arrays.iter().map(|array| &*array.leaf))?;
+        // A save runs on its first manager's threads, so even an empty one needs an entry.
+        let nothing = ShapedBuffer::tuple(transfers.device(), [])?;
         let mut save = match shard_bytes {
             Some(bytes) => Save::shards(path, bytes),
             None => Save::safetensors(path),
         };
+        if arrays.is_empty() {
+            save.add(transfers, &nothing, [""; 0])?;
+        }
         for (array, name) in arrays.iter().zip(names) {
             save.add(array.transfers(), array.to_read(locked.buffer(&array.leaf))?, [name])?;
         }

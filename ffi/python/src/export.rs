@@ -1,4 +1,4 @@
-//! Arrays for other libraries: lent through `__dlpack__`, or given away for `like=`.
+//! `__dlpack__`, with the array API's rules for streams.
 
 use std::ffi::{CStr, c_void};
 use std::sync::Arc;
@@ -8,19 +8,17 @@ use bufferry_ffi::c::bufferry_dlpack_delete_capsule;
 use bufferry_ffi::dlpack::{
     self, Access, Copying, DEVICE_CPU, DLManagedTensor, DLManagedTensorVersioned, Terms,
 };
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use pyo3::{ffi, intern};
 
 use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::{Failure, Result};
-use crate::host::{self, Memory};
 use crate::manager::{Manager, Shared};
 use crate::source::{LEGACY, VERSIONED, copying};
 use crate::storage::Borrower;
-use crate::tree::Tree;
-use crate::{copy, download, wait};
+use crate::{copy, wait};
 
 /// The array API's numbers for CUDA streams that are no handles.
 const NO_SYNCHRONIZATION: i64 = -1;
@@ -157,131 +155,4 @@ pub fn without_dropped_axes(py: Python<'_>, array: &Array, copy: Option<bool>) -
         )),
         _ => Ok(copy::to_new(array, array.leaf.storage.manager.bind(py), Cast::default())?.0),
     })
-}
-
-/// The argument `like`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Framework {
-    NumPy,
-    Torch,
-    Jax,
-}
-
-impl Framework {
-    pub fn parse(like: Option<&str>) -> Result<Option<Self>> {
-        like.map(|like| match like {
-            "numpy" => Ok(Self::NumPy),
-            "torch" => Ok(Self::Torch),
-            "jax" => Ok(Self::Jax),
-            _ => Err(Failure::invalid(format!(
-                "like is 'torch', 'jax', 'numpy' or None, and not {like:?}"
-            ))),
-        })
-        .transpose()
-    }
-
-    /// The manager for a call. NumPy's arrays are always the host's.
-    pub fn manager<'py>(
-        like: Option<Self>,
-        py: Python<'py>,
-        given: Option<Bound<'py, Manager>>,
-    ) -> Result<Bound<'py, Manager>> {
-        if like != Some(Self::NumPy) {
-            return Shared::Default.unless(py, given);
-        }
-        let manager = Shared::Host.unless(py, given)?;
-        if manager.get().is_cuda() {
-            return Err(Failure::unsupported(
-                "NumPy cannot use a GPU's memory; leave out the manager, or like",
-            ));
-        }
-        Ok(manager)
-    }
-
-    /// New arrays as a call returns them. `blame` is told the position of one that the framework refuses.
-    pub fn give_all<'py>(
-        like: Option<Self>,
-        py: Python<'py>,
-        arrays: impl Iterator<Item = Array>,
-        blame: impl Fn(usize, Failure) -> Failure,
-    ) -> Result<Vec<Bound<'py, PyAny>>> {
-        let module = match like {
-            None => return arrays.map(|array| array.into_object(py)).collect(),
-            Some(Self::NumPy) => None,
-            Some(Self::Torch) => Some(py.import(intern!(py, "torch"))?),
-            Some(Self::Jax) => Some(py.import(intern!(py, "jax.dlpack"))?),
-        };
-        let from_dlpack =
-            module.map(|module| module.getattr(intern!(py, "from_dlpack"))).transpose()?;
-        let give = |array| match &from_dlpack {
-            Some(from_dlpack) => Ok(from_dlpack.call1((Gift(array),))?),
-            None => to_numpy(py, array),
-        };
-        arrays
-            .enumerate()
-            .map(|(position, array)| give(array).map_err(|failure| blame(position, failure)))
-            .collect()
-    }
-}
-
-/// Not through DLPack, in which NumPy knows none of the types of `ml_dtypes`.
-fn to_numpy(py: Python<'_>, array: Array) -> Result<Bound<'_, PyAny>> {
-    let shape = array.leaf.array();
-    if shape.device_element_bits() < 8 {
-        return download::from_device(&array.into_object(py)?, None);
-    }
-    let event = array.event()?;
-    event.status().map_or_else(|| wait::for_outcome(py, &event, None), |outcome| Ok(outcome?))?;
-    let start = array.read(|view| Ok(view.addresses().next().unwrap_or_default()))?;
-    // SAFETY: the leaf is in the host's memory, its work is over, and nobody else has it.
-    Ok(unsafe {
-        host::new_numpy(py, shape, Some((start, Memory::new(py, Arc::clone(&array.leaf))?)))
-    }?
-    .into_any())
-}
-
-/// A new array on its way to a framework.
-#[pyclass(frozen, module = "bufferry")]
-struct Gift(Array);
-
-#[pymethods]
-impl Gift {
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        self.0.owner().dlpack_device()
-    }
-
-    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
-    fn __dlpack__<'py>(
-        &self,
-        py: Python<'py>,
-        stream: Option<i64>,
-        max_version: Option<(u32, u32)>,
-        dl_device: Option<(i32, i32)>,
-        copy: Option<bool>,
-    ) -> Result<Bound<'py, PyCapsule>> {
-        capsule(py, &self.0, Request { stream, max_version, dl_device, copy, is_gift: true })
-    }
-}
-
-/// For `prefetch`, which uploads on one thread and converts on the consumer's, whose stream must wait.
-#[pyfunction]
-pub fn hand_over<'py>(tree: &Bound<'py, PyAny>, like: Option<&str>) -> Result<Bound<'py, PyAny>> {
-    let (py, tree, like) = (tree.py(), Tree::new(tree)?, Framework::parse(like)?);
-    let arrays = tree.try_map(Array::of)?;
-    tree.rebuild(
-        py,
-        Framework::give_all(like, py, arrays.into_iter(), |leaf, failure| {
-            tree.blame(leaf, failure)
-        })?,
-    )
-}
-
-/// The manager that `to_device` would use.
-#[pyfunction]
-pub fn manager_for<'py>(
-    py: Python<'py>,
-    like: Option<&str>,
-    manager: Option<Bound<'py, Manager>>,
-) -> Result<Bound<'py, Manager>> {
-    Framework::manager(Framework::parse(like)?, py, manager)
 }

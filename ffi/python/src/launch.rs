@@ -93,17 +93,14 @@ impl Launch {
         self.add(array, Role::Overwrite)
     }
 
-    fn replay_upload(&self, py: Python<'_>, upload: &BoundUpload) -> Result<Operand> {
+    fn replay_upload(&self, py: Python<'_>, upload: &BoundUpload) -> Result<()> {
         let (array, role) = (upload.array.get(), Role::Overwrite);
         self.wait_unless_named(py, array, role)?;
-        let operand = self.name(py, (array, role), |launch| {
+        self.name(py, (array, role), |launch| {
             let (bound, mut buffer) = (lock(&upload.bound), array.leaf.storage.lock()?);
-            Ok(launch.replay_upload(
-                &bound,
-                array.leaf.view_mut((&mut *buffer).into(), array.regions())?,
-            )?)
-        })?;
-        self.operand(upload.array.bind(py), &operand, role)
+            let to = array.leaf.view_mut((&mut *buffer).into(), array.regions())?;
+            Ok(launch.replay_upload(&bound, to).map(drop)?)
+        })
     }
 
     fn replay_download(&self, py: Python<'_>, download: &BoundDownload) -> Result<()> {
@@ -181,37 +178,25 @@ impl Launch {
 
     fn add(&self, object: &Bound<'_, Array>, role: Role) -> Result<Operand> {
         let (py, array) = (object.py(), object.get());
-        if array.element().bit_width() < 8 {
-            return Err(Failure::unsupported("a launch takes only types of whole bytes"));
-        }
+        array.check_strided()?;
         self.wait_for(py, array, role)?;
         let operand = self.name(py, (array, role), |launch| match role {
             Role::Read => array.read(|view| Ok(launch.read(view)?)),
             Role::Update => array.write(|view| Ok(launch.update(view)?)),
             Role::Overwrite => array.write(|view| Ok(launch.overwrite(view)?)),
         })?;
-        self.operand(object, &operand, role)
-    }
-
-    fn operand(
-        &self,
-        object: &Bound<'_, Array>,
-        operand: &bufferry::Operand,
-        role: Role,
-    ) -> Result<Operand> {
-        let array = object.get();
-        let mut strides = operand.byte_strides();
-        if let Some((strides, kept)) = strides.as_mut().zip(array.kept_axes()) {
-            let mut kept = kept.into_iter();
-            strides.retain(|_| kept.next() == Some(true));
-        }
-        let strides = strides.ok_or_else(|| Failure::unsupported(
-            "a list of indices has no strides; name the whole array, and give the kernel the list"
-        ))?;
+        let strides = operand
+            .byte_strides()
+            .ok_or_else(|| Failure::unsupported("the array's layout has no strides"))?;
+        let kept = array.kept_axes().unwrap_or_else(|| vec![true; strides.len()]);
         Ok(Operand {
             array: object.clone().unbind(),
             address: operand.address().0,
-            strides,
+            strides: strides
+                .into_iter()
+                .zip(kept)
+                .filter_map(|(stride, is_kept)| is_kept.then_some(stride))
+                .collect(),
             is_writable: role != Role::Read,
             stream: self.stream,
         })

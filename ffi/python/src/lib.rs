@@ -18,6 +18,7 @@ mod export;
 mod feed;
 mod host;
 mod launch;
+mod like;
 mod manager;
 mod part;
 mod source;
@@ -37,7 +38,7 @@ mod _native {
         bound::{BoundDownload, BoundUpload, bind_download, bind_upload},
         checkpoint::{load, save},
         download::from_device,
-        export::{hand_over, manager_for},
+        like::{hand_over, manager_for},
         feed::{Infeed, Outfeed},
         host::pinned_array,
         launch::{Launch, Operand, launch},

@@ -87,6 +87,11 @@ impl Part {
         self.axes.iter().map(|axis| !axis.is_dropped)
     }
 
+    /// Whether a list or a negative step picked some axis.
+    pub fn has_lists(&self) -> bool {
+        self.axes.iter().any(|axis| !matches!(axis.picked, Picked::Range { step: 1.., .. }))
+    }
+
     pub fn region_dimensions(&self) -> Vec<usize> {
         self.axes.iter().map(|axis| axis.picked.len()).collect()
     }

@@ -110,6 +110,14 @@ struct Tensor<'py> {
 impl<'py> Tensor<'py> {
     fn ask(producer: &Bound<'py, PyAny>, preferred: Option<&Bound<'py, Manager>>) -> Result<Self> {
         let py = producer.py();
+        // PyTorch exports such a view's memory, and forgets the sign.
+        if let Some(is_negated) = producer.getattr_opt(intern!(py, "is_neg"))?
+            && is_negated.call0()?.is_truthy()?
+        {
+            return Err(Failure::unsupported(
+                "DLPack cannot say that a tensor is negated; pass tensor.resolve_neg()",
+            ));
+        }
         let (kind, ordinal): (i32, usize) =
             producer.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
         // The host refuses any other kind of device by name.

@@ -1,5 +1,6 @@
 //! The failures that a test has asked for.
 
+use super::{function_index, settings, violation};
 use crate::code;
 
 #[derive(Default)]
@@ -18,6 +19,21 @@ struct Plan {
 }
 
 impl Faults {
+    pub fn from_environment() -> Self {
+        let Ok(text) = std::env::var(settings::FAIL) else { return Self::default() };
+        let parse = || {
+            let [function, nth, code] = text.split(':').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            Some((function_index(function), nth.parse().ok()?, code.parse().ok()?))
+        };
+        let (function, nth, code) = parse()
+            .unwrap_or_else(|| violation(&format!("{} is not FUNCTION:NTH:CODE", settings::FAIL)));
+        let mut faults = Self::default();
+        faults.plan(Some(function), nth, code);
+        faults
+    }
+
     pub fn plan(&mut self, function: Option<usize>, nth: u64, code: u32) {
         self.planned.push(Plan { function, countdown: nth.max(1), code });
     }

@@ -55,7 +55,9 @@ impl State {
 }
 
 pub(crate) fn state() -> MutexGuard<'static, State> {
-    static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
+    static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
+        Mutex::new(State { faults: faults::Faults::from_environment(), ..State::default() })
+    });
     STATE.lock().unwrap()
 }
 

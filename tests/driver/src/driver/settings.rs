@@ -7,6 +7,8 @@ pub const LENIENT: &str = "BUFFERRY_STAND_IN_LENIENT";
 pub const KERNELS: &str = "BUFFERRY_STAND_IN_KERNELS";
 pub const WRONG_KERNEL: &str = "BUFFERRY_STAND_IN_WRONG_KERNEL";
 pub const HOST_ADDRESSES: &str = "BUFFERRY_STAND_IN_HOST_ADDRESSES";
+/// `FUNCTION:NTH:CODE`, for a child that is not written in Rust and so cannot call `fail`.
+pub const FAIL: &str = "BUFFERRY_STAND_IN_FAIL";
 pub const SEED: &str = "BUFFERRY_STAND_IN_SEED";
 pub const DRIVER_VERSION: &str = "BUFFERRY_STAND_IN_DRIVER_VERSION";
 
