@@ -30,7 +30,7 @@ class Manager:
         staging_bytes: int | None = None,
         threads: int | None = None,
         feed_capacity: int | None = None,
-    ) -> Manager: ...  # noqa: PYI034 - Python 3.10 has no `Self`
+    ) -> Manager: ...
     @property
     def backend(self) -> Literal["host", "cuda"]: ...
     @property
@@ -121,7 +121,7 @@ class Launch:
         """Says that the work includes this upload, in a graph or enqueued directly. To use its array too, name that first."""
     def replay_download(self, download: BoundDownload) -> None:
         """The same for a download."""
-    def __enter__(self) -> Launch: ...  # noqa: PYI034 - Python 3.10 has no `Self`
+    def __enter__(self) -> Launch: ...
     def __exit__(
         self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None, /
     ) -> None: ...
