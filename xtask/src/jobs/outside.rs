@@ -58,8 +58,7 @@ fn use_from_python(project: &Project, scratch: &Path, clone: &Path, program: &Pa
     let _outside = sh.push_dir(scratch);
     // The second build compiles our crates again, since its files are newer.
     let _target = sh.push_env("CARGO_TARGET_DIR", scratch.join("python-target"));
-    let sdist = wheel::sdist(project, &clone.join(wheel::SOURCE), &scratch.join("sdist"))?;
-    let wheel = wheel::build_from(project, &sdist, &scratch.join("dist"))?;
+    let wheel = wheel::build_by_sdist(project, &clone.join(wheel::SOURCE), &scratch.join("dist"))?;
     let url = format!("git+file://{}#subdirectory={}", clone.display(), wheel::SOURCE);
     for (name, package) in [("from-wheel", wheel.into_os_string()), ("from-git", url.into())] {
         let (venv, first) = (scratch.join(name), scratch.join("first-from-python"));

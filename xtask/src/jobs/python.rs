@@ -82,8 +82,12 @@ pub fn check_with_jax(project: &Project) -> Result<()> {
     let sh = &project.sh;
     let wheel = wheel::build(project, Profile::Dev)?;
     let python = Venv::Jax.interpreter(project, Some(&wheel))?;
-    let stubtest = cmd!(sh, "{python} -m mypy.stubtest bufferry._native");
-    let stubtest = stubtest.env("MYPY_CACHE_DIR", "/dev/null");
+    // PyO3 gives every module an `__all__`.
+    let stubtest = cmd!(
+        sh,
+        "{python} -m mypy.stubtest --allowlist /dev/stdin bufferry._native bufferry._calls"
+    );
+    let stubtest = stubtest.stdin(r"bufferry\._\w+\.__all__").env("MYPY_CACHE_DIR", "/dev/null");
     step(stubtest.env("PYTHONPATH", lint::mypy(project)?))?;
 
     // `-I` keeps the user's PYTHONPATH from coming before the installed package.

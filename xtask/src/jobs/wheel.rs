@@ -38,29 +38,38 @@ pub fn build(project: &Project, profile: Profile) -> Result<PathBuf> {
     let _target = project.sh.push_env("CARGO_TARGET_DIR", &target);
     let _profile =
         project.sh.push_env("MATURIN_PEP517_ARGS", format!("--profile={}", profile.name()));
-    build_from(project, &project.root.join(SOURCE), &target.join("dist").join(profile.name()))
+    let (source, folder) = (project.root.join(SOURCE), target.join("dist").join(profile.name()));
+    pip_wheel(project, &source, &folder)?;
+    checked(project, &source, &folder)
 }
 
-/// Builds a folder or an sdist. The wheel replaces all that is in `folder`.
-pub fn build_from(project: &Project, source: &Path, folder: &Path) -> Result<PathBuf> {
+/// Makes an sdist of the package in `source`, and a wheel of that. They go in `folder`, which is new.
+pub fn build_by_sdist(project: &Project, source: &Path, folder: &Path) -> Result<PathBuf> {
+    let (tools, _source) = (packing_tools(project)?, project.sh.push_dir(source));
+    step(cmd!(project.sh, "{tools}/bin/maturin sdist --out {folder}"))?;
+    let sdist = project.files(folder, "gz")?.pop().context("no sdist was built")?;
+    pip_wheel(project, &sdist, &folder.join("wheel"))?;
+    checked(project, source, &folder.join("wheel"))
+}
+
+fn pip_wheel(project: &Project, source: &Path, folder: &Path) -> Result<()> {
     project.sh.remove_path(folder)?;
     step(cmd!(
         project.sh,
         "python3 -m pip wheel --disable-pip-version-check --no-cache-dir --no-deps
          --wheel-dir {folder} {source}"
-    ))?;
-    checked(project, folder)
+    ))
 }
 
 /// Makes a stripped wheel of what the workspace's own build has compiled, which pip would compile again.
 /// It replaces all that is in `folder`.
 pub fn pack(project: &Project, built: &Built, folder: &Path) -> Result<PathBuf> {
     let sh = &project.sh;
-    let tools = packing_tools(project)?;
+    let (tools, source) = (packing_tools(project)?, project.root.join(SOURCE));
     let stage = sh.create_temp_dir()?;
     let (stage, library) = (stage.path(), built.library()?);
     let package = stage.join("bufferry");
-    for file in python_files(project)? {
+    for file in python_files(project, &source)? {
         sh.copy_file(file, sh.create_dir(&package)?)?;
     }
     sh.copy_file(project.root.join(ffi::HEADER), sh.create_dir(package.join("include"))?)?;
@@ -71,7 +80,7 @@ pub fn pack(project: &Project, built: &Built, folder: &Path) -> Result<PathBuf> 
         cmd!(sh, "strip -o {to} {from}").quiet().run()?;
     }
 
-    let _source = sh.push_dir(project.root.join(SOURCE));
+    let _source = sh.push_dir(&source);
     step(cmd!(
         sh,
         "{tools}/bin/maturin pep517 write-dist-info --compatibility off --interpreter python3
@@ -80,14 +89,7 @@ pub fn pack(project: &Project, built: &Built, folder: &Path) -> Result<PathBuf> 
     sh.remove_path(folder)?;
     sh.create_dir(folder)?;
     step(cmd!(sh, "python3 -m wheel pack --dest-dir {folder} {stage}").env("PYTHONPATH", tools))?;
-    checked(project, folder)
-}
-
-/// Makes an sdist of the package in `source`.
-pub fn sdist(project: &Project, source: &Path, folder: &Path) -> Result<PathBuf> {
-    let (tools, _source) = (packing_tools(project)?, project.sh.push_dir(source));
-    step(cmd!(project.sh, "{tools}/bin/maturin sdist --out {folder}"))?;
-    project.files(folder, "gz")?.pop().context("no sdist was built")
+    checked(project, &source, folder)
 }
 
 fn packing_tools(project: &Project) -> Result<PathBuf> {
@@ -95,15 +97,15 @@ fn packing_tools(project: &Project) -> Result<PathBuf> {
 }
 
 /// The package's modules, stubs and `py.typed`.
-fn python_files(project: &Project) -> Result<Vec<PathBuf>> {
-    let package = project.root.join(SOURCE).join("bufferry");
+fn python_files(project: &Project, source: &Path) -> Result<Vec<PathBuf>> {
+    let package = source.join("bufferry");
     let mut files = [project.files(&package, "py")?, project.files(&package, "pyi")?].concat();
     files.push(package.join("py.typed"));
     Ok(files)
 }
 
 /// The wheel in `folder`, if it has just the files and the requirement that it should.
-fn checked(project: &Project, folder: &Path) -> Result<PathBuf> {
+fn checked(project: &Project, source: &Path, folder: &Path) -> Result<PathBuf> {
     let sh = &project.sh;
     let wheel = project.files(folder, "whl")?.pop().context("no wheel was built")?;
     let shown = wheel.display().to_string();
@@ -114,7 +116,7 @@ fn checked(project: &Project, folder: &Path) -> Result<PathBuf> {
     cmd!(sh, "python3 -m zipfile --extract {wheel} {unpacked}").quiet().run()?;
     let listing = cmd!(sh, "find {unpacked}/bufferry -type f -printf '%P\\n'").read()?;
     let mut found: Vec<_> = listing.lines().collect();
-    let (sources, library) = (python_files(project)?, format!("lib/{LIBRARY}"));
+    let (sources, library) = (python_files(project, source)?, format!("lib/{LIBRARY}"));
     let names = sources.iter().filter_map(|file| file.file_name()?.to_str());
     let mut wanted: Vec<_> = names.chain([EXTENSION, &library, "include/bufferry.h"]).collect();
     found.sort_unstable();
