@@ -74,12 +74,13 @@ fn ffi() {
     claim(&format!("(XLA_FFI_API_MINOR >= {})", ffi::VERSION.1), 1);
     ffi::STRUCTS.iter().for_each(claim_fields);
     // XLA refuses arguments that are shorter than its own, so those of the functions that we call are whole.
-    for declared in ffi::STRUCTS.iter().filter(|it| it.name.matches('_').count() > 2) {
-        let (name, Some(function)) = (declared.name, declared.name.strip_suffix("_Args")) else {
+    for declared in ffi::STRUCTS {
+        let name = declared.name;
+        let Some(function) = name.strip_suffix("_Args").filter(|it| *it != "XLA_FFI") else {
             continue;
         };
         claim(&format!("{name}_STRUCT_SIZE"), declared.unpadded_size());
-        let is_void = ["XLA_FFI_Error_Destroy", "XLA_FFI_Error_GetMessage"].contains(&function);
+        let is_void = ["XLA_FFI_Error_Destroy", "XLA_FFI_Error_GetDetails"].contains(&function);
         let result = if is_void { "void" } else { "XLA_FFI_Error *" };
         claim(&format!("__builtin_types_compatible_p({function}, {result} ({name} *))"), 1);
     }

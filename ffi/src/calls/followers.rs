@@ -2,7 +2,7 @@
 //!
 //! A program's stream may be destroyed after any call, and its handle given to another, so each call adopts it anew.
 //! Were our buffers ordered by those adoptions, a pool would see each call as another stream, and ask the driver about
-//! every one that the GPU has yet to reach. A follower puts them all on one timeline. Each stream has its own, so
+//! each one that the GPU has yet to reach. A follower puts them all on one timeline. Each stream has its own, so
 //! that one which stalls delays no other.
 
 use std::sync::Mutex;

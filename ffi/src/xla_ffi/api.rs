@@ -8,7 +8,7 @@ use bufferry::RawStream;
 
 use super::sys::{
     self, Api, CallFrame, DeviceOrdinal_Get_Args, Error_Create_Args, Error_Destroy_Args,
-    Error_GetMessage_Args, Stream_Get_Args,
+    Error_GetDetails_Args, Stream_Get_Args,
 };
 use crate::xla_abi::{Code, Declared, Given, Ref, Result, Status};
 
@@ -80,11 +80,11 @@ impl Xla<'_> {
         if error.is_null() {
             return Ok(());
         }
-        let struct_size = Error_GetMessage_Args::SIZE;
-        let mut question = Error_GetMessage_Args { struct_size, error, ..Default::default() };
+        let struct_size = Error_GetDetails_Args::SIZE;
+        let mut question = Error_GetDetails_Args { struct_size, error, ..Default::default() };
         let struct_size = Error_Destroy_Args::SIZE;
         let mut to_destroy = Error_Destroy_Args { struct_size, error, ..Default::default() };
-        let (get, destroy) = (function!(self, get_error_message), function!(self, destroy_error));
+        let (get, destroy) = (function!(self, get_error_details), function!(self, destroy_error));
         // SAFETY: they are XLA's functions, and the error is ours. Its message is a C string that lasts as long.
         let why = unsafe {
             get.inspect(|get| get(&mut question));

@@ -90,9 +90,9 @@ impl<'a> Arguments<'a> {
         };
         for ((name, &kind), value) in names.zip(kinds).zip(values) {
             match (text("an attribute's name", name.required()?.ptr().get()?)?, kind) {
-                // SAFETY: an attribute of that kind is such a struct.
                 ("feed", AttrType::STRING) => {
-                    feed = Some(string("feed", unsafe { value.get_as() }?)?)
+                    // SAFETY: an attribute of that kind is such a struct.
+                    feed = Some(string("feed", unsafe { value.get_as() }?)?);
                 }
                 ("key", AttrType::STRING) if has_key => {
                     // SAFETY: likewise.

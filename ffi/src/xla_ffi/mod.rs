@@ -1,4 +1,4 @@
-//! XLA FFI handlers through which a program on XLA's CPU or CUDA platform makes the [`calls`](crate::calls).
+//! XLA FFI handlers through which a program on XLA's CPU or CUDA platform makes the [`calls`].
 //!
 //! A program names a manager by the attribute `feed`. Its last operand and result are a token, which orders the calls.
 //! No handler claims to suit a command buffer, so XLA keeps them out of its CUDA graphs.
@@ -12,7 +12,7 @@ use bufferry::TransferManager;
 use self::api::{Xla, too_old};
 use self::frame::{Arguments, handle};
 use crate::calls::{self, Call, CallError, Place};
-use crate::xla_abi::{Code, Given, Ref, Result, Status};
+use crate::xla_abi::{Code, Given, Ref, Status};
 
 /// Makes `name` stand for this manager's feeds in every program of the process, or with `None` for nothing.
 /// It is [`calls::attach`].
@@ -87,7 +87,19 @@ unsafe fn serve(frame: Ref<sys::CallFrame>, operation: Operation, on: Platform) 
             }
             _ => {}
         }
-        let call = Call { deadline, ..Call::new(feed, on.place(Xla(frame))?) };
+        let xla = Xla(frame);
+        let place = match on {
+            // On the CPU only the stacks tell devices apart.
+            Platform::Cpu if !has_key => Place::Host { ordinal: 0 },
+            Platform::Cpu => Place::Host { ordinal: xla.device_ordinal()?.unwrap_or(0) },
+            Platform::Cuda => Place::Cuda {
+                stream: xla.stream()?,
+                ordinal: xla
+                    .device_ordinal()?
+                    .ok_or_else(|| too_old("XLA_FFI_DeviceOrdinal_Get"))?,
+            },
+        };
+        let call = Call { deadline, ..Call::new(feed, place) };
         // SAFETY: XLA keeps the operands and leaves us the results: on the CPU for the call, and on a GPU for the
         // work that the call puts on its stream.
         let outcome = unsafe {
@@ -100,20 +112,6 @@ unsafe fn serve(frame: Ref<sys::CallFrame>, operation: Operation, on: Platform) 
         };
         outcome.map_err(|error| operation.blame(feed, error))
     })
-}
-
-impl Platform {
-    fn place(self, xla: Xla<'_>) -> Result<Place> {
-        Ok(match self {
-            Self::Cpu => Place::Host { ordinal: xla.device_ordinal()?.unwrap_or(0) },
-            Self::Cuda => Place::Cuda {
-                stream: xla.stream()?,
-                ordinal: xla
-                    .device_ordinal()?
-                    .ok_or_else(|| too_old("XLA_FFI_DeviceOrdinal_Get"))?,
-            },
-        })
-    }
 }
 
 impl Operation {

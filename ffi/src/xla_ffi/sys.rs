@@ -42,11 +42,13 @@ c_structs! { "XLA_FFI_", "";
         message: *const c_char,
         errc: Code,
     }
-    Error_GetMessage_Args {
+    Error_GetDetails_Args {
         struct_size: usize,
         extension_start: Extensions,
         error: Error,
         #[Out] message: *const c_char,
+        // Before version 0.4 the struct ends here, and the function is called Error_GetMessage.
+        #[Out] errc: Code,
     }
     Error_Destroy_Args { struct_size: usize, extension_start: Extensions, error: Error }
     Stream_Get_Args {
@@ -67,12 +69,12 @@ c_structs! { "XLA_FFI_", "";
         api_version: Api_Version,
         internal_api: *const c_void,
         create_error as XLA_FFI_Error_Create: Option<unsafe extern "C" fn(*mut Error_Create_Args) -> Error>,
-        get_error_message as XLA_FFI_Error_GetMessage: Option<unsafe extern "C" fn(*mut Error_GetMessage_Args)>,
+        get_error_details as XLA_FFI_Error_GetDetails: Option<unsafe extern "C" fn(*mut Error_GetDetails_Args)>,
         destroy_error as XLA_FFI_Error_Destroy: Option<unsafe extern "C" fn(*mut Error_Destroy_Args)>,
         register_handler as XLA_FFI_Handler_Register: Unused,
         get_stream as XLA_FFI_Stream_Get: Option<unsafe extern "C" fn(*mut Stream_Get_Args) -> Error>,
         register_type as XLA_FFI_Type_Register: Unused,
-        get_context as XLA_FFI_ExecutionContext_Get: Unused,
+        get_context as XLA_FFI_InvokeContext_Get: Unused,
         set_state as XLA_FFI_State_Set: Unused,
         get_state as XLA_FFI_State_Get: Unused,
         allocate as XLA_FFI_DeviceMemory_Allocate: Unused,

@@ -61,21 +61,19 @@ fn a_held_stream_delays_no_other_programs_calls() {
 }
 
 #[test]
-fn a_call_costs_no_more_when_the_gpu_is_far_behind() {
+fn a_call_asks_about_few_events_however_far_behind_the_gpu_is() {
     on_stand_in(|| {
-        let (_manager, program) = (attached(), Program::new());
-        let (array, _hold) = (program.holding(&[1; 256]), program.stream.hold().unwrap());
-        let calls_of_steps = |steps| {
-            stand_in::reset_counters();
-            for _ in 0..steps {
-                program.offload(&[&array]).unwrap();
-                program.reload(&[&array]).unwrap();
-            }
-            stand_in::counters()
-        };
-        let [_, early, _, late] = [20, 20, 200, 20].map(calls_of_steps);
-        assert!(late.total_calls() <= early.total_calls(), "{:?}", late.by_function());
-        assert_eq!(late.streams_created, 0);
+        let (_manager, program, steps) = (attached(), Program::new(), 300);
+        let (array, _hold) = (program.row(1 << 16), program.stream.hold().unwrap());
+        stand_in::reset_counters();
+        for _ in 0..steps {
+            program.offload(&[&array]).unwrap();
+            program.reload(&[&array]).unwrap();
+        }
+        // With a timeline for each call, there would be 40 queries for each step.
+        let counters = stand_in::counters();
+        assert!(counters.calls("cuEventQuery") <= 8 * steps, "{:?}", counters.by_function());
+        assert_eq!(counters.streams_created, 1);
     });
 }
 

@@ -48,7 +48,7 @@ impl Execution {
             struct_size: sys::Api::SIZE,
             api_version: sys::Api_Version { minor_version: 3, ..Default::default() },
             create_error: Some(create_error),
-            get_error_message: Some(get_error_message),
+            get_error_details: Some(get_error_details),
             destroy_error: Some(destroy_error),
             get_stream: Some(get_stream),
             get_device_ordinal: Some(get_device_ordinal),
@@ -189,7 +189,7 @@ unsafe extern "C" fn create_error(args: *mut sys::Error_Create_Args) -> sys::Err
     unsafe { new_error((*args).errc, CStr::from_ptr((*args).message)) }
 }
 
-unsafe extern "C" fn get_error_message(args: *mut sys::Error_GetMessage_Args) {
+unsafe extern "C" fn get_error_details(args: *mut sys::Error_GetDetails_Args) {
     unsafe { (*args).message = (*(*args).error.cast::<(Code, CString)>()).1.as_ptr() };
 }
 
