@@ -9,7 +9,8 @@ pub const JOB: Job = Job {
     name: "builds",
     arguments: "",
     about: "Checks the published crates with each feature alone, on the oldest Rust, and with cargo-deny
-The oldest Rust is the `rust-version` that they claim. deny.toml has the licences and sources allowed.",
+The oldest Rust is the `rust-version` that they claim. The last two also cover the Python extension.
+deny.toml has the licences and sources allowed.",
     run,
 };
 
@@ -40,6 +41,7 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     };
     let check = old_cargo.args(["check", "--quiet", "--locked", "--all-features"]);
     let check = check.args(PUBLISHED.map(|name| format!("--package={name}")));
+    let check = check.arg("--package=bufferry-python");
     step(check.env("CARGO_TARGET_DIR", project.target.join("oldest")))?;
 
     // conda-forge's build saves compiling it.
