@@ -1,8 +1,10 @@
 """What the tests share."""
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +16,8 @@ import bufferry
 import numpy as np
 
 ON_CUDA = bufferry.default_manager().backend == "cuda"
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 def numbers(shape, dtype=np.float32):
@@ -69,6 +73,16 @@ class Case(unittest.TestCase):
             self.assertLess(time.monotonic(), deadline, "it never happened")
             gc.collect()
             time.sleep(0.001)
+
+    def assertInterrupted(self, call, *arguments, **options):
+        """The timer's thread can send the signal only because the call has released Python's lock."""
+        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+        timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+        timer.start()
+        try:
+            self.assertRaises(KeyboardInterrupt, call, *arguments, **options)
+        finally:
+            timer.cancel()
 
     def output_of(self, program, **environment):
         """What a program prints in a process of its own, which must end well and in silence."""

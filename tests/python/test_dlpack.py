@@ -1,4 +1,5 @@
 """Arrays go between NumPy, JAX and bufferry through DLPack."""
+import ctypes
 import weakref
 
 import bufferry
@@ -6,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from support import Case, numbers
+from support import Case, capsule_pointer, numbers
 
 CPU = (1, 0)
 
@@ -103,6 +104,64 @@ class DLPack(Case):
         del lent
         ours[0] = 9
         self.assertSame(ours, np.full((2, 4), 9, np.float32))
+
+    def test_a_copy_says_so_and_may_be_written(self):
+        def flags(array, **options):
+            capsule = array.__dlpack__(max_version=(1, 1), **options)
+            return ctypes.c_uint64.from_address(capsule_pointer(capsule, b"dltensor_versioned") + 24).value
+
+        ours, read_only, is_copied = bufferry.to_device(numbers((3, 4))), 1, 2
+        self.assertEqual([flags(ours), flags(ours[1])], [read_only] * 2)
+        copies = [flags(ours[:, 0]), flags(ours[:, :1]), flags(ours, copy=True), flags(ours, copy=True, dl_device=CPU)]
+        self.assertEqual(copies, [is_copied] * 4)
+
+    def test_an_import_and_its_source_may_be_the_two_sides_of_a_transfer(self):
+        for size in 30, 2200:
+            start = np.arange(size * size, dtype=np.float32).reshape(size, size)
+            for key, view in (slice(1, None), lambda a: a[:-1]), (..., lambda a: a[::-1]), ((..., 0), lambda a: a[1]):
+                for wrap in np.asarray, bufferry.from_dlpack:
+                    memory, want = start.copy(), start.copy()
+                    bufferry.from_dlpack(memory)[key] = wrap(view(memory))
+                    want[key] = view(start)
+                    self.assertSame(memory, want)
+            memory = start.copy()
+            bufferry.from_device(bufferry.from_dlpack(memory), out=memory.T)
+            self.assertSame(memory, start.T)
+
+    def test_a_call_is_done_with_imported_memory_when_it_returns(self):
+        memory = np.zeros(8 << 20, np.float32)
+        imported, ones = bufferry.from_dlpack(memory), bufferry.to_device(memory + 1, manager=self.host)
+        copy = bufferry.to_device(imported, manager=self.host)
+        memory[-1] = 5
+        self.assertSame(copy[-1], np.float32(0))
+        imported[...] = ones
+        self.assertEqual(memory[-1], 1)
+
+    def test_exports_and_launches_of_one_transfers_arrays_do_not_deadlock(self):
+        self.output_of("""
+import bufferry, faulthandler, numpy as np, sys, threading
+faulthandler.dump_traceback_later(100, exit=True)
+sys.setswitchinterval(1e-5)
+host = bufferry.Manager("host")
+x, y = bufferry.to_device([np.zeros(4), np.ones(4)], manager=host)
+
+def add():
+    for _ in range(300):
+        while True:
+            try:
+                with bufferry.launch(manager=host) as launch:
+                    np.asarray(launch.update(x))[:] += np.asarray(launch.read(y))
+                break
+            except bufferry.InvalidStateError as error:
+                assert "shares its memory" in str(error), error
+
+threads = [threading.Thread(target=add) for _ in range(2)]
+for thread in threads:
+    thread.start()
+while any(thread.is_alive() for thread in threads):
+    x.__dlpack__()
+assert np.asarray(x).tolist() == [600] * 4
+""")
 
     def test_a_capsule_that_nobody_takes_lets_go_of_its_array(self):
         array = numbers(4, np.uint16)

@@ -2,6 +2,7 @@
 import itertools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import bufferry
 import numpy as np
@@ -56,6 +57,13 @@ class Prefetch(Case):
         self.assertRaisesRegex(ValueError, "depth", bufferry.prefetch, [], 0)
         self.assertRaisesRegex(ValueError, "like", bufferry.prefetch, [], like="pandas")
         self.assertRaises(TypeError, bufferry.prefetch, 3)
+
+    def test_several_consumers_all_see_the_end(self):
+        may_end = threading.Event()
+        batches = bufferry.prefetch(iter(may_end.wait, True))
+        threading.Timer(0.1, may_end.set).start()
+        with ThreadPoolExecutor(4) as pool:
+            self.assertEqual(list(pool.map(list, [batches] * 4)), [[]] * 4)
 
     def test_leaving_the_loop_stops_the_thread(self):
         for _ in bufferry.prefetch(itertools.count()):

@@ -1,6 +1,5 @@
 """The package as a guest in a process: signals, forks and the exit."""
 import os
-import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -17,16 +16,6 @@ from support import held
 
 
 class Interrupts(Case):
-    def assertInterrupted(self, call, *arguments, **options):
-        """The timer's thread can send the signal only because the call has released Python's lock."""
-        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-        timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
-        timer.start()
-        try:
-            self.assertRaises(KeyboardInterrupt, call, *arguments, **options)
-        finally:
-            timer.cancel()
-
     def test_every_wait_for_an_array_answers_ctrl_c_and_leaves_no_work(self):
         manager, path = bufferry.Manager(), Path(self.enterContext(tempfile.TemporaryDirectory()), "saved")
         array, out = bufferry.zeros(5 << 20, np.float32, manager=manager), np.ones(5 << 20, np.float32)

@@ -78,6 +78,9 @@ class Slices(Case):
         self.assertEqual(matrix.address, arena.address + 16)
         self.assertSame(np.asarray(arena)[16:40].view(np.float32), numbers(6))
         self.assertSame(matrix.reshape((3, 2))[1], numbers(6)[2:4])
+        for _ in range(5000):
+            matrix = matrix.view("int16").reshape(4, 3).reshape(-1).view("float32")
+        self.assertSame(matrix[1:], numbers(6)[1:])
         for refused in lambda: arena[::2].reshape(4, 8), lambda: arena.reshape(5, -1), lambda: arena[:7].view("int16"):
             self.assertRaises(bufferry.InvalidArgumentError, refused)
 
@@ -95,5 +98,9 @@ class Slices(Case):
         for key in None, True, 0.5, "a", [True, False, True], [[0]], "":
             self.assertRaises(TypeError, array.__getitem__, key)
         self.assertEqual(array[np.int64(1), np.array([2, 0])].shape, (2, 3))
+        self.assertRaises(TypeError, array.__contains__, 0)
+        self.assertRaisesRegex(TypeError, "not None", array.view, None)
+        self.assertEqual(bufferry.zeros((0, 1 << 40), np.int8).size, 0)
+        self.assertRaisesRegex(BufferError, "negative step", bufferry.zeros(1 << 21, np.int8).__getitem__, np.s_[::-1])
         self.assertRaises(TypeError, iter, array[0, 0, 0])
         self.assertRaises(TypeError, bool, array[0, 0, 0])

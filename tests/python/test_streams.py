@@ -3,8 +3,6 @@
 A copy stands in for a kernel, so these run on the stand-in drivers too.
 """
 import ctypes
-import os
-import signal
 import threading
 import time
 import unittest
@@ -13,12 +11,11 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import bufferry
 import numpy as np
-from support import ON_CUDA, Case, numbers
+from support import ON_CUDA, Case, capsule_pointer, numbers
 
 NOT_READY, NOT_SUPPORTED = 600, 801
 SIZE = 4096
 libc = ctypes.CDLL(None)
-capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 def cuda(name, *arguments):
@@ -195,11 +192,16 @@ class Streams(Case):
         with bufferry.launch(stream, manager=self.manager) as launch:
             launch.output(3 << 20, np.uint8)
             release = stream.hold()
-        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        self.assertRaises(KeyboardInterrupt, bufferry.to_device, np.ones(3 << 20, np.uint8), manager=self.manager)
+        self.assertInterrupted(bufferry.to_device, np.ones(3 << 20, np.uint8), manager=self.manager)
         threading.Timer(0.2, release).start()
         self.assertTrue(np.asarray(bufferry.to_device(np.ones(3 << 20, np.uint8), manager=self.manager)).all())
+
+    def test_an_interrupted_download_writes_nothing_later(self):
+        (array, release), out = self.late_copy(), bufferry.pinned_array(SIZE, np.uint8, manager=self.manager)
+        self.assertInterrupted(bufferry.from_device, array, out=out)
+        release()
+        self.assertSame(array, self.values)
+        self.assertFalse(out.any())
 
     def test_a_graph_is_captured_once_and_replayed_in_order(self):
         stream, x, y = Stream(self), self.zeros(), self.zeros()

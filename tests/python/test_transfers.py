@@ -3,6 +3,7 @@ import array
 import collections
 import copy
 import ctypes
+import operator
 import pickle
 import sys
 import types
@@ -83,6 +84,34 @@ class Transfers(Case):
         self.assertIs(type(tree["user"]["a"]), int)
         self.assertEqual(round_trip(types.MappingProxyType({"a": 1})), {"a": 1})
         self.assertEqual([round_trip(empty) for empty in (None, {}, [])], [None, {}, []])
+
+    def test_other_containers_are_rebuilt_without_touching_the_callers(self):
+        class Wrapper(collections.abc.MutableMapping):
+            def __init__(self, entries):
+                self.entries = entries
+
+            __getitem__, __setitem__, __delitem__, __iter__, __len__ = (
+                lambda self, *rest, name=name: getattr(self.entries, f"__{name}__")(*rest)
+                for name in ("getitem", "setitem", "delitem", "iter", "len"))
+
+        class Attributes(dict):
+            def __init__(self, entries):
+                super().__init__(entries)
+                self.__dict__ = self
+
+        class Sizes(tuple):
+            def __new__(cls, sizes):
+                return super().__new__(cls, map(operator.index, sizes))
+
+        tree = [Wrapper({"x": 1}), Attributes({"x": 2}), Sizes([3])]
+        wrapper, attributes, sizes = bufferry.to_device(tree)
+        self.assertEqual([type(wrapper), type(sizes), type(tree[0]["x"])], [Wrapper, tuple, int])
+        self.assertEqual(bufferry.from_device([wrapper["x"], attributes.x, *sizes]), [1, 2, 3])
+
+    def test_arrays_are_swapped_through_out(self):
+        first, second = bufferry.to_device([1, 2])
+        bufferry.to_device([first, second], out=[second, first])
+        self.assertEqual(bufferry.from_device([first, second]), [2, 1])
 
     def test_a_thousand_arrays_are_one_transfer_each_way(self):
         tree = {f"leaf {index}": np.full(64, index, np.int32) for index in range(1000)}

@@ -85,6 +85,8 @@ class Prefetcher(Iterator[Any]):
         batch = worker.ready.get()
         if isinstance(batch, _End):
             self.close()
+            # For the next thread that is waiting for a batch.
+            worker.ready.put(_End())
             raise batch.error or StopIteration
         worker.room.put(None)
         # On this thread, since it is this thread's current stream that must wait for the data.

@@ -1,6 +1,7 @@
 """The CUDA streams of other libraries."""
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 from ._errors import InvalidArgumentError
@@ -32,3 +33,10 @@ def _current(ordinal: int) -> int:
     if len(chosen) > 1:
         raise InvalidArgumentError("PyTorch and CuPy have different current streams; pass the one of your kernel")
     return chosen.pop() if chosen else _LEGACY
+
+
+def export(producer: Any, ordinal: int, **options: Any) -> Any:
+    """`__dlpack__` of an array on this GPU. PyTorch refuses that unless the GPU is its current one."""
+    torch = sys.modules.get("torch")
+    with torch.cuda.device(ordinal) if torch and isinstance(producer, torch.Tensor) else nullcontext():
+        return producer.__dlpack__(**options)

@@ -1,5 +1,6 @@
 //! `bufferry.Array`.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bufferry::{
@@ -15,9 +16,9 @@ use crate::error::{Failure, Result};
 use crate::export::{self, Request};
 use crate::manager::{Manager, Shared};
 use crate::part::Part;
-use crate::storage::Leaf;
+use crate::storage::{Borrower, Leaf};
 use crate::tree::Tree;
-use crate::{download, dtype, upload, wait};
+use crate::{download, dtype, wait, write};
 
 #[pyclass(frozen, weakref, module = "bufferry")]
 #[derive(Clone)]
@@ -33,7 +34,24 @@ impl Array {
         manager: &Bound<'_, Manager>,
         buffer: ShapedBuffer,
     ) -> impl Iterator<Item = Self> + use<> {
-        Leaf::all_of(manager, buffer).map(|leaf| Self { leaf, part: None })
+        Leaf::all_of(manager, buffer, false).map(|leaf| Self { leaf, part: None })
+    }
+
+    /// The array of a buffer over another library's memory.
+    pub fn foreign(manager: &Bound<'_, Manager>, buffer: ShapedBuffer) -> Self {
+        Self {
+            leaf: Leaf::all_of(manager, buffer, true).next().expect("the buffer is an array"),
+            part: None,
+        }
+    }
+
+    /// The addresses of its leaf, if other arrays may have them without our knowing.
+    pub fn foreign_range(&self) -> Result<Option<Range<u64>>> {
+        if !self.leaf.storage.is_foreign {
+            return Ok(None);
+        }
+        let start = self.leaf.storage.lock()?.as_view().addresses().next().unwrap_or_default().0;
+        Ok(Some(start..start + self.leaf.array().device_byte_size() as u64))
     }
 
     /// The array of a buffer that is one.
@@ -112,9 +130,17 @@ impl Array {
         self.leaf.view(buffer, self.regions())
     }
 
+    pub fn lend(&self, borrower: Borrower, token: &Arc<()>) {
+        self.leaf.lend(self.part.clone(), borrower, token);
+    }
+
+    pub fn check_loans(&self, buffer: &ShapedBuffer, is_write: bool) -> Result<()> {
+        self.leaf.check_loans(buffer, self.part.as_deref(), is_write)
+    }
+
     /// [`view_of`](Self::view_of), for work that will wait for the data.
     pub fn to_read<'a>(&self, buffer: &'a ShapedBuffer) -> Result<BufferView<'a>> {
-        self.leaf.check_loans(buffer, self.regions(), false)?;
+        self.check_loans(buffer, false)?;
         self.view_of(buffer)
     }
 
@@ -126,7 +152,7 @@ impl Array {
     /// Starts work that writes it.
     pub fn write<T>(&self, start: impl FnOnce(BufferViewMut<'_>) -> Result<T>) -> Result<T> {
         let buffer = &mut *self.leaf.storage.lock()?;
-        self.leaf.check_loans(buffer, self.regions(), true)?;
+        self.check_loans(buffer, true)?;
         start(self.leaf.view_mut(buffer.into(), self.regions())?)
     }
 
@@ -138,9 +164,20 @@ impl Array {
     pub fn recast(&self, region: Region) -> Result<Self> {
         let buffer = self.leaf.storage.lock()?;
         let view = self.view_of(&buffer)?.region(&region)?;
-        let regions = self.regions().iter().cloned().chain([region]).collect();
-        let part = Part::all(regions, view.shape().as_array().expect("a region is an array"));
+        let part = self.part().recast(region, view.shape());
         Ok(Self { leaf: Arc::clone(&self.leaf), part: Some(Arc::new(part)) })
+    }
+
+    /// The same array, with a view that has just its own dimensions. `None` if gaps rule that out.
+    pub fn squeezed(&self) -> Option<Self> {
+        match self.kept_axes() {
+            Some(_) => self.recast(Region::reshape(self.dimensions())).ok(),
+            None => Some(self.clone()),
+        }
+    }
+
+    fn part(&self) -> Part {
+        self.part.as_deref().cloned().unwrap_or_else(|| Part::all(self.leaf.array()))
     }
 }
 
@@ -163,7 +200,8 @@ impl Array {
 
     #[getter]
     fn size(&self) -> usize {
-        self.dimensions().iter().product()
+        // Beside a size of zero, the others may be any.
+        self.dimensions().iter().fold(1, |product, &size| size.wrapping_mul(product))
     }
 
     #[getter]
@@ -218,7 +256,7 @@ impl Array {
             return Err(Failure::unsupported("view needs types of whole bytes"));
         }
         if let Some(last) = dimensions.last_mut() {
-            *last = *last * from.byte_width() / to.byte_width();
+            *last = last.saturating_mul(from.byte_width()) / to.byte_width();
         }
         // The reshape refuses any order but row-major, in which alone the last axis is the one that changes.
         self.recast(Region::reshape(self.dimensions()))?
@@ -244,17 +282,18 @@ impl Array {
         ))
     }
 
+    fn __contains__(&self, _value: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Err(PyTypeError::new_err(
+            "a bufferry.Array cannot be searched; look at bufferry.from_device(array)",
+        ))
+    }
+
     fn __getitem__(&self, key: &Bound<'_, PyAny>) -> Result<Self> {
-        let part = self
-            .part
-            .as_deref()
-            .cloned()
-            .unwrap_or_else(|| Part::all(Vec::new(), self.leaf.array()));
-        Ok(Self { leaf: Arc::clone(&self.leaf), part: Some(Arc::new(part.index(key)?)) })
+        Ok(Self { leaf: Arc::clone(&self.leaf), part: Some(Arc::new(self.part().index(key)?)) })
     }
 
     fn __setitem__(&self, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> Result<()> {
-        upload::assign(&self.__getitem__(key)?, value)
+        write::assign(&self.__getitem__(key)?, value)
     }
 
     #[pyo3(signature = (dtype = None, copy = None))]

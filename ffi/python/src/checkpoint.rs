@@ -10,14 +10,13 @@ use pyo3::types::{PyDict, PyMapping, PyString};
 use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::{Failure, Result};
-use crate::export::without_dropped_axes;
 use crate::host::{HostArray, HostValue, Kept, check_static_arrays};
 use crate::like::Framework;
 use crate::manager::{Manager, Shared};
 use crate::source::Input;
 use crate::storage::Locked;
 use crate::tree::{Key, Tree};
-use crate::{upload, wait};
+use crate::{copy, upload, wait};
 
 #[pyfunction]
 #[pyo3(signature = (path, *, names = None, like = None, cast = None, non_blocking = false, manager = None))]
@@ -91,7 +90,7 @@ pub fn save(
     let (host, mut borrowed) = (Shared::Host.get(py)?, Vec::new());
     let arrays = tree.try_map(|leaf| match Input::of(leaf, &host)? {
         Input::Host(array) => share(&host, array, &mut borrowed),
-        Input::Ours(array) | Input::Borrowed(array) => without_dropped_axes(py, &array, None),
+        Input::Ours(array) | Input::Borrowed(array) => copy::squeezed(py, &array),
     })?;
     let names = names(&tree)?;
     let metadata: Option<Vec<(String, String)>> =

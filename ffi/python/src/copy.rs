@@ -51,11 +51,23 @@ pub fn over(py: Python<'_>, from: &Array, to: &Array, cast: Cast) -> Result<Tran
 fn unless_overlapping(from: &Array, to: &Array, cast: Cast) -> Result<Option<Transfer>> {
     let locked = Locked::new([&*from.leaf, &*to.leaf])?;
     let (source, buffer) = (from.to_read(locked.buffer(&from.leaf))?, locked.buffer(&to.leaf));
-    to.leaf.check_loans(buffer, to.regions(), true)?;
+    to.check_loans(buffer, true)?;
     if source.overlaps(&to.view_of(buffer)?) {
         return Ok(None);
     }
     // SAFETY: the lock keeps other calls away, and this one reads none of the bytes that it writes.
     let target = to.leaf.view_mut(unsafe { BufferViewMut::shared(buffer) }, to.regions())?;
     Ok(Some(prepare(from.transfers(), source, cast).over(to.transfers(), target)?))
+}
+
+/// The array, or else a copy, with a view that has just its own dimensions.
+pub fn squeezed(py: Python<'_>, array: &Array) -> Result<Array> {
+    let copy = || Ok(to_new(array, array.leaf.storage.manager.bind(py), Cast::default())?.0);
+    array.squeezed().map_or_else(copy, Ok)
+}
+
+/// A copy that has been made by the time that this returns, so that its source may be written by any means.
+pub fn snapshot(py: Python<'_>, array: &Array) -> Result<Array> {
+    let (copy, transfer) = to_new(array, array.leaf.storage.manager.bind(py), Cast::default())?;
+    wait::finish(py, &transfer).map(|()| copy)
 }

@@ -1,6 +1,7 @@
 //! `from_device`.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bufferry::{BufferView, Transfer, TransferManager};
 use numpy::npyffi::NPY_ARRAY_WRITEABLE;
@@ -12,7 +13,10 @@ use crate::array::Array;
 use crate::error::{Failure, Result};
 use crate::host::{self, HostArray, HostValue, Kept};
 use crate::tree::Tree;
-use crate::{dtype, wait};
+use crate::{copy, dtype, wait};
+
+/// How long a cancelled download may take to stop.
+const LAST_PIECES: Duration = Duration::from_secs(1);
 
 #[pyfunction]
 #[pyo3(signature = (tree, *, out = None))]
@@ -29,25 +33,27 @@ pub fn from_device<'py>(
             Some(result) => check_out(result, &array)?,
             None => host::empty(py, array.transfers(), &array.row_major()?)?,
         };
-        let host = HostArray::of_numpy(&result)?.fit_to(&array)?;
+        let host = HostArray::of_numpy(&result)?;
         arrays.push(array);
         results.push(result.into_any());
         Ok(host)
     })?;
 
-    let (mut downloads, mut hosts, mut first) = (Downloads(Vec::new()), hosts.into_iter(), 0);
+    if out.is_some() {
+        prepare_for_out(py, &mut arrays, &hosts)?;
+    }
+
+    let (mut downloads, mut hosts, mut first) = (Downloads(py, Vec::new()), hosts.into_iter(), 0);
     while first < arrays.len() {
         let whole = whole_storage(&arrays[first..]);
         let started = match whole {
-            Some(all) => downloads.start_all(
-                py,
-                all,
-                &HostValue::tuple(hosts.by_ref().take(all.len()).collect())?,
-            ),
+            Some(all) => downloads
+                .start_all(all, &HostValue::tuple(hosts.by_ref().take(all.len()).collect())?),
             None => downloads.start_one(
-                py,
                 &arrays[first],
-                &HostValue::array(hosts.next().expect("one for each array")),
+                &HostValue::array(
+                    hosts.next().expect("one for each array").fit_to(&arrays[first])?,
+                ),
             ),
         };
         started.map_err(
@@ -55,12 +61,24 @@ pub fn from_device<'py>(
         )?;
         first += whole.map_or(1, <[_]>::len);
     }
-    downloads.finish(py)?;
+    downloads.finish()?;
     out.map_or_else(|| tree.rebuild(py, results), Ok)
 }
 
+fn prepare_for_out(py: Python<'_>, arrays: &mut [Array], out: &[HostArray]) -> Result<()> {
+    let written = out.iter().map(HostArray::range).collect::<Result<Vec<_>>>()?;
+    for array in arrays {
+        if array.foreign_range()?.is_some_and(|range| host::overlaps_any(&range, &written)) {
+            *array = copy::snapshot(py, array)?;
+        }
+        // A copy that is queued behind its producer could not be called back on Ctrl-C.
+        wait::for_outcome(py, &array.event()?, None)?;
+    }
+    Ok(())
+}
+
 /// An array of the caller's that a download may fill.
-pub fn check_out<'py>(out: Bound<'py, PyAny>, from: &Array) -> Result<Bound<'py, PyUntypedArray>> {
+fn check_out<'py>(out: Bound<'py, PyAny>, from: &Array) -> Result<Bound<'py, PyUntypedArray>> {
     let out = out
         .cast_into::<PyUntypedArray>()
         .map_err(|_| PyTypeError::new_err("out must hold NumPy arrays"))?;
@@ -94,41 +112,48 @@ fn whole_storage(arrays: &[Array]) -> Option<&[Array]> {
 }
 
 /// Those that are dropped unfinished, as on Ctrl-C, are cancelled.
-struct Downloads(Vec<(Transfer, Kept)>);
+struct Downloads<'py>(Python<'py>, Vec<(Transfer, Kept)>);
 
-impl Downloads {
-    fn start_one(&mut self, py: Python<'_>, from: &Array, to: &HostValue) -> Result<()> {
-        let kept = to.keep(py);
-        self.0.push(py.detach(|| from.read(|view| start(from.transfers(), view, to, kept)))?);
+impl Downloads<'_> {
+    fn start_one(&mut self, from: &Array, to: &HostValue) -> Result<()> {
+        let kept = to.keep(self.0);
+        self.1.push(self.0.detach(|| from.read(|view| start(from.transfers(), view, to, kept)))?);
         Ok(())
     }
 
-    fn start_all(&mut self, py: Python<'_>, from: &[Array], to: &HostValue) -> Result<()> {
-        let kept = to.keep(py);
-        self.0.push(py.detach(|| {
+    fn start_all(&mut self, from: &[Array], to: &HostValue) -> Result<()> {
+        let kept = to.keep(self.0);
+        self.1.push(self.0.detach(|| {
             let buffer = from[0].leaf.storage.lock()?;
-            from.iter().try_for_each(|array| array.leaf.check_loans(&buffer, &[], false))?;
+            from.iter().try_for_each(|array| array.check_loans(&buffer, false))?;
             start(from[0].transfers(), buffer.as_view(), to, kept)
         })?);
         Ok(())
     }
 
-    fn finish(mut self, py: Python<'_>) -> Result<()> {
-        for (transfer, kept) in &self.0 {
+    fn finish(mut self) -> Result<()> {
+        for (transfer, kept) in &self.1 {
             if !matches!(transfer.status(), Some(Ok(()))) {
-                wait::for_outcome(py, transfer.event(), None)?;
+                wait::for_outcome(self.0, transfer.event(), None)?;
             }
             // SAFETY: the download has succeeded.
-            unsafe { kept.clone().end(py) };
+            unsafe { kept.clone().end(self.0) };
         }
-        self.0.clear();
+        self.1.clear();
         Ok(())
     }
 }
 
-impl Drop for Downloads {
+impl Drop for Downloads<'_> {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(transfer, _)| transfer.cancel());
+        self.1.iter().for_each(|(transfer, _)| transfer.cancel());
+        // Their last pieces must not land in the caller's arrays after it has been told of the error.
+        let (downloads, deadline) = (&self.1, Instant::now() + LAST_PIECES);
+        if !downloads.is_empty() {
+            self.0.detach(|| {
+                downloads.iter().for_each(|(transfer, _)| _ = transfer.wait_deadline(deadline))
+            });
+        }
     }
 }
 

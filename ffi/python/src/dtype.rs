@@ -89,6 +89,9 @@ pub fn element_type(dtype: &Bound<'_, PyArrayDescr>) -> Result<PrimitiveType> {
 
 /// The element type that an argument names: a dtype of NumPy, JAX or PyTorch, or its name.
 pub fn parse(dtype: &Bound<'_, PyAny>) -> Result<PrimitiveType> {
+    if dtype.is_none() {
+        return Err(PyTypeError::new_err("a dtype is needed, and not None").into());
+    }
     // By name first, since NumPy knows neither PyTorch's dtypes nor, without ml_dtypes, "bfloat16".
     let text = dtype.str()?;
     let text = text.to_str()?;
@@ -124,6 +127,13 @@ pub fn dtype(py: Python<'_>, element: PrimitiveType) -> Result<Bound<'_, PyArray
         PyArrayDescr::new(py, module.getattr(name(element)).map_err(missing)?)
     };
     Ok(DTYPES[position].get_or_try_init(py, || find().map(Bound::unbind))?.bind(py).clone())
+}
+
+/// Its `typestr` in NumPy's array interface, which knows the types of `ml_dtypes` only as bytes.
+pub fn typestr(element: PrimitiveType) -> String {
+    let kind = NUMPY.iter().find(|known| known.0 == element).map_or(b'V', |known| known.2);
+    let order = if element.byte_width() == 1 || kind == b'V' { '|' } else { '<' };
+    format!("{order}{}{}", char::from(kind), element.byte_width())
 }
 
 /// Refuses a value of another type than the array that it is written to.

@@ -1,12 +1,15 @@
 //! `__dlpack__`, with the array API's rules for streams.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
+use std::time::Instant;
 
-use bufferry::{MemoryKind, Priority, RawStream, Region, Stream};
+use bufferry::{Priority, RawStream, Stream};
 use bufferry_ffi::c::bufferry_dlpack_delete_capsule;
 use bufferry_ffi::dlpack::{
-    self, Access, Copying, DEVICE_CPU, DLManagedTensor, DLManagedTensorVersioned, Terms,
+    self, Access, Copying, DEVICE_CPU, DLManagedTensor, DLManagedTensorVersioned, FLAG_IS_COPIED,
+    Managed, Terms,
 };
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -16,7 +19,7 @@ use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::{Failure, Result};
 use crate::manager::{Manager, Shared};
-use crate::source::{LEGACY, VERSIONED, copying};
+use crate::source::{LEGACY, VERSIONED};
 use crate::storage::Borrower;
 use crate::{copy, wait};
 
@@ -48,69 +51,86 @@ pub fn capsule<'py>(
         )));
     }
     let stream = consumer_stream(array.owner(), place, request.stream)?;
-    let mut array = without_dropped_axes(py, array, request.copy)?;
-    let (mut copying, mut is_gift) = (copying(request.copy), request.is_gift);
-    if place != here && copying != Copying::Never {
-        // Here and not in the export, which would wait for the copy without answering Ctrl-C.
-        array = copy::to_new(&array, &Shared::Host.get(py)?, Cast::default())?.0;
-        (copying, is_gift) = (Copying::IfNeeded, true);
+    let is_versioned = matches!(request.max_version, Some((1.., _)));
+    let mut array = array.squeezed().unwrap_or_else(|| array.clone());
+    let obstacle = match obstacle(&array, is_versioned)? {
+        None if place != here => Some("it is on another device"),
+        obstacle => obstacle,
+    };
+    if let Some(why) = obstacle.filter(|_| request.copy == Some(false)) {
+        return Err(Failure::unsupported(format!(
+            "the array cannot be shared without a copy, because {why}"
+        )));
     }
-    let (event, token) = (array.event()?, Arc::new(()));
-    match stream {
-        Some(_) => wait::until_recorded(py, &event)?,
-        None => wait::for_outcome(py, &event, None)?,
+    // Here and not in the export, which would wait for memory under the storage's lock.
+    let is_copy = obstacle.is_some() || request.copy == Some(true);
+    if is_copy {
+        let own = array.leaf.storage.manager.bind(py).clone();
+        let manager = Shared::Host.unless(py, (place == here).then_some(own))?;
+        array = copy::to_new(&array, &manager, Cast::default())?.0;
     }
 
-    let (tensor, name) = py.detach(|| {
-        array.read(|view| {
-            // A legacy tensor cannot say that it is read-only. Every framework shares one all the same.
-            let access = if is_gift {
-                Some(Access::Own)
-            } else {
-                (!view.is_frozen()?).then_some(Access::Read)
-            };
-            let memory =
-                (place != array.owner().dlpack_device()).then_some(MemoryKind::UnpinnedHost);
-            let terms = Terms {
-                copying,
-                access,
-                memory,
-                stream: stream.as_ref(),
-                owns_stream: false,
-                deadline: None,
-            };
-            array.leaf.lend(array.regions(), Borrower::Consumer, &token);
-            // SAFETY: only a gift may be written, and nothing else uses that.
-            let exported: (usize, &CStr) = unsafe {
-                match request.max_version {
-                    Some((1.., _)) => {
-                        let tensor = dlpack::export::<DLManagedTensorVersioned, _>(
-                            array.transfers(),
-                            &view,
-                            terms,
-                            token,
-                        );
-                        (tensor?.as_ptr().expose_provenance(), VERSIONED)
-                    }
-                    _ => {
-                        let tensor = dlpack::export::<DLManagedTensor, _>(
-                            array.transfers(),
-                            &view,
-                            terms,
-                            token,
-                        );
-                        (tensor?.as_ptr().expose_provenance(), LEGACY)
-                    }
-                }
-            };
-            Ok(exported)
-        })
-    })?;
+    // A legacy tensor cannot say that it is read-only. Every framework shares one all the same.
+    let access = Some(if is_copy || request.is_gift { Access::Own } else { Access::Read });
+    let stream = stream.as_ref();
+    let terms = Terms {
+        copying: Copying::Never,
+        access,
+        memory: None,
+        stream,
+        owns_stream: false,
+        deadline: None,
+    };
+    let (tensor, name) = if is_versioned {
+        let tensor = export::<DLManagedTensorVersioned>(py, &array, terms)?;
+        // SAFETY: nobody else has it yet.
+        unsafe { (*tensor).flags |= if is_copy { FLAG_IS_COPIED } else { 0 } };
+        (tensor.cast(), VERSIONED)
+    } else {
+        (export::<DLManagedTensor>(py, &array, terms)?.cast(), LEGACY)
+    };
     // SAFETY: the name is static, and the destructor knows what a capsule of that name holds.
     unsafe {
-        let tensor = std::ptr::with_exposed_provenance_mut(tensor);
         let capsule = ffi::PyCapsule_New(tensor, name.as_ptr(), Some(delete_unless_taken));
         Ok(Bound::from_owned_ptr_or_err(py, capsule)?.cast_into_unchecked())
+    }
+}
+
+/// Why a tensor cannot have the array's own memory.
+fn obstacle(array: &Array, is_versioned: bool) -> Result<Option<&'static str>> {
+    array.read(|view| {
+        Ok(if array.kept_axes().is_some() || !view.is_contiguous() {
+            Some("it has gaps")
+        } else if !is_versioned && view.is_frozen()? {
+            Some("a legacy tensor cannot say that it is read-only")
+        } else {
+            None
+        })
+    })
+}
+
+/// With [`Access::Own`], nothing else has the array.
+fn export<T: Managed>(py: Python<'_>, array: &Array, terms: Terms<'_>) -> Result<*mut T> {
+    loop {
+        match terms.stream {
+            Some(_) => wait::until_recorded(py, &array.event()?)?,
+            None => wait::for_outcome(py, &array.event()?, None)?,
+        }
+        let exported = py.detach(|| {
+            array.read(|view| {
+                // It must not wait under the lock, should another thread have begun a write since.
+                let (terms, token) =
+                    (Terms { deadline: Some(Instant::now()), ..terms }, Arc::default());
+                array.lend(Borrower::Consumer, &token);
+                // SAFETY: only an array that nothing else has may be written.
+                let tensor =
+                    unsafe { dlpack::export::<T, _>(array.transfers(), &view, terms, token) }?;
+                Ok(tensor.as_ptr().expose_provenance())
+            })
+        });
+        if !exported.as_ref().is_err_and(Failure::is_timeout) {
+            return exported.map(ptr::with_exposed_provenance_mut);
+        }
     }
 }
 
@@ -141,18 +161,5 @@ fn consumer_stream(
                 "{number} is not a stream of DLPack device {place:?}"
             )));
         }
-    })
-}
-
-/// The array, with a view that has just its own dimensions. Only one without gaps can be reshaped in place.
-pub fn without_dropped_axes(py: Python<'_>, array: &Array, copy: Option<bool>) -> Result<Array> {
-    if array.kept_axes().is_none() {
-        return Ok(array.clone());
-    }
-    array.recast(Region::reshape(array.dimensions())).or_else(|_| match copy {
-        Some(false) => Err(Failure::unsupported(
-            "the array cannot be shared without a copy, because it has gaps",
-        )),
-        _ => Ok(copy::to_new(array, array.leaf.storage.manager.bind(py), Cast::default())?.0),
     })
 }

@@ -7,13 +7,12 @@ use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::error::Result;
-use crate::export::without_dropped_axes;
 use crate::host::{self, HostValue};
 use crate::manager::Manager;
+use crate::pending::Lent;
 use crate::source::Input;
 use crate::tree::Tree;
-use crate::upload::Lent;
-use crate::wait;
+use crate::{copy, wait};
 
 #[pyclass(frozen, module = "bufferry")]
 pub struct Infeed(pub Py<Manager>);
@@ -61,7 +60,7 @@ impl Outfeed {
         let (py, deadline, manager) = (tree.py(), wait::deadline(timeout)?, &self.0.get().0);
         // Copies, so that the wait for room holds no array's lock.
         let copies = Tree::new(tree)?.try_map(|leaf| {
-            let array = without_dropped_axes(py, &Array::of(leaf)?, None)?;
+            let array = copy::squeezed(py, &Array::of(leaf)?)?;
             py.detach(|| array.read(|view| Ok(array.transfers().copy(view).to(manager)?)))
         })?;
         let value = ShapedBuffer::tuple(manager.device(), copies)?;

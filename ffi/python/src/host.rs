@@ -1,6 +1,7 @@
 //! Arrays in host memory, which transfers read and write where they lie.
 
 use std::any::Any;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 
@@ -95,6 +96,13 @@ impl HostArray {
         Ok(self)
     }
 
+    /// The addresses from its lowest byte to its highest.
+    pub fn range(&self) -> Result<Range<u64>> {
+        let bytes = self.extent()?.0;
+        let start = bytes.addr().get() as u64;
+        Ok(start..start + bytes.len() as u64)
+    }
+
     /// The bytes that enclose its elements, and where those lie in them.
     fn extent(&self) -> Result<(NonNull<[u8]>, Option<Strides>)> {
         let HostTensor { array, start, byte_strides } = &self.tensor;
@@ -113,6 +121,10 @@ impl HostArray {
             strides,
         ))
     }
+}
+
+pub fn overlaps_any(range: &Range<u64>, others: &[Range<u64>]) -> bool {
+    others.iter().any(|other| range.start < other.end && other.start < range.end)
 }
 
 /// Host arrays as one value: an array or a flat tuple.
@@ -199,7 +211,7 @@ impl Kept {
 pub struct Memory(#[expect(dead_code, reason = "held for its drop")] Box<dyn Any + Send + Sync>);
 
 impl Memory {
-    pub fn new(py: Python<'_>, owner: impl Any + Send + Sync) -> PyResult<Bound<'_, PyAny>> {
+    pub fn object(py: Python<'_>, owner: impl Any + Send + Sync) -> PyResult<Bound<'_, PyAny>> {
         Ok(Bound::new(py, Self(Box::new(owner)))?.into_any())
     }
 }
@@ -255,7 +267,7 @@ pub fn empty<'py>(
         let block = py.detach(|| {
             manager.device().memory(MemoryKind::UnpinnedHost).allocate(array.host_byte_size())
         })?;
-        memory = Some((block.address(), Memory::new(py, block)?));
+        memory = Some((block.address(), Memory::object(py, block)?));
     }
     // SAFETY: the block is that large, and new.
     unsafe { new_numpy(py, array, memory) }
@@ -270,7 +282,7 @@ pub fn arrays_of(
     check_static_arrays(&shape)?;
     let starts: Vec<_> =
         literal.leaves_mut().map(|leaf| Address::of_host(leaf.into_bytes().as_mut_ptr())).collect();
-    let base = Memory::new(py, literal)?;
+    let base = Memory::object(py, literal)?;
     let arrays = shape
         .leaves()
         .iter()

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use bufferry::{DeviceError, Priority, RawStream, Stream};
+use bufferry::{DeviceError, Error, Priority, RawStream, Stream};
 use numpy::PyArrayDescr;
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
@@ -14,7 +14,7 @@ use crate::bound::{BoundDownload, BoundUpload};
 use crate::error::{Failure, Result};
 use crate::manager::{Manager, Shared};
 use crate::storage::{Borrower, lock};
-use crate::wait;
+use crate::{dtype, wait};
 
 #[pyclass(frozen, module = "bufferry")]
 pub struct Launch {
@@ -95,7 +95,6 @@ impl Launch {
 
     fn replay_upload(&self, py: Python<'_>, upload: &BoundUpload) -> Result<()> {
         let (array, role) = (upload.array.get(), Role::Overwrite);
-        self.wait_unless_named(py, array, role)?;
         self.name(py, (array, role), |launch| {
             let (bound, mut buffer) = (lock(&upload.bound), array.leaf.storage.lock()?);
             let to = array.leaf.view_mut((&mut *buffer).into(), array.regions())?;
@@ -105,7 +104,6 @@ impl Launch {
 
     fn replay_download(&self, py: Python<'_>, download: &BoundDownload) -> Result<()> {
         let array = download.array.get();
-        self.wait_unless_named(py, array, Role::Read)?;
         self.name(py, (array, Role::Read), |launch| {
             let (mut bound, buffer) = (lock(&download.bound), array.leaf.storage.lock()?);
             Ok(launch.replay_download(&mut bound, array.view_of(&buffer)?).map(drop)?)
@@ -145,8 +143,33 @@ impl Launch {
         Ok(())
     }
 
-    /// Has `name` add the array to the open launch. On the host it then waits as a stream would.
+    /// Waits for the array's turn, and has `name` add it to the open launch.
     fn name<T: Send>(
+        &self,
+        py: Python<'_>,
+        (array, role): (&Array, Role),
+        name: impl Fn(&mut bufferry::Launch) -> Result<T> + Sync,
+    ) -> Result<T> {
+        loop {
+            // One that this launch writes already is `name`'s to judge, since a bound transfer may have it too.
+            let is_free = array.event().is_ok();
+            if is_free {
+                self.wait_for(py, array, role)?;
+            }
+            match self.name_now(py, (array, role), &name) {
+                // Another thread's launch got in first.
+                Err(Failure::Library(error))
+                    if is_free && matches!(*error, Error::NotRecorded { .. }) =>
+                {
+                    py.check_signals()?
+                }
+                named => return named,
+            }
+        }
+    }
+
+    /// On the host it then waits as a stream would.
+    fn name_now<T: Send>(
         &self,
         py: Python<'_>,
         (array, role): (&Array, Role),
@@ -158,7 +181,7 @@ impl Launch {
             let named = name(launch)?;
             let borrower =
                 Borrower::Launch { thread: thread::current().id(), writes: role != Role::Read };
-            array.leaf.lend(array.regions(), borrower, token);
+            array.lend(borrower, token);
             let point = self.stream.is_none().then(|| launch.stream().record()).transpose();
             Ok::<_, Failure>((named, point.map_err(|error| error.cause)?))
         })?;
@@ -168,18 +191,9 @@ impl Launch {
         Ok(named)
     }
 
-    /// [`wait_for`](Self::wait_for), unless this launch may have the array already, as a bound transfer allows.
-    fn wait_unless_named(&self, py: Python<'_>, array: &Array, role: Role) -> Result<()> {
-        match array.event() {
-            Ok(_) => self.wait_for(py, array, role),
-            Err(_) => Ok(()),
-        }
-    }
-
     fn add(&self, object: &Bound<'_, Array>, role: Role) -> Result<Operand> {
         let (py, array) = (object.py(), object.get());
         array.check_strided()?;
-        self.wait_for(py, array, role)?;
         let operand = self.name(py, (array, role), |launch| match role {
             Role::Read => array.read(|view| Ok(launch.read(view)?)),
             Role::Update => array.write(|view| Ok(launch.update(view)?)),
@@ -295,7 +309,7 @@ impl Operand {
         interface.set_item("version", 3)?;
         interface.set_item("shape", self.shape(py)?)?;
         interface.set_item("strides", self.strides(py)?)?;
-        interface.set_item("typestr", self.dtype(py)?.getattr("str")?)?;
+        interface.set_item("typestr", dtype::typestr(self.array.get().element()))?;
         interface.set_item("data", (self.address, !self.is_writable))?;
         Ok(interface)
     }

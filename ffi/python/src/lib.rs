@@ -21,12 +21,14 @@ mod launch;
 mod like;
 mod manager;
 mod part;
+mod pending;
 mod source;
 mod stats;
 mod storage;
 mod tree;
 mod upload;
 mod wait;
+mod write;
 
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
@@ -38,10 +40,10 @@ mod _native {
         bound::{BoundDownload, BoundUpload, bind_download, bind_upload},
         checkpoint::{load, save},
         download::from_device,
-        like::{hand_over, manager_for},
         feed::{Infeed, Outfeed},
         host::pinned_array,
         launch::{Launch, Operand, launch},
+        like::{hand_over, manager_for},
         manager::{Manager, default_manager, detach, set_default_manager},
         source::from_dlpack,
         stats::{stats, trim},

@@ -106,7 +106,7 @@ fn to_numpy(py: Python<'_>, array: Array) -> Result<Bound<'_, PyAny>> {
     let start = array.read(|view| Ok(view.addresses().next().unwrap_or_default()))?;
     // SAFETY: the leaf is in the host's memory, its work is over, and nobody else has it.
     Ok(unsafe {
-        host::new_numpy(py, shape, Some((start, Memory::new(py, Arc::clone(&array.leaf))?)))
+        host::new_numpy(py, shape, Some((start, Memory::object(py, Arc::clone(&array.leaf))?)))
     }?
     .into_any())
 }

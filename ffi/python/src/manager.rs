@@ -53,7 +53,7 @@ impl Manager {
 
     #[getter]
     fn backend(&self) -> &str {
-        &self.0.device().info().platform
+        self.0.device().info().platform
     }
 
     #[getter]

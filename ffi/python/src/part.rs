@@ -1,12 +1,17 @@
 //! What a subscript, a reshape or a bitcast makes of an array, as regions.
 
-use bufferry::{ArrayShape, PrimitiveType, Region};
+use std::ops::Range;
+
+use bufferry::{ArrayShape, PrimitiveType, Region, Shape};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyIndexError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyEllipsis, PyInt, PySlice, PyTuple};
 
-use crate::error::Result;
+use crate::error::{Failure, Result};
+
+/// A negative step becomes a list of indices, which takes memory for each.
+const MOST_REVERSED: usize = 1 << 20;
 
 /// A part of a leaf. Subscripts are folded into one window, so a slice of a slice costs no more than the first.
 #[derive(Clone)]
@@ -15,6 +20,8 @@ pub struct Part {
     pub regions: Vec<Region>,
     fixed: usize,
     axes: Vec<Axis>,
+    /// On each axis of the leaf, a range that has all of its indices.
+    bounds: Vec<Range<usize>>,
     pub element: PrimitiveType,
     /// As Python sees them.
     pub dimensions: Vec<usize>,
@@ -54,6 +61,15 @@ impl Picked {
         (0..self.len()).map(|index| self.get(index))
     }
 
+    fn bounds(&self) -> Range<usize> {
+        let ends = match self {
+            Self::Range { len: len @ 1.., .. } => &[self.get(0), self.get(len - 1)][..],
+            Self::Range { .. } => &[],
+            Self::List(indices) => indices,
+        };
+        ends.iter().min().zip(ends.iter().max()).map_or(0..0, |(&first, &last)| first..last + 1)
+    }
+
     /// What `inner` picks of these.
     fn then(&self, inner: &Self) -> Self {
         match (self, inner) {
@@ -70,8 +86,7 @@ impl Picked {
 }
 
 impl Part {
-    /// All of `array`, which `regions` give.
-    pub fn all(regions: Vec<Region>, array: &ArrayShape) -> Self {
+    pub fn all(array: &ArrayShape) -> Self {
         let whole = |&size| Axis {
             size,
             picked: Picked::Range { start: 0, len: size, step: 1 },
@@ -79,7 +94,34 @@ impl Part {
         };
         let (axes, dimensions) =
             (array.dimensions().iter().map(whole).collect(), array.dimensions().to_vec());
-        Self { fixed: regions.len(), regions, axes, element: array.element_type(), dimensions }
+        let bounds = array.dimensions().iter().map(|&size| 0..size).collect();
+        Self {
+            regions: Vec::new(),
+            fixed: 0,
+            axes,
+            bounds,
+            element: array.element_type(),
+            dimensions,
+        }
+    }
+
+    /// All of the array of this `shape` that a reshape or a bitcast makes of it.
+    pub fn recast(mut self, region: Region, shape: &Shape) -> Self {
+        // One that follows another takes its place, so that a loop does not lengthen the list.
+        match self.regions.len() {
+            len @ 1.. if len == self.fixed => self.regions[len - 1] = Region::bitcast(shape),
+            _ => self.regions.push(region),
+        }
+        let whole = Self::all(shape.as_array().expect("a region is an array"));
+        Self { fixed: self.regions.len(), regions: self.regions, bounds: self.bounds, ..whole }
+    }
+
+    /// A quick test. Two parts of one leaf that fail it may still share no byte.
+    pub fn is_apart_from(&self, other: &Self) -> bool {
+        self.bounds
+            .iter()
+            .zip(&other.bounds)
+            .any(|(ours, theirs)| ours.end <= theirs.start || theirs.end <= ours.start)
     }
 
     /// For each axis of the region, whether Python sees it.
@@ -137,12 +179,21 @@ impl Part {
             )
             .into());
         }
+        let is_too_long = |axis: &Axis| matches!(axis.picked, Picked::Range { len, step: ..0, .. } if len > MOST_REVERSED);
+        if self.axes.iter().any(is_too_long) {
+            return Err(Failure::unsupported(format!(
+                "a negative step can pick at most {MOST_REVERSED} indices"
+            )));
+        }
         self.make_regions();
         Ok(self)
     }
 
     fn make_regions(&mut self) {
         self.regions.truncate(self.fixed);
+        if self.fixed == 0 {
+            self.bounds = self.axes.iter().map(|axis| axis.picked.bounds()).collect();
+        }
         let (mut starts, mut sizes, mut steps, mut lists) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (number, Axis { size, picked, .. }) in self.axes.iter().enumerate() {

@@ -27,7 +27,7 @@ pub const VERSIONED: &CStr = c"dltensor_versioned";
 pub enum Input {
     Host(HostArray),
     Ours(Array),
-    /// Another library's memory, which the CPU cannot read as it lies.
+    /// Another library's memory, as an array of ours.
     Borrowed(Array),
 }
 
@@ -39,7 +39,12 @@ impl Input {
             return Self::of_numpy(array);
         }
         if let Ok(array) = object.cast_exact::<Array>() {
-            return Ok(Self::Ours(array.get().clone()));
+            let array = array.get().clone();
+            return Ok(if array.leaf.storage.is_foreign {
+                Self::Borrowed(array)
+            } else {
+                Self::Ours(array)
+            });
         }
         let numpy = || py.import(intern!(py, "numpy"));
         // NumPy's scalars have DLPack only of late, and the buffer protocol only for some types.
@@ -139,7 +144,14 @@ impl<'py> Tensor<'py> {
         }
         options
             .set_item(intern!(py, "max_version"), (dlpack::VERSION.major, dlpack::VERSION.minor))?;
-        let ask = || producer.call_method(intern!(py, "__dlpack__"), (), Some(&options));
+        let ask = || match stream {
+            Some(_) => py.import("bufferry._streams")?.call_method(
+                "export",
+                (producer, ordinal),
+                Some(&options),
+            ),
+            None => producer.call_method(intern!(py, "__dlpack__"), (), Some(&options)),
+        };
         let capsule = ask().or_else(|error| {
             if !error.is_instance_of::<PyTypeError>(py) {
                 return Err(error);
@@ -213,7 +225,7 @@ impl<'py> Tensor<'py> {
         let terms =
             Terms { copying, access, memory: None, stream, owns_stream: true, deadline: None };
         let buffer = py.detach(|| dlpack::import(transfers, tensor, terms))?;
-        Ok(Array::new(&self.manager, buffer))
+        Ok(Array::foreign(&self.manager, buffer))
     }
 
     /// Waits for the producer here, where Ctrl-C is answered, and not in an import that copies.
@@ -238,6 +250,12 @@ pub fn from_dlpack(
         ))
         .into());
     }
+    if let Ok(ours) = Array::of(array)
+        && copy != Some(true)
+        && manager.as_ref().is_none_or(|manager| manager.is(&ours.leaf.storage.manager))
+    {
+        return Ok(ours);
+    }
     let tensor = Tensor::ask(array, manager.as_ref())?;
     if manager.is_some_and(|manager| !manager.is(&tensor.manager)) {
         let device = tensor.manager.get().0.device();
@@ -252,7 +270,7 @@ pub fn from_dlpack(
 }
 
 /// The array API's `copy`.
-pub fn copying(copy: Option<bool>) -> Copying {
+fn copying(copy: Option<bool>) -> Copying {
     match copy {
         None => Copying::IfNeeded,
         Some(false) => Copying::Never,

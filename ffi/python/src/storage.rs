@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 
 use crate::error::{Failure, Result};
 use crate::manager::Manager;
+use crate::part::Part;
 
 /// A panic leaves nothing of ours half changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -21,6 +22,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Storage {
     pub manager: Py<Manager>,
     pub shape: Shape,
+    /// Whether the memory is another library's, whose own uses of it no event knows of.
+    pub is_foreign: bool,
     /// Held only to start work, and never to wait for it.
     buffer: Mutex<ShapedBuffer>,
 }
@@ -63,7 +66,8 @@ pub struct Leaf {
 
 /// Bytes that Python code holds. Work on them would park until it lets go, which it may never do while it waits.
 struct Loan {
-    regions: Vec<Region>,
+    /// `None` for all of the leaf.
+    part: Option<Arc<Part>>,
     borrower: Borrower,
     token: Weak<()>,
 }
@@ -81,10 +85,11 @@ impl Leaf {
     pub fn all_of(
         manager: &Bound<'_, Manager>,
         buffer: ShapedBuffer,
+        is_foreign: bool,
     ) -> impl Iterator<Item = Arc<Self>> + use<> {
         let (shape, manager) = (buffer.shape().clone(), manager.clone().unbind());
         let (count, is_tuple) = (shape.leaf_count(), shape.is_tuple());
-        let storage = Arc::new(Storage { manager, shape, buffer: Mutex::new(buffer) });
+        let storage = Arc::new(Storage { manager, shape, is_foreign, buffer: Mutex::new(buffer) });
         (0..count).map(move |position| {
             let (storage, position) = (Arc::clone(&storage), is_tuple.then_some(position));
             Arc::new(Self { storage, position, loans: Mutex::default() })
@@ -113,22 +118,23 @@ impl Leaf {
     }
 
     /// Notes a loan, which lasts as long as `token`.
-    pub fn lend(&self, regions: &[Region], borrower: Borrower, token: &Arc<()>) {
+    pub fn lend(&self, part: Option<Arc<Part>>, borrower: Borrower, token: &Arc<()>) {
         let mut loans = lock(&self.loans);
         // Only when the list is full, so that many loans stay linear.
         if loans.len() == loans.capacity() {
             loans.retain(|loan| loan.token.strong_count() > 0);
         }
-        loans.push(Loan { regions: regions.to_vec(), borrower, token: Arc::downgrade(token) });
+        loans.push(Loan { part, borrower, token: Arc::downgrade(token) });
     }
 
     /// Refuses a use that would wait for the caller itself.
     pub fn check_loans(
         &self,
         buffer: &ShapedBuffer,
-        regions: &[Region],
+        part: Option<&Part>,
         is_write: bool,
     ) -> Result<()> {
+        let view = |part: Option<&Part>| self.view(buffer, part.map_or(&[], |part| &part.regions));
         for loan in lock(&self.loans).iter().filter(|loan| loan.token.strong_count() > 0) {
             let refusal = match loan.borrower {
                 Borrower::Consumer if is_write => {
@@ -141,7 +147,9 @@ impl Leaf {
                 }
                 _ => continue,
             };
-            if self.view(buffer, &loan.regions)?.overlaps(&self.view(buffer, regions)?) {
+            let lent = loan.part.as_deref();
+            let is_apart = lent.zip(part).is_some_and(|(lent, part)| lent.is_apart_from(part));
+            if !is_apart && view(lent)?.overlaps(&view(part)?) {
                 return Err(Failure::invalid_state(refusal));
             }
         }

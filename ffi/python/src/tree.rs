@@ -3,6 +3,7 @@
 use std::vec;
 
 use numpy::PyUntypedArray;
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyMapping, PyTuple};
@@ -174,18 +175,15 @@ impl<'py> Node<'py> {
                 if original.is_exact_instance_of::<PyTuple>() {
                     return Ok(children.to_tuple().into_any());
                 }
-                let class = original.get_type();
                 // A named tuple's constructor wants its fields one by one.
-                class
-                    .getattr_opt(intern!(py, "_make"))?
-                    .unwrap_or(class.into_any())
-                    .call1((children,))
+                let class = original.get_type();
+                let make = class.getattr_opt(intern!(py, "_make"))?.unwrap_or(class.into_any());
+                made_or_plain(&make, children.to_tuple().into_any())
             }
             Self::Mapping(original, entries) => {
-                // A copy keeps the class and its other state, such as a `defaultdict`'s factory.
-                let is_special = !original.is_exact_instance_of::<PyDict>()
-                    && original.hasattr(intern!(py, "__setitem__"))?;
-                let rebuilt = match is_special {
+                let is_plain = original.is_exact_instance_of::<PyDict>();
+                let is_copied = !is_plain && can_be_copied(original)?;
+                let rebuilt = match is_copied {
                     true => py
                         .import(intern!(py, "copy"))?
                         .call_method1(intern!(py, "copy"), (original,))?,
@@ -194,8 +192,33 @@ impl<'py> Node<'py> {
                 for (key, child) in entries {
                     rebuilt.set_item(key, child.rebuild(py, leaves)?)?;
                 }
-                Ok(rebuilt)
+                if is_plain || is_copied {
+                    Ok(rebuilt)
+                } else {
+                    made_or_plain(&original.get_type(), rebuilt)
+                }
             }
         }
+    }
+}
+
+/// Whether `copy.copy` gives a mapping with entries of its own. That keeps other state, such as a `defaultdict`'s factory.
+fn can_be_copied(mapping: &Object<'_>) -> PyResult<bool> {
+    let py = mapping.py();
+    if mapping.is_instance_of::<PyDict>() {
+        // Some dicts are their own attributes, which a copy would leave behind.
+        return Ok(!mapping
+            .getattr_opt(intern!(py, "__dict__"))?
+            .is_some_and(|attributes| attributes.is(mapping)));
+    }
+    Ok(mapping.get_type().hasattr(intern!(py, "__copy__"))?
+        && mapping.hasattr(intern!(py, "__setitem__"))?)
+}
+
+/// A container of a special class, or the plain one if that class does not take it, as `torch.Size` takes no arrays.
+fn made_or_plain<'py>(make: &Object<'py>, plain: Object<'py>) -> PyResult<Object<'py>> {
+    match make.call1((&plain,)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(make.py()) => Ok(plain),
+        made => made,
     }
 }
