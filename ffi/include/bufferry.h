@@ -1279,7 +1279,7 @@ BufferryError *bufferry_stream_new(const BufferryDevice *device, BufferryPriorit
 // Borrows an idle stream that nobody else has, from the device's pool of `max_streams`. At that bound it waits for a
 // stream that was given back to drain, or gives `BUFFERRY_INVALID_STATE` if all are still borrowed.
 //
-// Ownership: freeing `*stream` gives it back, so do that after any manager or launch that was given it.
+// Ownership: freeing `*stream` gives it back, so do that after any manager, launch or copy that was given it.
 // Threads: any.
 BufferryError *bufferry_stream_borrow(const BufferryDevice *device, BufferryPriority priority, BufferryStream **stream);
 
@@ -1690,7 +1690,7 @@ BufferryError *bufferry_copy(const BufferryManager *manager,
 
 // As `bufferry_copy`. `options` may be null.
 //
-// Ownership: an adopted stream stays live until the copy has an outcome. The caller frees `*copy`.
+// Ownership: an adopted or borrowed stream is kept until the copy has an outcome. The caller frees `*copy`.
 // Threads: any.
 BufferryError *bufferry_copy_with_options(const BufferryManager *manager,
                                           const BufferryBuffer *buffer,
@@ -1714,7 +1714,7 @@ BufferryError *bufferry_copy_into(const BufferryManager *manager,
 
 // As `bufferry_copy_into`. `options` may be null.
 //
-// Ownership: an adopted stream stays live until the copy has an outcome. The caller frees `*done`.
+// Ownership: an adopted or borrowed stream is kept until the copy has an outcome. The caller frees `*done`.
 // Threads: exclusive use of `to_part`.
 BufferryError *bufferry_copy_into_with_options(const BufferryManager *manager,
                                                const BufferryBuffer *buffer,

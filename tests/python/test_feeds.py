@@ -211,8 +211,12 @@ def both(x):
     return reload(offload(np.int32(0), "test", x), "test", x)[1][0]
 spec, mesh = jax.P("x"), jax.sharding.Mesh(jax.devices(), "x")
 print(jax.jit(jax.shard_map(both, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))(np.arange(6)))
+
+def gradient(weight, x):
+    return jax.grad(lambda weight: jax.lax.psum((weight * both(x)).sum(), "x"))(weight)
+print(jax.jit(jax.shard_map(gradient, mesh=mesh, in_specs=(jax.P(), spec), out_specs=jax.P()))(1.0, np.arange(6.0)))
 """
-        self.assertEqual(self.output_of(program, JAX_NUM_CPU_DEVICES="3"), "[1, 2, 3]\n[0 1 2 3 4 5]\n")
+        self.assertEqual(self.output_of(program, JAX_NUM_CPU_DEVICES="3"), "[1, 2, 3]\n[0 1 2 3 4 5]\n15.0\n")
 
 
 @unittest.skipUnless(ON_CUDA, "it needs a CUDA driver")

@@ -176,8 +176,10 @@ class Operators(Case):
             self.assertSame(take("test", ((4,), torch.float32), device=DEVICE)[0].cpu(), numbers(4))
 
     def test_bad_calls_are_refused_by_name(self):
-        x = tensor(numbers(3))
+        x, freed = tensor(numbers(3)), torch.ones(8, device=DEVICE)[4:]
+        freed.untyped_storage().resize_(0)
         for error, pattern, call in [
+            (bufferry.InvalidArgumentError, "freed", lambda: calls.offload("test", freed)),
             (bufferry.NotFoundError, '"other"', lambda: calls.outfeed("other", x)),
             (bufferry.NotFoundError, 'key "a"', lambda: calls.reload("test", ROW, device=DEVICE, key="a")),
             (bufferry.InvalidArgumentError, "one device", lambda: calls.outfeed("test")),

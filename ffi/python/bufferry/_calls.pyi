@@ -13,7 +13,6 @@ def call(
     arrays: Sequence[tuple[object, Sequence[int], int]],
     gpu: tuple[int, int] | None,
     timeout_ms: int,
-    /,
 ) -> None:
     """Takes each row-major array's dtype, shape and address, and a GPU's ordinal and stream."""
 

@@ -1,8 +1,8 @@
 """Calls from programs under `jax.jit`, on the CPU and on CUDA. Importing this registers their handlers.
 
-Each call takes a token and gives a new one, and the tokens order the calls. The first is any `int32` scalar. `feed`
-is a name from `Manager.attach`. The attribute `timeout_ms` bounds a wait for a value, for room or for memory: it is
-60,000 by default, and negative for ever.
+Each call takes a token and gives a new one, and the tokens order the calls. The first is any `int32` scalar. A loop
+must carry its token, or JAX may take the call out of it. `feed` is a name from `Manager.attach`. The attribute
+`timeout_ms` bounds a wait for a value, for room or for memory: it is 60,000 by default, and negative for ever.
 """
 
 from collections.abc import Sequence
@@ -60,6 +60,9 @@ def _take(
     results = [*(jax.ShapeDtypeStruct(like.shape, like.dtype) for like in shapes), _TOKEN]
     take = jax.ffi.ffi_call(target, results, has_side_effect=True, input_output_aliases={0: len(shapes)})
     *arrays, token = take(token, **attributes)
+    # Under `shard_map` each device gets its own value. JAX would take them all for equal, and leave out a gradient's sum.
+    if axes := tuple(jax.sharding.get_abstract_mesh().manual_axes):
+        arrays = [jax.lax.pcast(array, axes, to="varying") for array in arrays]
     return token, arrays
 
 

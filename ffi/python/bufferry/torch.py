@@ -63,6 +63,9 @@ def _dense(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Tensors whose memory holds their values, row-major. A view may leave a sign to be applied."""
     if any(tensor.layout != torch.strided for tensor in tensors):
         raise UnsupportedError("a call takes only dense tensors")
+    # FSDP frees a parameter's storage and keeps its shape.
+    if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in tensors):
+        raise InvalidArgumentError("a tensor's storage has been freed")
     return [tensor.resolve_conj().resolve_neg().contiguous() for tensor in tensors]
 
 

@@ -64,7 +64,7 @@ pub unsafe extern "C" fn bufferry_copy(
 
 /// As `bufferry_copy`. `options` may be null.
 ///
-/// Ownership: an adopted stream stays live until the copy has an outcome. The caller frees `*copy`.
+/// Ownership: an adopted or borrowed stream is kept until the copy has an outcome. The caller frees `*copy`.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_copy_with_options(
@@ -106,7 +106,7 @@ pub unsafe extern "C" fn bufferry_copy_into(
 
 /// As `bufferry_copy_into`. `options` may be null.
 ///
-/// Ownership: an adopted stream stays live until the copy has an outcome. The caller frees `*done`.
+/// Ownership: an adopted or borrowed stream is kept until the copy has an outcome. The caller frees `*done`.
 /// Threads: exclusive use of `to_part`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_copy_into_with_options(

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::process;
 use std::sync::{Arc, OnceLock};
 
 use bufferry::{Error, Fault, Released};
@@ -53,6 +54,8 @@ impl UserData {
 pub(super) struct Release {
     function: BufferryRelease,
     user_data: UserData,
+    /// The process that was given the function. A forked child must not call it as well.
+    process: Option<u32>,
     loan: Option<Loan>,
     /// Why the memory may still be in use.
     lost: OnceLock<Fault>,
@@ -62,7 +65,14 @@ impl Release {
     /// # Safety
     /// `function` may be called once with `user_data`, on any thread.
     pub unsafe fn new(function: BufferryRelease, user_data: *mut c_void) -> Self {
-        Self { function, user_data: UserData(user_data), loan: None, lost: OnceLock::new() }
+        let process = function.map(|_| process::id());
+        Self {
+            function,
+            user_data: UserData(user_data),
+            process,
+            loan: None,
+            lost: OnceLock::new(),
+        }
     }
 
     /// Makes `bufferry_reclaim` wait for this release, given the start and the length of each piece of its memory.
@@ -104,7 +114,7 @@ impl Drop for Release {
         if let Some(loan) = self.loan.take() {
             loan.end(lost);
         }
-        if let Some(function) = self.function {
+        if let Some(function) = self.function.filter(|_| self.process == Some(process::id())) {
             // SAFETY: the promise of `new`.
             unsafe { callbacks::notify(function, (self.user_data.get(), may_be_in_use)) };
         }

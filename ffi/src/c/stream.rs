@@ -91,7 +91,7 @@ pub extern "C" fn bufferry_stream_new(
 /// Borrows an idle stream that nobody else has, from the device's pool of `max_streams`. At that bound it waits for a
 /// stream that was given back to drain, or gives `BUFFERRY_INVALID_STATE` if all are still borrowed.
 ///
-/// Ownership: freeing `*stream` gives it back, so do that after any manager or launch that was given it.
+/// Ownership: freeing `*stream` gives it back, so do that after any manager, launch or copy that was given it.
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub extern "C" fn bufferry_stream_borrow(

@@ -1,16 +1,16 @@
 //! Copies to and from a program's arrays in host memory, which are only borrowed for the call.
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::time::Instant;
 
 use bufferry::{LeafMut, Literal, LiteralMut, Result, Shape, ShapedBuffer, TransferManager};
 
 use super::{Array, array, until};
 
-fn bytes(array: &Array) -> *mut [u8] {
+fn bytes(array: &Array) -> NonNull<[u8]> {
     // Only an array with no bytes may be at null.
     let start = NonNull::new(array.address.as_ptr()).unwrap_or(NonNull::dangling());
-    ptr::slice_from_raw_parts_mut(start.as_ptr(), array.len())
+    NonNull::slice_from_raw_parts(start, array.len())
 }
 
 /// A new buffer of `shape`, which is that of `operands` but for its layouts.
@@ -24,7 +24,7 @@ pub(super) unsafe fn copy_of(
     deadline: Option<Instant>,
 ) -> Result<ShapedBuffer> {
     // SAFETY: the caller's promise.
-    let leaves = operands.iter().map(|operand| unsafe { &*bytes(operand) });
+    let leaves = operands.iter().map(|operand| unsafe { bytes(operand).as_ref() });
     let operands = Literal::from_bytes(&array::tree_of(operands)?, leaves)?;
     let mut value = until(manager, deadline).allocate(shape)?;
     manager.to_device_into(&operands, &mut value)?;
@@ -32,7 +32,7 @@ pub(super) unsafe fn copy_of(
 }
 
 /// # Safety
-/// The results are initialised host memory, which nothing else uses during the call. They are the arrays of `wanted`.
+/// The results are host memory, which nothing else uses during the call. They are the arrays of `wanted`.
 pub(super) unsafe fn fill(
     (manager, value): (&TransferManager, &ShapedBuffer),
     (wanted, results): (&Shape, &[Array]),
@@ -40,8 +40,8 @@ pub(super) unsafe fn fill(
     let mut results = results.iter();
     let leaves =
         wanted.leaves().iter().map(|leaf| match leaf.as_array().and_then(|_| results.next()) {
-            // SAFETY: the caller's promise.
-            Some(result) => LeafMut::new(unsafe { &mut *bytes(result) }),
+            // SAFETY: the caller's promise, and the literal is only transferred to.
+            Some(result) => unsafe { LeafMut::from_raw(bytes(result)) },
             None => LeafMut::default(),
         });
     manager.from_device_into(value, &mut LiteralMut::from_leaves(wanted, leaves)?)

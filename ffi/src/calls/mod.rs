@@ -68,7 +68,7 @@ pub enum Place {
 /// One call from a program.
 ///
 /// # Safety
-/// The methods share these terms. On the host, the arrays are initialised memory that stays valid during the call.
+/// The methods share these terms. On the host, the arrays stay valid during the call, and operands are initialised.
 /// On CUDA, they are that GPU's memory and stay valid for the work that the call leaves on the stream, also after an
 /// error; the stream is live during the call, and no other thread begins a capture on it meanwhile. Either way, for that
 /// long nothing writes an operand, and nothing else uses a result, not even as another result.
@@ -221,9 +221,10 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A handle on `manager` whose waits for memory end at the deadline.
+/// A handle on `manager` whose waits for memory end at the deadline, or at its own.
 fn until(manager: &TransferManager, deadline: Option<Instant>) -> TransferManager {
-    deadline.map_or_else(|| manager.clone(), |deadline| manager.with_deadline(deadline))
+    let earlier = deadline.into_iter().chain(manager.deadline()).min();
+    earlier.map_or_else(|| manager.clone(), |deadline| manager.with_deadline(deadline))
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

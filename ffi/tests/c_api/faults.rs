@@ -1,5 +1,7 @@
 //! Lending host memory through C, with streams held and calls made to fail.
 
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::channel;
 use std::{ptr, thread};
 
@@ -203,6 +205,19 @@ fn a_forked_child_gets_errors_and_may_free_everything() {
         fn waitpid(child: i32, status: &mut i32, options: i32) -> i32;
         fn _exit(status: i32) -> !;
     }
+    static IS_RELEASED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn keep_layout(
+        _: *mut c_void,
+        _: *const usize,
+        _: usize,
+        _: *const BufferryShape,
+        _: *mut *mut BufferryShape,
+    ) -> Option<Box<BufferryError>> {
+        None
+    }
+    extern "C" fn note_release(_: *mut c_void, _: bool) {
+        IS_RELEASED.store(true, SeqCst);
+    }
     stand_in::rerun(
         |_| {},
         || {
@@ -214,8 +229,17 @@ fn a_forked_child_gets_errors_and_may_free_everything() {
             let (device, mut raw) = (manager.0.device().clone().into(), 0);
             let borrow = || made(|out| bufferry_stream_borrow(Some(&device), 0, out));
             let stream = borrow().unwrap();
+            let rule = made(|out| unsafe {
+                bufferry_layout_rule_new(
+                    Some(keep_layout),
+                    Some(note_release),
+                    ptr::null_mut(),
+                    out,
+                )
+            });
             let child = unsafe { fork() };
             if child == 0 {
+                drop(rule);
                 let outcomes = [
                     download(&manager, &buffer).map(drop),
                     upload(&manager, &mut [1]).map(drop),
@@ -238,12 +262,14 @@ fn a_forked_child_gets_errors_and_may_free_everything() {
                 drop((buffer, event, manager));
                 let wrong =
                     outcomes.iter().filter(|outcome| !matches!(outcome, Err((BUFFERRY_FORKED, _))));
-                unsafe { _exit(wrong.count() as i32) }
+                unsafe { _exit(wrong.count() as i32 + i32::from(IS_RELEASED.load(SeqCst))) }
             }
             let mut status = -1;
             assert_eq!((unsafe { waitpid(child, &mut status, 0) }, status), (child, 0));
             hold.release();
             assert_eq!(download(&manager, &buffer).unwrap(), [5]);
+            drop(rule);
+            assert!(IS_RELEASED.load(SeqCst));
         },
     );
 }
