@@ -13,3 +13,5 @@ pub mod xla_abi;
 pub mod xla_ffi;
 
 pub use self::codes::code_of;
+#[doc(hidden)]
+pub use self::wait::block_on_until;

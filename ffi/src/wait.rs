@@ -44,10 +44,9 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     block_on_until(future, None).expect("only a deadline ends the wait early")
 }
 
-pub(crate) fn block_on_until<T>(
-    future: impl Future<Output = T>,
-    deadline: Option<Instant>,
-) -> Option<T> {
+/// Runs a future on this thread, or gives up at the deadline. The Python package shares it.
+#[doc(hidden)]
+pub fn block_on_until<T>(future: impl Future<Output = T>, deadline: Option<Instant>) -> Option<T> {
     let (mut future, signal) = (pin!(future), Arc::<Signal>::default());
     let waker = Waker::from(Arc::clone(&signal));
     loop {

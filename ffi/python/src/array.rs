@@ -372,9 +372,7 @@ pub fn zeros(
     let manager = Shared::Default.unless(dtype.py(), manager)?;
     let transfers = &manager.get().0;
     let shape = transfers.device_shape(&shape.of(dtype)?.into())?;
-    let buffer = wait::for_memory(dtype.py(), |end| {
-        Ok(transfers.with_deadline(end).allocate_zeroed(&shape)?)
-    })?;
+    let buffer = wait::for_memory(dtype.py(), transfers, |soon| Ok(soon.allocate_zeroed(&shape)?))?;
     Ok(Array::new(&manager, buffer))
 }
 
@@ -382,11 +380,7 @@ pub fn zeros(
 #[pyo3(signature = (tree, timeout = None))]
 pub fn wait_for(tree: Bound<'_, PyAny>, timeout: Option<f64>) -> Result<Bound<'_, PyAny>> {
     let deadline = wait::deadline(timeout)?;
-    Tree::new(&tree)?.try_map(|leaf| {
-        let event = Array::of(leaf)?.event()?;
-        event
-            .status()
-            .map_or_else(|| wait::for_outcome(tree.py(), &event, deadline), |outcome| Ok(outcome?))
-    })?;
+    Tree::new(&tree)?
+        .try_map(|leaf| wait::for_outcome(tree.py(), &Array::of(leaf)?.event()?, deadline))?;
     Ok(tree)
 }

@@ -43,9 +43,9 @@ pub fn load<'py>(
     let selection = Selection::tuple(tensors.iter().map(|tensor| tensor.name()));
     let (selection, transfers) =
         (cast.0.into_iter().fold(selection, Selection::cast), &manager.get().0);
-    let (mut buffers, transfer) = wait::for_memory(py, |end| {
+    let (mut buffers, transfer) = wait::for_memory(py, transfers, |soon| {
         let mut load = Load::new(&checkpoint);
-        load.add(&transfers.with_deadline(end), selection.clone())?;
+        load.add(soon, selection.clone())?;
         Ok(load.start()?)
     })?;
     if !non_blocking {
@@ -90,7 +90,7 @@ pub fn save(
     let (host, mut borrowed) = (Shared::Host.get(py)?, Vec::new());
     let arrays = tree.try_map(|leaf| match Input::of(leaf, &host)? {
         Input::Host(array) => share(&host, array, &mut borrowed),
-        Input::Ours(array) | Input::Borrowed(array) => copy::squeezed(py, &array),
+        Input::Array(array) => copy::squeezed(py, &array),
     })?;
     let names = names(&tree)?;
     let metadata: Option<Vec<(String, String)>> =

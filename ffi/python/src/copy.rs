@@ -21,8 +21,7 @@ pub fn to_new(from: &Array, manager: &Bound<'_, Manager>, cast: Cast) -> Result<
     let (py, transfers) = (manager.py(), &manager.get().0);
     let shape = ArrayShape::new(cast.apply(from.element()), from.view_dimensions())?;
     let shape = transfers.device_shape(&shape.into())?;
-    let mut buffer =
-        wait::for_memory(py, |end| Ok(transfers.with_deadline(end).allocate(&shape)?))?;
+    let mut buffer = wait::for_memory(py, transfers, |soon| Ok(soon.allocate(&shape)?))?;
     let transfer = py.detach(|| {
         from.read(|view| Ok(prepare(from.transfers(), view, cast).over(transfers, &mut buffer)?))
     })?;

@@ -43,7 +43,8 @@ pub fn from_device<'py>(
         prepare_for_out(py, &mut arrays, &hosts)?;
     }
 
-    let (mut downloads, mut hosts, mut first) = (Downloads(py, Vec::new()), hosts.into_iter(), 0);
+    let (mut downloads, mut hosts, mut first) =
+        (Downloads { py, started: Vec::new() }, hosts.into_iter(), 0);
     while first < arrays.len() {
         let whole = whole_storage(&arrays[first..]);
         let started = match whole {
@@ -112,18 +113,22 @@ fn whole_storage(arrays: &[Array]) -> Option<&[Array]> {
 }
 
 /// Those that are dropped unfinished, as on Ctrl-C, are cancelled.
-struct Downloads<'py>(Python<'py>, Vec<(Transfer, Kept)>);
+struct Downloads<'py> {
+    py: Python<'py>,
+    started: Vec<(Transfer, Kept)>,
+}
 
 impl Downloads<'_> {
     fn start_one(&mut self, from: &Array, to: &HostValue) -> Result<()> {
-        let kept = to.keep(self.0);
-        self.1.push(self.0.detach(|| from.read(|view| start(from.transfers(), view, to, kept)))?);
+        let kept = to.keep(self.py);
+        self.started
+            .push(self.py.detach(|| from.read(|view| start(from.transfers(), view, to, kept)))?);
         Ok(())
     }
 
     fn start_all(&mut self, from: &[Array], to: &HostValue) -> Result<()> {
-        let kept = to.keep(self.0);
-        self.1.push(self.0.detach(|| {
+        let kept = to.keep(self.py);
+        self.started.push(self.py.detach(|| {
             let buffer = from[0].leaf.storage.lock()?;
             from.iter().try_for_each(|array| array.check_loans(&buffer, false))?;
             start(from[0].transfers(), buffer.as_view(), to, kept)
@@ -132,25 +137,23 @@ impl Downloads<'_> {
     }
 
     fn finish(mut self) -> Result<()> {
-        for (transfer, kept) in &self.1 {
-            if !matches!(transfer.status(), Some(Ok(()))) {
-                wait::for_outcome(self.0, transfer.event(), None)?;
-            }
+        for (transfer, kept) in &self.started {
+            wait::for_outcome(self.py, transfer.event(), None)?;
             // SAFETY: the download has succeeded.
-            unsafe { kept.clone().end(self.0) };
+            unsafe { kept.clone().end(self.py) };
         }
-        self.1.clear();
+        self.started.clear();
         Ok(())
     }
 }
 
 impl Drop for Downloads<'_> {
     fn drop(&mut self) {
-        self.1.iter().for_each(|(transfer, _)| transfer.cancel());
+        self.started.iter().for_each(|(transfer, _)| transfer.cancel());
         // Their last pieces must not land in the caller's arrays after it has been told of the error.
-        let (downloads, deadline) = (&self.1, Instant::now() + LAST_PIECES);
+        let (downloads, deadline) = (&self.started, Instant::now() + LAST_PIECES);
         if !downloads.is_empty() {
-            self.0.detach(|| {
+            self.py.detach(|| {
                 downloads.iter().for_each(|(transfer, _)| _ = transfer.wait_deadline(deadline))
             });
         }

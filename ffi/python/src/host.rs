@@ -313,7 +313,6 @@ pub fn pinned_array<'py>(
     let (py, shape) = (dtype.py(), shape.of(dtype)?.into());
     let manager = Shared::Default.unless(py, manager)?;
     let transfers = &manager.get().0;
-    let literal =
-        wait::for_memory(py, |end| Ok(transfers.with_deadline(end).pinned_literal(&shape)?))?;
+    let literal = wait::for_memory(py, transfers, |soon| Ok(soon.pinned_literal(&shape)?))?;
     Ok(arrays_of(py, literal)?.remove(0))
 }

@@ -113,8 +113,7 @@ impl Launch {
     fn output(&self, shape: Sizes, dtype: &Bound<'_, PyAny>) -> Result<Operand> {
         let (py, manager) = (dtype.py(), self.manager.get());
         let shape = manager.0.device_shape(&shape.of(dtype)?.into())?;
-        let buffer = wait::for_memory(py, |end| {
-            let soon = manager.0.with_deadline(end);
+        let buffer = wait::for_memory(py, &manager.0, |soon| {
             // On the host the kernel may be any Python code, which must not see an earlier buffer's bytes.
             Ok(if manager.is_cuda() {
                 soon.allocate(&shape)

@@ -101,8 +101,7 @@ fn to_numpy(py: Python<'_>, array: Array) -> Result<Bound<'_, PyAny>> {
     if shape.device_element_bits() < 8 {
         return download::from_device(&array.into_object(py)?, None);
     }
-    let event = array.event()?;
-    event.status().map_or_else(|| wait::for_outcome(py, &event, None), |outcome| Ok(outcome?))?;
+    wait::for_outcome(py, &array.event()?, None)?;
     let start = array.read(|view| Ok(view.addresses().next().unwrap_or_default()))?;
     // SAFETY: the leaf is in the host's memory, its work is over, and nobody else has it.
     Ok(unsafe {

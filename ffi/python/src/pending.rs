@@ -6,6 +6,7 @@ use std::time::Instant;
 use bufferry::{DefinitionEvent, Error, Source, Transfer};
 use pyo3::prelude::*;
 
+use crate::array::Array;
 use crate::error::Result;
 use crate::host::{HostValue, Kept};
 use crate::wait;
@@ -18,8 +19,11 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub fn add(&mut self, copy: Transfer) {
-        self.copies.push(copy);
+    /// Only a copy from foreign memory counts. Events keep any other array from changing under its readers.
+    pub fn add_copy(&mut self, from: &Array, copy: Transfer) {
+        if from.leaf.storage.is_foreign {
+            self.copies.push(copy);
+        }
     }
 
     pub fn upload(

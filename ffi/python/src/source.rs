@@ -26,9 +26,8 @@ pub const VERSIONED: &CStr = c"dltensor_versioned";
 /// A leaf of a tree that is to be read.
 pub enum Input {
     Host(HostArray),
-    Ours(Array),
-    /// Another library's memory, as an array of ours.
-    Borrowed(Array),
+    /// One of ours, or another library's memory that has been imported.
+    Array(Array),
 }
 
 impl Input {
@@ -39,12 +38,7 @@ impl Input {
             return Self::of_numpy(array);
         }
         if let Ok(array) = object.cast_exact::<Array>() {
-            let array = array.get().clone();
-            return Ok(if array.leaf.storage.is_foreign {
-                Self::Borrowed(array)
-            } else {
-                Self::Ours(array)
-            });
+            return Ok(Self::Array(array.get().clone()));
         }
         let numpy = || py.import(intern!(py, "numpy"));
         // NumPy's scalars have DLPack only of late, and the buffer protocol only for some types.
@@ -58,7 +52,7 @@ impl Input {
                 Some(host) => Ok(Self::Host(host)),
                 None => {
                     tensor.wait()?;
-                    tensor.import(Copying::IfNeeded, Some(Access::Read)).map(Self::Borrowed)
+                    tensor.import(Copying::IfNeeded, Some(Access::Read)).map(Self::Array)
                 }
             };
         }

@@ -46,10 +46,9 @@ pub fn to_device<'py>(
             hosts.push(host);
             Ok(None)
         }
-        Input::Ours(array) => Ok(Some(copy::to_new(&array, &manager, cast)?.0)),
-        Input::Borrowed(array) => {
+        Input::Array(array) => {
             let (copy, transfer) = copy::to_new(&array, &manager, cast)?;
-            pending.add(transfer);
+            pending.add_copy(&array, transfer);
             Ok(Some(copy))
         }
     })?;
@@ -89,8 +88,7 @@ pub fn upload_new(
     {
         return Ok(buffer);
     }
-    let mut buffer =
-        wait::for_memory(py, |end| Ok(manager.with_deadline(end).allocate(&shape)?))?;
+    let mut buffer = wait::for_memory(py, manager, |soon| Ok(soon.allocate(&shape)?))?;
     let mut pending = Pending::default();
     pending.upload(py, value, |source| {
         Ok(manager.to_device_into(with_cast(source, cast), &mut buffer)?)

@@ -1,12 +1,10 @@
 //! Waits that release Python's lock and answer Ctrl-C.
 
 use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use bufferry::{DefinitionEvent, Error, Transfer};
+use bufferry::{DefinitionEvent, Error, Transfer, TransferManager};
+use bufferry_ffi::block_on_until;
 use pyo3::prelude::*;
 
 use crate::error::{Failure, OutOfMemoryError, Result};
@@ -52,11 +50,13 @@ pub fn in_slices<T: Send>(
     }
 }
 
-/// [`in_slices`] for a call that waits for memory.
+/// [`in_slices`] for a call that waits for memory. It is given a handle on the manager with the slice's deadline.
 pub fn for_memory<T: Send>(
     py: Python<'_>,
-    attempt: impl FnMut(Instant) -> Result<T> + Send,
+    manager: &TransferManager,
+    mut allocate: impl FnMut(&TransferManager) -> Result<T> + Send,
 ) -> Result<T> {
+    let attempt = |end| allocate(&manager.with_deadline(end));
     in_slices(py, Some(Instant::now() + ALLOCATION_PATIENCE), attempt).map_err(|failure| {
         if !failure.is_timeout() {
             return failure;
@@ -74,7 +74,11 @@ pub fn for_outcome(
     event: &DefinitionEvent,
     deadline: Option<Instant>,
 ) -> Result<()> {
-    in_slices(py, deadline, |end| Ok(event.wait_deadline(end)?))
+    // Work that is done already costs no release of Python's lock.
+    match event.status() {
+        Some(outcome) => Ok(outcome?),
+        None => in_slices(py, deadline, |end| Ok(event.wait_deadline(end)?)),
+    }
 }
 
 /// Waits until a stream can be made to wait for the event.
@@ -87,24 +91,11 @@ pub fn finish(py: Python<'_>, transfer: &Transfer) -> Result<()> {
     for_outcome(py, transfer.event(), None).inspect_err(|_| transfer.cancel())
 }
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
 pub fn for_future<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> Result<T> {
-    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
-    in_slices(py, None, |end| {
-        loop {
-            if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-                return Ok(output);
-            }
-            thread::park_timeout(
-                end.checked_duration_since(Instant::now()).ok_or(Error::TimedOut)?,
-            );
-        }
-    })
+    let mut future = pin!(future);
+    in_slices(
+        py,
+        None,
+        |end| Ok(block_on_until(future.as_mut(), Some(end)).ok_or(Error::TimedOut)?),
+    )
 }

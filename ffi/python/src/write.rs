@@ -95,7 +95,7 @@ impl Write {
                 let element = host.array().element_type();
                 (Input::Host(HostArray::fit_to(host, &to)?), element)
             }
-            Input::Ours(ref array) | Input::Borrowed(ref array) => {
+            Input::Array(ref array) => {
                 if array.dimensions() != to.dimensions() {
                     let (found, wanted) = (array.dimensions(), to.dimensions());
                     return Err(Failure::invalid(format!(
@@ -122,12 +122,12 @@ impl Write {
                 let (manager, value) =
                     (self.to.leaf.storage.manager.bind(py), HostValue::array(host));
                 let buffer = upload_new(py, self.to.transfers(), &value, Cast::default(), false)?;
-                Input::Ours(
+                Input::Array(
                     Array::new(manager, buffer).recast(Region::reshape(self.to.dimensions()))?,
                 )
             }
-            Input::Ours(array) | Input::Borrowed(array) if written.may_have(&array)? => {
-                Input::Ours(copy::snapshot(py, &array)?)
+            Input::Array(array) if written.may_have(&array)? => {
+                Input::Array(copy::snapshot(py, &array)?)
             }
             other => other,
         };
@@ -148,8 +148,7 @@ impl Write {
                     pending.upload(py, &value, |source| upload(to.transfers(), source))?;
                 }
             }
-            Input::Ours(array) => drop(copy::over(py, &array, &to, cast)?),
-            Input::Borrowed(array) => pending.add(copy::over(py, &array, &to, cast)?),
+            Input::Array(array) => pending.add_copy(&array, copy::over(py, &array, &to, cast)?),
         }
         Ok(())
     }

@@ -23,11 +23,10 @@ struct Lent<T, K> {
     _sizes_and_strides: Vec<i64>,
     hold: Export,
     consumer: Consumer,
-    /// `None` for a copy.
-    _while_shared: Option<K>,
+    _token: K,
 }
 
-/// A tensor with the view's one array. If that is shared, `while_shared` is kept until the tensor is deleted.
+/// A tensor with the view's one array. `token` is kept until the tensor is deleted.
 ///
 /// # Safety
 /// The consumer does no more than the terms' `access` says. With [`Access::Own`], nothing else uses the view's bytes.
@@ -35,7 +34,7 @@ pub unsafe fn export<T: Managed, K: Send + 'static>(
     manager: &TransferManager,
     view: &BufferView<'_>,
     terms: Terms<'_>,
-    while_shared: K,
+    token: K,
 ) -> Result<NonNull<T>> {
     let device = manager.device();
     if view.device() != device {
@@ -112,7 +111,7 @@ pub unsafe fn export<T: Managed, K: Send + 'static>(
         _sizes_and_strides: sizes_and_strides,
         hold,
         consumer: Consumer::of(device, location, terms),
-        _while_shared: (!copies).then_some(while_shared),
+        _token: token,
     };
     Ok(NonNull::from(Box::leak(Box::new(lent))).cast())
 }
@@ -134,7 +133,7 @@ unsafe extern "C" fn delete<T, K>(managed: *mut T) {
     // SAFETY: the struct is the first field of a leaked box.
     let lent = unsafe { Box::from_raw(lent.as_ptr()) };
     _ = panic::catch(move || {
-        let Lent { hold, consumer, _while_shared, .. } = *lent;
+        let Lent { hold, consumer, _token, .. } = *lent;
         consumer.release(hold);
     });
 }
