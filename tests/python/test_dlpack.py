@@ -158,8 +158,11 @@ def add():
 threads = [threading.Thread(target=add) for _ in range(2)]
 for thread in threads:
     thread.start()
-while any(thread.is_alive() for thread in threads):
+# A launch is refused while an export lives, so exports without end could keep it out for ever.
+for _ in range(6000):
     x.__dlpack__()
+for thread in threads:
+    thread.join()
 assert np.asarray(x).tolist() == [600] * 4
 """)
 
