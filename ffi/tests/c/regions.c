@@ -315,13 +315,15 @@ static void *rewrite_page(void *data) {
 }
 
 static void a_thread_that_blocks_on_one_page_holds_up_no_other(void) {
-    BufferryManager *strict;
+    BufferryManager *no_room, *strict;
     BufferryBuffer *cache;
     BufferryLaunch *launch = begin();
     BufferryStats stats = SIZED(BufferryStats, 0);
     Worker workers[PAGES];
-    // With no room to set a page aside, the upload behind the launch blocks its caller.
-    OK(bufferry_manager_new(device, &SIZED(BufferryManagerOptions, .spill_bytes = 1), &strict));
+    // With no room to set a page aside, the upload behind the launch blocks its caller. Without a deadline it would
+    // set the page aside anyway after a second, which the other threads may take on a busy machine.
+    OK(bufferry_manager_new(device, &SIZED(BufferryManagerOptions, .spill_bytes = 1), &no_room));
+    OK(bufferry_manager_with_deadline(no_room, 60000 * MILLISECOND, &strict));
     OK(bufferry_buffer_allocate_zeroed(manager, shape_of("u8[4,4096]"), &cache));
     OK(bufferry_launch_read(launch, cache, ROWS(0, 1), NULL));
     for (size_t page = 0; page < PAGES; page++) {
@@ -338,6 +340,7 @@ static void a_thread_that_blocks_on_one_page_holds_up_no_other(void) {
     bufferry_launch_free(launch);
     bufferry_buffer_free(cache);
     bufferry_manager_free(strict);
+    bufferry_manager_free(no_room);
 }
 
 static void the_kernels_route_is_counted_where_there_is_one(void) {
