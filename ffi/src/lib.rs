@@ -8,6 +8,7 @@ pub mod dlpack;
 mod panic;
 mod per_process;
 pub mod pjrt;
+mod sync;
 mod wait;
 pub mod xla_abi;
 pub mod xla_ffi;

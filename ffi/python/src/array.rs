@@ -210,8 +210,8 @@ impl Array {
     }
 
     #[getter]
-    fn manager(&self, py: Python<'_>) -> Py<Manager> {
-        self.leaf.storage.manager.clone_ref(py)
+    pub fn manager<'py>(&self, py: Python<'py>) -> &Bound<'py, Manager> {
+        self.leaf.storage.manager.bind(py)
     }
 
     #[getter]

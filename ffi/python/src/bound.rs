@@ -64,7 +64,7 @@ fn stream_of(
     stream: Option<&Bound<'_, PyAny>>,
 ) -> Result<RawStream> {
     array.get().transfers().device().check_process()?;
-    let handle = cuda_stream(array.get().leaf.storage.manager.bind(py), stream)?;
+    let handle = cuda_stream(array.get().manager(py), stream)?;
     Ok(RawStream(handle.expect("a binding is on CUDA")))
 }
 
@@ -80,7 +80,7 @@ impl BoundUpload {
     fn fill(&self, value: &Bound<'_, PyAny>) -> Result<()> {
         let (py, array) = (value.py(), self.array.get());
         array.transfers().device().check_process()?;
-        let Input::Host(value) = Input::of(value, array.leaf.storage.manager.bind(py))? else {
+        let Input::Host(value) = Input::of(value, array.manager(py))? else {
             return Err(PyTypeError::new_err("a bound upload takes an array in host memory").into());
         };
         dtype::check_written(value.array().element_type(), array.element())?;

@@ -43,7 +43,7 @@ pub fn over(py: Python<'_>, from: &Array, to: &Array, cast: Cast) -> Result<Tran
     {
         return Ok(transfer);
     }
-    let (between, _) = to_new(from, to.leaf.storage.manager.bind(py), cast)?;
+    let (between, _) = to_new(from, to.manager(py), cast)?;
     over(py, &between.recast(Region::reshape(&dimensions))?, to, Cast::default())
 }
 
@@ -61,12 +61,12 @@ fn unless_overlapping(from: &Array, to: &Array, cast: Cast) -> Result<Option<Tra
 
 /// The array, or else a copy, with a view that has just its own dimensions.
 pub fn squeezed(py: Python<'_>, array: &Array) -> Result<Array> {
-    let copy = || Ok(to_new(array, array.leaf.storage.manager.bind(py), Cast::default())?.0);
+    let copy = || Ok(to_new(array, array.manager(py), Cast::default())?.0);
     array.squeezed().map_or_else(copy, Ok)
 }
 
 /// A copy that has been made by the time that this returns, so that its source may be written by any means.
 pub fn snapshot(py: Python<'_>, array: &Array) -> Result<Array> {
-    let (copy, transfer) = to_new(array, array.leaf.storage.manager.bind(py), Cast::default())?;
+    let (copy, transfer) = to_new(array, array.manager(py), Cast::default())?;
     wait::finish(py, &transfer).map(|()| copy)
 }

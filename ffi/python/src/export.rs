@@ -65,7 +65,7 @@ pub fn capsule<'py>(
     // Here and not in the export, which would wait for memory under the storage's lock.
     let is_copy = obstacle.is_some() || request.copy == Some(true);
     if is_copy {
-        let own = array.leaf.storage.manager.bind(py).clone();
+        let own = array.manager(py).clone();
         let manager = Shared::Host.unless(py, (place == here).then_some(own))?;
         array = copy::to_new(&array, &manager, Cast::default())?.0;
     }

@@ -246,7 +246,7 @@ pub fn from_dlpack(
     }
     if let Ok(ours) = Array::of(array)
         && copy != Some(true)
-        && manager.as_ref().is_none_or(|manager| manager.is(&ours.leaf.storage.manager))
+        && manager.as_ref().is_none_or(|manager| manager.is(ours.manager(array.py())))
     {
         return Ok(ours);
     }

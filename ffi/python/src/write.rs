@@ -89,7 +89,7 @@ struct Write {
 
 impl Write {
     fn new(value: &Bound<'_, PyAny>, to: Array) -> Result<Self> {
-        let from = Input::of(value, to.leaf.storage.manager.bind(value.py()))?;
+        let from = Input::of(value, to.manager(value.py()))?;
         let (from, element) = match from {
             Input::Host(host) => {
                 let element = host.array().element_type();
@@ -119,8 +119,7 @@ impl Write {
                 if !written.foreign.is_empty()
                     && overlaps_any(&host.range()?, &written.foreign) =>
             {
-                let (manager, value) =
-                    (self.to.leaf.storage.manager.bind(py), HostValue::array(host));
+                let (manager, value) = (self.to.manager(py), HostValue::array(host));
                 let buffer = upload_new(py, self.to.transfers(), &value, Cast::default(), false)?;
                 Input::Array(
                     Array::new(manager, buffer).recast(Region::reshape(self.to.dimensions()))?,

@@ -1,11 +1,12 @@
 //! What a device holds of its caller's: a context, or an allocator.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::Wake;
 
 use bufferry::{Device, Fault, FaultKind, Released};
 
 use super::release::Release;
+use crate::sync::lock;
 
 /// One device's share in a release.
 #[derive(Debug)]
@@ -18,11 +19,7 @@ impl Claim {
 
     /// Puts the release off while the result lasts. It is `None` once the claim has been given up.
     pub fn hold(&self) -> Option<Arc<Release>> {
-        self.lock().clone()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Option<Arc<Release>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0).clone()
     }
 }
 
@@ -37,7 +34,7 @@ struct GiveUp(Vec<Weak<Claim>>);
 
 impl Wake for GiveUp {
     fn wake(self: Arc<Self>) {
-        let releases = self.0.iter().filter_map(|claim| claim.upgrade()?.lock().take());
+        let releases = self.0.iter().filter_map(|claim| lock(&claim.upgrade()?.0).take());
         for release in releases {
             release.share()(Released::MayBeInUse(Fault::new(FaultKind::Lost, "it is kept")));
         }

@@ -29,7 +29,7 @@ pub unsafe extern "C" fn bufferry_download_begin(
     create(download, "download", || {
         // SAFETY: the header's rules.
         let part = unsafe { Part::with_cast(part, "part") }?;
-        let to = part.cast.into_iter().fold(Destination::allocated(), Destination::cast);
+        let to = part.add_cast(Destination::allocated());
         Ok(BufferryDownload(required(manager, "manager")?.0.try_download(part.of(buffer)?, to)?))
     })
 }

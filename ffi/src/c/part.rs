@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use bufferry::{BufferView, BufferViewMut, PrimitiveType, Region, ShapeIndex};
+use bufferry::{BufferView, BufferViewMut, Destination, PrimitiveType, Region, ShapeIndex};
 
 use super::arguments::{array, required};
 use super::element::{cast_type, refuse_cast};
@@ -92,6 +92,11 @@ impl Part<'_> {
         let view = whole.view_mut(self.index)?;
         let view = self.bytes.clone().into_iter().try_fold(view, BufferViewMut::bytes)?;
         Ok(self.regions.iter().try_fold(view, BufferViewMut::region)?)
+    }
+
+    /// The destination of a download of this part, with the cast that it asks for.
+    pub fn add_cast<'d, T>(&self, to: Destination<'d, T>) -> Destination<'d, T> {
+        self.cast.into_iter().fold(to, Destination::cast)
     }
 }
 

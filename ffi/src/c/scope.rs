@@ -128,7 +128,7 @@ pub unsafe extern "C" fn bufferry_scope_from_device_into(
         // SAFETY: the header's rules, which leave the memory to the scope.
         let (part, to) =
             unsafe { (Part::with_cast(part, "part")?, BufferryLiteral::destination(literal)?) };
-        let to = part.cast.into_iter().fold(Destination::from(to), Destination::cast);
+        let to = part.add_cast(Destination::from(to));
         Ok(unless_failed(required(scope, "scope")?.0.download(part.of(buffer)?, to))?.into())
     })
 }
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn bufferry_scope_download(
     create(download, "download", || {
         // SAFETY: the header's rules.
         let part = unsafe { Part::with_cast(part, "part") }?;
-        let to = part.cast.into_iter().fold(Destination::allocated(), Destination::cast);
+        let to = part.add_cast(Destination::allocated());
         unless_failed(required(scope, "scope")?.0.download(part.of(buffer)?, to))
             .map(BufferryDownload)
     })

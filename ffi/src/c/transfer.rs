@@ -162,7 +162,7 @@ pub unsafe extern "C" fn bufferry_from_device_async(
                 false => (part, Destination::raw(to, release.into_callback())),
             }
         };
-        let to = part.cast.into_iter().fold(to, Destination::cast);
+        let to = part.add_cast(to);
         Ok(manager.try_download(part.of(buffer)?, to)?.into())
     })
 }

@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 use bufferry::{Device, Platform, ShapedBuffer, TransferManager};
 
 use super::cuda::Gpu;
-use super::{CallError, Place, Result, lock};
+use super::{CallError, Place, Result};
 use crate::per_process::PerProcess;
+use crate::sync::lock;
 
 static NAMES: PerProcess<BTreeMap<String, Arc<Attached>>> = PerProcess::new();
 

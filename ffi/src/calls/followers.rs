@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use bufferry::{Device, Priority, RawStream, Result, Stream};
 
-use super::lock;
+use crate::sync::lock;
 
 /// PyTorch's pool has 32 streams of each priority. A follower that is let go of only has to be made again.
 const MOST: usize = 64;

@@ -30,7 +30,6 @@ mod followers;
 mod host;
 
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bufferry::{Error, PINNED_HOST_SPACE, RawStream, Shape, ShapedBuffer, TransferManager};
@@ -225,10 +224,6 @@ impl<'a> Call<'a> {
 fn until(manager: &TransferManager, deadline: Option<Instant>) -> TransferManager {
     let earlier = deadline.into_iter().chain(manager.deadline()).min();
     earlier.map_or_else(|| manager.clone(), |deadline| manager.with_deadline(deadline))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl fmt::Debug for Call<'_> {

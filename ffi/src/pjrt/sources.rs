@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use super::count::{Count, Hold};
 use super::host_array::HostArray;
 use super::loan::Loan;
 use super::local_device::LocalDevice;
+use crate::sync::lock;
 use crate::xla_abi::Result;
 
 /// A source's callback can be given only once its upload's call has returned, when the copy may be over. Other threads
@@ -36,10 +37,6 @@ pub(super) struct Upload {
     caller: ThreadId,
     grace_ends: Instant,
     may_get_callback: AtomicBool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Upload {
