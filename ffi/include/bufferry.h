@@ -33,7 +33,7 @@ struct DLManagedTensorVersioned;
 #define BUFFERRY_VERSION_MAJOR 0
 
 // The header's minor version. A later one only adds functions, constants and trailing fields.
-#define BUFFERRY_VERSION_MINOR 4
+#define BUFFERRY_VERSION_MINOR 5
 
 // A timeout that never ends, as does any other below zero.
 #define BUFFERRY_FOREVER -1
@@ -715,10 +715,10 @@ typedef struct {
 // The request is valid, but this library, or DLPack, cannot express it.
 #define BUFFERRY_UNSUPPORTED 2
 
-// The platform or the device cannot be used on this machine.
+// The platform, the device or NIXL cannot be used on this machine.
 #define BUFFERRY_UNAVAILABLE 3
 
-// A pool is full. A smaller request may succeed.
+// A pool is full, and a smaller request may succeed. Or an endpoint holds back more than its limit.
 #define BUFFERRY_OUT_OF_MEMORY 4
 
 // A leaf is unwritten, taken, exported or read-only, a launch has ended, or a stream is capturing a graph.
@@ -730,13 +730,14 @@ typedef struct {
 // The time ran out. Work that was only waited for goes on, and a blocking call's own transfer is cancelled.
 #define BUFFERRY_TIMED_OUT 7
 
-// The feed is closed, or the manager has been shut down.
+// The feed is closed, or the manager or the endpoint has been shut down.
 #define BUFFERRY_CLOSED 8
 
 // A callback tried to block on work that may need a later callback.
 #define BUFFERRY_WOULD_DEADLOCK 9
 
-// The launch or the producer that was to write the data failed, or was freed before it ended.
+// The launch or the producer that was to write the data failed, or was freed before it ended. Or the offered buffer
+// that a pull reads has failed.
 #define BUFFERRY_PRODUCER_FAILED 10
 
 // One operation failed on the device, which goes on working.
@@ -757,11 +758,18 @@ typedef struct {
 // A file is missing, a folder has no checkpoint to choose, or a checkpoint has no tensor of that name.
 #define BUFFERRY_NOT_FOUND 16
 
-// The system could not open, read, write or sync a file, as on a full disk. The message has its reason.
+// The system could not open, read, write or sync a file, as on a full disk. Or an endpoint has no such interface,
+// cannot listen, or was refused by NIXL. The message has the reason.
 #define BUFFERRY_IO_FAILED 17
 
 // A file is cut off, corrupt or of another format, disagrees with its index, or has changed since it was opened.
 #define BUFFERRY_BAD_FILE 18
+
+// The offer has expired, was withdrawn, has had all of its pulls, or never existed.
+#define BUFFERRY_EXPIRED 19
+
+// The other endpoint cannot be reached, has died or shut down, or broke the protocol.
+#define BUFFERRY_PEER_FAILED 20
 
 // The device's own memory.
 #define BUFFERRY_MEMORY_DEVICE 0

@@ -18,9 +18,9 @@ pub const BUFFERRY_OK: BufferryCode = 0;
 pub const BUFFERRY_INVALID_ARGUMENT: BufferryCode = 1;
 /// The request is valid, but this library, or DLPack, cannot express it.
 pub const BUFFERRY_UNSUPPORTED: BufferryCode = 2;
-/// The platform or the device cannot be used on this machine.
+/// The platform, the device or NIXL cannot be used on this machine.
 pub const BUFFERRY_UNAVAILABLE: BufferryCode = 3;
-/// A pool is full. A smaller request may succeed.
+/// A pool is full, and a smaller request may succeed. Or an endpoint holds back more than its limit.
 pub const BUFFERRY_OUT_OF_MEMORY: BufferryCode = 4;
 /// A leaf is unwritten, taken, exported or read-only, a launch has ended, or a stream is capturing a graph.
 pub const BUFFERRY_INVALID_STATE: BufferryCode = 5;
@@ -28,11 +28,12 @@ pub const BUFFERRY_INVALID_STATE: BufferryCode = 5;
 pub const BUFFERRY_NOT_RECORDED: BufferryCode = 6;
 /// The time ran out. Work that was only waited for goes on, and a blocking call's own transfer is cancelled.
 pub const BUFFERRY_TIMED_OUT: BufferryCode = 7;
-/// The feed is closed, or the manager has been shut down.
+/// The feed is closed, or the manager or the endpoint has been shut down.
 pub const BUFFERRY_CLOSED: BufferryCode = 8;
 /// A callback tried to block on work that may need a later callback.
 pub const BUFFERRY_WOULD_DEADLOCK: BufferryCode = 9;
-/// The launch or the producer that was to write the data failed, or was freed before it ended.
+/// The launch or the producer that was to write the data failed, or was freed before it ended. Or the offered buffer
+/// that a pull reads has failed.
 pub const BUFFERRY_PRODUCER_FAILED: BufferryCode = 10;
 /// One operation failed on the device, which goes on working.
 pub const BUFFERRY_DEVICE_FAILED: BufferryCode = 11;
@@ -46,10 +47,15 @@ pub const BUFFERRY_INTERNAL: BufferryCode = 14;
 pub const BUFFERRY_CANCELLED: BufferryCode = 15;
 /// A file is missing, a folder has no checkpoint to choose, or a checkpoint has no tensor of that name.
 pub const BUFFERRY_NOT_FOUND: BufferryCode = 16;
-/// The system could not open, read, write or sync a file, as on a full disk. The message has its reason.
+/// The system could not open, read, write or sync a file, as on a full disk. Or an endpoint has no such interface,
+/// cannot listen, or was refused by NIXL. The message has the reason.
 pub const BUFFERRY_IO_FAILED: BufferryCode = 17;
 /// A file is cut off, corrupt or of another format, disagrees with its index, or has changed since it was opened.
 pub const BUFFERRY_BAD_FILE: BufferryCode = 18;
+/// The offer has expired, was withdrawn, has had all of its pulls, or never existed.
+pub const BUFFERRY_EXPIRED: BufferryCode = 19;
+/// The other endpoint cannot be reached, has died or shut down, or broke the protocol.
+pub const BUFFERRY_PEER_FAILED: BufferryCode = 20;
 
 /// A code and a message.
 #[derive(Debug)]
@@ -86,7 +92,7 @@ pub unsafe extern "C" fn bufferry_error_new(
     message: *const c_char,
 ) -> Option<Box<BufferryError>> {
     call(|| {
-        if !(BUFFERRY_INVALID_ARGUMENT..=BUFFERRY_BAD_FILE).contains(&code) {
+        if !(BUFFERRY_INVALID_ARGUMENT..=BUFFERRY_PEER_FAILED).contains(&code) {
             return Err(unknown("code", code, "BufferryCode of an error"));
         }
         // SAFETY: the header's rules.

@@ -6,7 +6,7 @@ use std::ptr;
 /// The header's major version. A library with another is not compatible.
 pub const BUFFERRY_VERSION_MAJOR: u32 = 0;
 /// The header's minor version. A later one only adds functions, constants and trailing fields.
-pub const BUFFERRY_VERSION_MINOR: u32 = 4;
+pub const BUFFERRY_VERSION_MINOR: u32 = 5;
 
 /// A function of this library.
 #[repr(C)]
