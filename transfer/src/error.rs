@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::net::SocketAddr;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
@@ -200,6 +201,9 @@ pub enum Error {
         /// What went wrong.
         cause: Box<Error>,
     },
+    /// A transfer between processes was refused or failed.
+    #[error(transparent)]
+    Remote(#[from] RemoteError),
     /// The device cannot be opened or used.
     #[error(transparent)]
     Device(#[from] DeviceError),
@@ -226,6 +230,61 @@ pub enum Error {
     /// A transfer was polled again after it had given its result.
     #[error("the transfer has already given its result")]
     Consumed,
+}
+
+/// Why `bufferry-remote` refused or failed a transfer between processes. It is here because buffers carry it to
+/// their readers.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RemoteError {
+    /// NIXL is missing, is of another version, or does not load. The text says how to install it.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The endpoint cannot be opened, or NIXL refused a call on this side.
+    #[error("{0}")]
+    Endpoint(String),
+    /// The bytes are not a whole ticket, or it is not one that this endpoint may use.
+    #[error("the ticket {0}")]
+    Ticket(String),
+    /// A ticket or a sender is of another version.
+    #[error(
+        "the sender has version {found} of bufferry's remote protocol, and this program has version {supported}; \
+         use the same release on both sides"
+    )]
+    Version {
+        /// The sender's.
+        found: u32,
+        /// This library's.
+        supported: u32,
+    },
+    /// The offer's lifetime ran out. A receiver also gets this for an offer that has ended otherwise, or never existed.
+    #[error("the offer has expired, was withdrawn, has had all its pulls, or was never made")]
+    Expired,
+    /// A pull's own deadline passed.
+    #[error("the pull's deadline passed before all of its data had arrived")]
+    Deadline,
+    /// The sender cannot be reached, has gone, or broke the protocol.
+    #[error("the sender at {address} {problem}")]
+    Peer {
+        /// Where its ticket says that it listens.
+        address: SocketAddr,
+        /// What happened.
+        problem: String,
+    },
+    /// The offered leaves failed on the sender, with an error of this text.
+    #[error("the sender's buffer failed: {0}")]
+    Source(String),
+    /// Too much memory is held back for peers that have stopped answering.
+    #[error(
+        "{bytes} bytes are held back for silent peers, and the limit is {limit}; \
+         new transfers are refused until those peers answer or exit"
+    )]
+    HeldBack {
+        /// How much is.
+        bytes: usize,
+        /// The endpoint's limit.
+        limit: usize,
+    },
 }
 
 /// The error that a producer failed with. It dereferences to that error, so `is` and `downcast_ref` work.

@@ -109,10 +109,11 @@ pub use self::backend::{
     StreamPoolStats, SubmitError, nvtx,
 };
 pub use self::buffer::{
-    BufferView, BufferViewMut, Export, PINNED_HOST_SPACE, ShapedBuffer, UNPINNED_HOST_SPACE,
+    BufferView, BufferViewMut, Export, ExternalGroup, ExternalWrite, PINNED_HOST_SPACE,
+    ShapedBuffer, UNPINNED_HOST_SPACE, WriteHold,
 };
 pub use self::engine::{CopyRange, Wait};
-pub use self::error::{Cause, Error, HandedBack, Result};
+pub use self::error::{Cause, Error, HandedBack, RemoteError, Result};
 pub use self::options::{DynamicForm, StreamPolicy, TransferOptions};
-pub use self::order::{DefinitionEvent, Transfer};
+pub use self::order::{DefinitionEvent, ExternalTransfer, Transfer};
 pub use self::stats::{Operation, Route, StagingStats, Traffic, TransferStats};

@@ -1,9 +1,10 @@
 //! Memory that is lent to code that knows nothing of definition events.
 
 use std::fmt;
+use std::sync::Arc;
 
 use bufferry_backend::runtime::WorkQueue;
-use bufferry_backend::{Address, Device, DeviceError, Event, Frontier, Stream, SubmitError};
+use bufferry_backend::{Address, Block, Device, DeviceError, Event, Frontier, Stream, SubmitError};
 use bufferry_shape::Shape;
 
 use super::{Blocks, BufferView, slab};
@@ -53,6 +54,11 @@ impl BufferView<'_> {
                 self.shape().brief()
             )));
         }
+        self.export_runs()
+    }
+
+    /// [`export`](Self::export), also of a region with gaps, for a reader that has the view's [runs](Self::runs).
+    pub fn export_runs(&self) -> Result<Export> {
         self.add_read_dependencies(&mut Default::default())?;
         let promise = Promise::by_user(Label::new(Work::Export));
         self.note_read(promise.completion());
@@ -78,6 +84,12 @@ impl Export {
     /// Where each leaf starts, in the order of [`Shape::leaves`]. A leaf that has no bytes is at 0.
     pub fn addresses(&self) -> &[Address] {
         &self.addresses
+    }
+
+    /// The blocks that hold its leaves and no others, in the order of the leaves. Neighbours may share one, and a region
+    /// has that of its whole leaf. A clone keeps the memory alive, but holds back no write.
+    pub fn blocks(&self) -> &[Arc<Block>] {
+        &self.memory
     }
 
     /// Says when the data is there. Wait for it, or [hold a stream back](DefinitionEvent::hold_back) with it.

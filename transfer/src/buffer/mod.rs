@@ -2,6 +2,7 @@
 
 mod allocate;
 mod export;
+mod external;
 mod fixed;
 mod hazards;
 mod import;
@@ -23,6 +24,7 @@ pub(crate) use self::allocate::{Allocation, Packing, storage_for};
 pub use self::allocate::{PINNED_HOST_SPACE, UNPINNED_HOST_SPACE};
 pub use self::export::Export;
 pub(crate) use self::export::end_unrecorded;
+pub use self::external::{ExternalGroup, ExternalWrite, WriteHold};
 pub(crate) use self::fixed::Place;
 pub(crate) use self::hazards::PendingWrite;
 use self::hazards::{Definition, Hazards};
@@ -246,7 +248,7 @@ impl ShapedBuffer {
     /// Lets go of one leaf's memory, and leaves all the work on it in `dependencies`.
     pub(crate) fn release_leaf(&mut self, leaf: usize, dependencies: &mut Dependencies) {
         // A draft's leaves count as defined, and its process has been checked.
-        _ = self.as_view().leaf(leaf).add_read_dependencies(dependencies);
+        _ = self.as_view().stretch(leaf..leaf + 1).add_read_dependencies(dependencies);
         let hazards =
             std::mem::replace(&mut self.hazards.get_mut()[leaf], Hazards::new(Definition::Taken));
         hazards.add_write_dependencies(None, dependencies);

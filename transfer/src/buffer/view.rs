@@ -15,7 +15,7 @@ use super::hazards::Definition;
 use super::{Blocks, Footprint, LeafMemory, LeafRegion, ShapedBuffer};
 use crate::error::leaf_index;
 use crate::order::{Completion, DefinitionEvent, Dependencies};
-use crate::{Error, Result};
+use crate::{DynamicForm, Error, Result};
 
 /// Which part of a buffer a view covers.
 #[derive(Clone)]
@@ -196,6 +196,22 @@ impl<'a> BufferView<'a> {
         self.memory().iter().map(move |leaf| leaf.address.offset(offset))
     }
 
+    /// The start and the length of each run of its bytes: one for each leaf, in the same order, unless it is a region
+    /// with gaps. Like [`addresses`](Self::addresses), this orders nothing.
+    pub fn runs(&self) -> impl Iterator<Item = (Address, usize)> {
+        let (region, memory) = (self.leaf_region(), self.memory());
+        let of_region = region.map(|it| it.runs_from(memory[0].address.offset(it.start)));
+        let whole = if region.is_some() { &[] } else { memory };
+        of_region.into_iter().flatten().chain(whole.iter().map(|leaf| (leaf.address, leaf.len)))
+    }
+
+    /// How each of its leaves that is a dynamic array holds its elements.
+    pub fn dynamic_forms(&self) -> impl Iterator<Item = DynamicForm> {
+        let leaves = if self.shape().is_static() { &[] } else { self.shape().leaves() };
+        let leaves = leaves.iter().zip(self.memory());
+        leaves.filter(|(leaf, _)| !leaf.is_static()).map(|(_, memory)| memory.form)
+    }
+
     /// The kind of memory of each leaf, in the same order. A region has that of its leaf.
     pub fn memory_kinds(&self) -> impl ExactSizeIterator<Item = MemoryKind> + use<'a> {
         self.tree().leaves()[self.leaves()].iter().map(memory_kind)
@@ -213,6 +229,25 @@ impl<'a> BufferView<'a> {
             Ok(()) => DefinitionEvent::new(self.device(), completions),
             Err(error) => DefinitionEvent::failed(self.device(), error),
         }
+    }
+
+    /// [`definition_event`](Self::definition_event) for each stretch of neighbouring leaves that become ready together,
+    /// with the number of its leaves. There is at least one.
+    pub fn definition_events(&self) -> Vec<(usize, DefinitionEvent)> {
+        if self.leaves().len() <= 1 || self.device().check_process().is_err() {
+            return vec![(self.leaves().len(), self.definition_event())];
+        }
+        let counts = Vec::from_iter(
+            self.buffer.hazards.lock()[self.leaves()]
+                .chunk_by(|left, right| left.definition.ends_with(&right.definition))
+                .map(<[_]>::len),
+        );
+        let mut next = self.part.leaves.start;
+        let stretch = |count: usize| {
+            next += count;
+            (count, self.stretch(next - count..next).definition_event())
+        };
+        counts.into_iter().map(stretch).collect()
     }
 
     /// Whether some leaf of the view is [frozen](ShapedBuffer::freeze).
@@ -247,9 +282,9 @@ impl<'a> BufferView<'a> {
         self.device().shared::<Watcher>().0.clone()
     }
 
-    /// The leaf at this position in the tree, for its hazards alone.
-    pub(super) fn leaf(&self, leaf: usize) -> Self {
-        let part = Part { index: ShapeIndex::root(), leaves: leaf..leaf + 1, region: None };
+    /// The leaves at these positions in the tree, for their hazards alone.
+    pub(super) fn stretch(&self, leaves: Range<usize>) -> Self {
+        let part = Part { index: ShapeIndex::root(), leaves, region: None };
         Self { buffer: self.buffer, part: Cow::Owned(part) }
     }
 
@@ -312,8 +347,14 @@ impl<'a> BufferView<'a> {
 
     /// Makes later writes follow `read`. The borrow keeps writers away between taking its dependencies and this.
     pub(crate) fn note_read(&self, read: &Completion) {
-        let hazards = &mut self.buffer.hazards.lock()[self.leaves()];
-        match self.part.footprint(self.buffer) {
+        self.note_read_of(self.leaves(), read);
+    }
+
+    /// [`note_read`](Self::note_read) for the view's part of some leaves of the tree.
+    #[inline]
+    pub(super) fn note_read_of(&self, leaves: Range<usize>, read: &Completion) {
+        let hazards = &mut self.buffer.hazards.lock()[leaves];
+        match self.part.footprint(self.buffer).filter(|_| !hazards.is_empty()) {
             Some((bytes, len)) => {
                 hazards[0].parts(len).into_iter().for_each(|parts| parts.note_read(bytes, read));
             }

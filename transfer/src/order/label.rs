@@ -12,6 +12,8 @@ pub(crate) enum Work {
     PromisedBuffer,
     Export,
     Import,
+    /// A transfer that other code carries out.
+    External,
     /// Whatever used some memory before its present writer or owner.
     EarlierUse,
     Refusal,
@@ -41,6 +43,7 @@ impl fmt::Display for Label {
             Work::PromisedBuffer => "promised buffer",
             Work::Export => "export",
             Work::Import => "import",
+            Work::External => "external transfer",
             Work::EarlierUse => "earlier use",
             Work::Refusal => "refusal",
             Work::KernelLoad => "kernel load",

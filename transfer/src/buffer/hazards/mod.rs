@@ -29,6 +29,19 @@ pub(crate) enum Definition {
     InParts(Box<Parts>),
 }
 
+impl Definition {
+    /// Whether both are known to become ready, or to fail, together.
+    pub fn ends_with(&self, other: &Self) -> bool {
+        let is_there = |definition: &Self| match definition {
+            Self::Complete => true,
+            Self::By(producer) => producer.has_succeeded(),
+            _ => false,
+        };
+        matches!((self, other), (Self::By(ours), Self::By(theirs)) if ours.is(theirs))
+            || is_there(self) && is_there(other)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Hazards {
     pub definition: Definition,
