@@ -1,0 +1,351 @@
+//! A thin wrapper of NIXL's C library, on its UCX backend. It is public only for the benchmarks.
+
+mod exit;
+mod library;
+mod reach;
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+
+use bufferry::RemoteError;
+use serde::{Deserialize, Serialize};
+
+pub use self::library::NIXL_VERSION;
+use self::library::{AgentConfig, Handle, Library, Status};
+use crate::{EndpointOptions, lock};
+
+type Result<T> = std::result::Result<T, RemoteError>;
+
+/// What NIXL calls a memory type and a device id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Space {
+    /// Host memory. The number is the caller's to choose, and ranges with different numbers never clash.
+    Host(u64),
+    /// The memory of the GPU with this ordinal.
+    Gpu(u64),
+}
+
+impl Space {
+    fn raw(self) -> (c_int, u64) {
+        match self {
+            Self::Host(region) => (library::HOST_MEMORY, region),
+            Self::Gpu(ordinal) => (library::GPU_MEMORY, ordinal),
+        }
+    }
+}
+
+/// A range of one process's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    /// Where it lives.
+    pub space: Space,
+    /// Its first byte.
+    pub address: u64,
+    /// Its length.
+    pub len: usize,
+}
+
+/// One copy of a read.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    /// The peer's address.
+    pub from: u64,
+    /// This process's address.
+    pub to: u64,
+    /// Its length.
+    pub len: usize,
+}
+
+/// One of NIXL's objects, with the function that destroys it.
+struct Owned(Handle, unsafe extern "C" fn(Handle) -> Status);
+
+// SAFETY: none of these objects belongs to a thread.
+unsafe impl Send for Owned {}
+
+impl Owned {
+    /// # Safety
+    /// If `create` succeeds, it has written a handle that `destroy` takes.
+    unsafe fn new(
+        what: &str,
+        create: impl FnOnce(*mut Handle) -> Status,
+        destroy: unsafe extern "C" fn(Handle) -> Status,
+    ) -> Result<Self> {
+        let mut handle = null_mut();
+        check(create(&raw mut handle), what)?;
+        Ok(Self(handle, destroy))
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the promise made to `new`.
+        unsafe { self.1(self.0) };
+    }
+}
+
+fn check(status: Status, what: &str) -> Result<()> {
+    if status == library::SUCCESS {
+        return Ok(());
+    }
+    // The C library gives one status for most causes, and logs the rest.
+    Err(RemoteError::Endpoint(format!(
+        "NIXL could not {what} (status {status}; its log on stderr has the cause)"
+    )))
+}
+
+/// The bytes that `get` returns in memory from `malloc`.
+///
+/// # Safety
+/// If `get` succeeds, it has written their address and their length.
+unsafe fn take_bytes(get: impl FnOnce(*mut *mut c_void, *mut usize) -> Status) -> Result<Vec<u8>> {
+    let (mut data, mut len) = (null_mut(), 0);
+    check(get(&raw mut data, &raw mut len), "describe this endpoint")?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let bytes = std::slice::from_raw_parts(data.cast::<u8>(), len).to_vec();
+        libc::free(data);
+        Ok(bytes)
+    }
+}
+
+/// This process, as NIXL and its peers know it. A thread of NIXL's serves the peers' reads.
+pub struct Agent {
+    library: &'static Library,
+    /// `None` once it is closed. The lock is the only one around NIXL's calls.
+    raw: Mutex<Option<Owned>>,
+    name: CString,
+    metadata: Vec<u8>,
+}
+
+impl Agent {
+    /// Loads NIXL if need be, and starts to listen where `options` allow.
+    pub fn open(options: &EndpointOptions) -> Result<Arc<Self>> {
+        let nixl = Library::get(options.nixl.as_deref())?;
+        let name = format!("bufferry-{:032x}", u128::from_le_bytes(crate::secret()?));
+        let name = CString::new(name).expect("hex digits are not NUL");
+        // The thread sleeps until there is traffic, or for this long.
+        let config = AgentConfig {
+            progress_thread: true,
+            progress_delay_us: 100_000,
+            workers: 1,
+            ..Default::default()
+        };
+        let devices = std::env::var_os("UCX_NET_DEVICES");
+        let settings = reach::backend_settings(options.interface.as_deref(), devices.as_deref())?;
+        // SAFETY: each call gets live handles and strings of the kinds that it takes.
+        unsafe {
+            let create = |out| (nixl.create_configured_agent)(name.as_ptr(), &config, out);
+            let agent = Owned::new("make an agent", create, nixl.destroy_agent)?;
+            let create = |out| (nixl.create_params)(out);
+            let params = Owned::new("make a list", create, nixl.destroy_params)?;
+            for (key, value) in settings {
+                check((nixl.params_add)(params.0, key.as_ptr(), value.as_ptr()), "make a list")?;
+            }
+            // The agent owns the backend, and this is only a handle on it.
+            let create = |out| (nixl.create_backend)(agent.0, c"UCX".as_ptr(), params.0, out);
+            Owned::new("start UCX", create, nixl.destroy_backend)?;
+            let metadata = take_bytes(|data, len| (nixl.get_local_md)(agent.0, data, len))?;
+            let agent =
+                Arc::new(Self { library: nixl, raw: Mutex::new(Some(agent)), name, metadata });
+            exit::close_at_exit(&agent);
+            Ok(agent)
+        }
+    }
+
+    /// The name that no other agent has.
+    pub fn name(&self) -> &CStr {
+        &self.name
+    }
+
+    /// What a peer must [load](Self::load) before that of any registration.
+    pub fn metadata(&self) -> &[u8] {
+        &self.metadata
+    }
+
+    /// Stops listening, and ends every registration. After this NIXL touches no memory for a peer, and all calls fail.
+    pub fn close(&self) {
+        *lock(&self.raw) = None;
+    }
+
+    fn call<T>(&self, call: impl FnOnce(&Library, Handle) -> Result<T>) -> Result<T> {
+        let closed = || RemoteError::Endpoint("the endpoint is closed".into());
+        call(self.library, lock(&self.raw).as_ref().ok_or_else(closed)?.0)
+    }
+
+    /// Lets NIXL and its peers use a range.
+    ///
+    /// # Safety
+    /// The range is memory of its space. It stays alive for as long as any read of it, or into it, may be under way.
+    pub unsafe fn register(self: &Arc<Self>, memory: Memory) -> Result<Registration> {
+        let list = memory.to_list(self.library)?;
+        // SAFETY: the handles are live, and the caller vouches for the memory.
+        self.call(|nixl, agent| unsafe {
+            check((nixl.register_mem)(agent, list.0, null_mut()), "register memory")
+        })?;
+        let mut registration = Registration { agent: Arc::clone(self), memory, metadata: vec![] };
+        // SAFETY: the handles are live.
+        registration.metadata = self.call(|nixl, agent| unsafe {
+            take_bytes(|data, len| {
+                (nixl.get_local_partial_md)(agent, list.0, data, len, null_mut())
+            })
+        })?;
+        Ok(registration)
+    }
+
+    /// Learns of a peer, or of one of its registrations, and gives the peer's name.
+    ///
+    /// # Safety
+    /// The bytes are from an [`Agent`] or a [`Registration`]. UCX does not check them.
+    pub unsafe fn load(&self, metadata: &[u8]) -> Result<CString> {
+        // SAFETY: the caller's promise. The name comes in memory from `malloc`.
+        self.call(|nixl, agent| unsafe {
+            let mut name = null_mut();
+            let status =
+                (nixl.load_remote_md)(agent, metadata.as_ptr().cast(), metadata.len(), &mut name);
+            check(status, "connect")?;
+            let owned = CStr::from_ptr(name).to_owned();
+            libc::free(name.cast());
+            Ok(owned)
+        })
+    }
+
+    /// Drops the connection to a peer, and all that was loaded of it.
+    ///
+    /// # Safety
+    /// No [`Read`] from it is left.
+    pub unsafe fn forget(&self, peer: &CStr) {
+        // It fails if NIXL has dropped the peer already.
+        // SAFETY: the caller's promise.
+        _ = self
+            .call(|nixl, agent| Ok(unsafe { (nixl.invalidate_remote_md)(agent, peer.as_ptr()) }));
+    }
+
+    /// Starts to copy from a peer's registered memory to this agent's. Over shared memory the call itself copies.
+    ///
+    /// # Safety
+    /// The destinations stay alive, registered and otherwise unused until [`Read::poll`] is ready, even if the read is
+    /// dropped: NIXL cannot stop one.
+    pub unsafe fn read(
+        self: &Arc<Self>,
+        peer: &CStr,
+        (from, to): (Space, Space),
+        segments: &[Segment],
+    ) -> Result<Read> {
+        let remote = self.list(from, segments.iter().map(|it| (it.from, it.len)))?;
+        let local = self.list(to, segments.iter().map(|it| (it.to, it.len)))?;
+        // SAFETY: the handles are live, and the caller vouches for the memory.
+        let (request, status) = self.call(|nixl, agent| unsafe {
+            let (create, peer) = (nixl.create_xfer_req, peer.as_ptr());
+            let create =
+                |out| create(agent, library::READ, local.0, remote.0, peer, out, null_mut());
+            let request = Owned::new("prepare a read", create, nixl.destroy_xfer_req)?;
+            let status = (nixl.post_xfer_req)(agent, request.0, null_mut());
+            Ok((request, status))
+        })?;
+        Ok(Read { agent: Arc::clone(self), request, status })
+    }
+
+    fn list(&self, space: Space, ranges: impl Iterator<Item = (u64, usize)>) -> Result<Owned> {
+        let (nixl, (kind, id)) = (self.library, space.raw());
+        // SAFETY: a list only notes numbers.
+        unsafe {
+            let create = |out| (nixl.create_xfer_dlist)(kind, out);
+            let list = Owned::new("make a list", create, nixl.destroy_xfer_dlist)?;
+            for (address, len) in ranges {
+                check(
+                    (nixl.xfer_dlist_add_desc)(list.0, address as usize, len, id),
+                    "make a list",
+                )?;
+            }
+            Ok(list)
+        }
+    }
+}
+
+impl Memory {
+    fn to_list(self, nixl: &Library) -> Result<Owned> {
+        let ((kind, id), address) = (self.space.raw(), self.address as usize);
+        // SAFETY: a list only notes numbers.
+        unsafe {
+            let create = |out| (nixl.create_reg_dlist)(kind, out);
+            let list = Owned::new("make a list", create, nixl.destroy_reg_dlist)?;
+            let status = (nixl.reg_dlist_add_desc)(list.0, address, self.len, id, null(), 0);
+            check(status, "make a list").map(|()| list)
+        }
+    }
+}
+
+/// Memory that NIXL may use, until this is dropped.
+#[derive(Debug)]
+pub struct Registration {
+    agent: Arc<Agent>,
+    memory: Memory,
+    metadata: Vec<u8>,
+}
+
+impl Registration {
+    /// The range.
+    pub fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    /// What a peer must [load](Agent::load) to read it.
+    pub fn metadata(&self) -> &[u8] {
+        &self.metadata
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        _ = self.agent.call(|nixl, agent| {
+            let list = self.memory.to_list(nixl)?;
+            // SAFETY: the handles are live.
+            Ok(unsafe { (nixl.deregister_mem)(agent, list.0, null_mut()) })
+        });
+    }
+}
+
+/// A read that has been started.
+pub struct Read {
+    agent: Arc<Agent>,
+    request: Owned,
+    status: Status,
+}
+
+impl Read {
+    /// Says whether it has ended, and helps it along. NIXL has nothing to sleep on.
+    pub fn poll(&mut self) -> Poll<Result<()>> {
+        if self.status == library::IN_PROGRESS {
+            let request = self.request.0;
+            // SAFETY: the request is the agent's, and has not been released.
+            let ask = |nixl: &Library, agent| Ok(unsafe { (nixl.get_xfer_status)(agent, request) });
+            self.status = self.agent.call(ask)?;
+        }
+        match self.status {
+            library::IN_PROGRESS => Poll::Pending,
+            status => Poll::Ready(check(status, "read")),
+        }
+    }
+}
+
+impl Drop for Read {
+    fn drop(&mut self) {
+        let request = self.request.0;
+        // SAFETY: the request is the agent's, and is not used again.
+        _ = self.agent.call(|nixl, agent| Ok(unsafe { (nixl.release_xfer_req)(agent, request) }));
+    }
+}
+
+impl std::fmt::Debug for Agent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Agent").field(&self.name).finish()
+    }
+}
+
+impl std::fmt::Debug for Read {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Read").field("status", &self.status).finish()
+    }
+}

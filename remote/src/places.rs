@@ -1,0 +1,83 @@
+//! Where one side keeps the bytes of an offer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bufferry::{Address, Block, BufferView};
+
+use crate::plan::Plan;
+
+/// A read of a shorter run costs more than gathering it on the device first.
+const SHORTEST_RUN: usize = 4096;
+
+/// Whether a view is a region that is better moved through a compact copy.
+pub fn has_short_runs(view: &BufferView<'_>) -> bool {
+    !view.is_contiguous() && view.runs().any(|(_, len)| len < SHORTEST_RUN)
+}
+
+/// Bytes that are neighbours both in memory and in the [plan](crate::plan).
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    pub offset: usize,
+    pub address: Address,
+    pub len: usize,
+    block: usize,
+}
+
+/// The runs of a view, by rising offset. It keeps their memory alive.
+#[derive(Debug)]
+pub struct Places {
+    runs: Vec<Run>,
+    blocks: Vec<Arc<Block>>,
+}
+
+impl Places {
+    /// `blocks` are those of the view's export, or of its external write.
+    pub fn new(view: &BufferView<'_>, blocks: &[Arc<Block>], plan: &Plan) -> Self {
+        let (is_tuple, alignment) = (view.shape().is_tuple(), view.device().info().alignment);
+        let (mut runs, mut block, mut end) = (Vec::<Run>::new(), 0, 0);
+        for (position, (address, len)) in view.runs().enumerate().filter(|(_, run)| run.1 > 0) {
+            // A tuple has a run for each leaf, and a region's runs follow each other.
+            let offset = if is_tuple { plan.offsets[position] } else { end };
+            let gap = offset - std::mem::replace(&mut end, offset + len);
+            while !holds(&blocks[block], address, len) {
+                block += 1;
+            }
+            match runs.last_mut() {
+                // Every leaf starts at a multiple of the alignment, so a shorter gap within a block is padding.
+                Some(last)
+                    if last.block == block
+                        && gap < alignment
+                        && last.address.offset(last.len + gap) == address =>
+                {
+                    last.len += gap + len;
+                }
+                _ => runs.push(Run { offset, address, len, block }),
+            }
+        }
+        Self { runs, blocks: blocks.to_vec() }
+    }
+
+    /// The parts of runs that have these offsets.
+    pub fn runs(&self, bytes: Range<usize>) -> impl Iterator<Item = Run> {
+        let first = self.runs.partition_point(|run| run.offset + run.len <= bytes.start);
+        self.runs[first..].iter().take_while(move |run| run.offset < bytes.end).map(move |run| {
+            let offset = run.offset.max(bytes.start);
+            let len = (run.offset + run.len).min(bytes.end) - offset;
+            Run { offset, address: run.address.offset(offset - run.offset), len, ..*run }
+        })
+    }
+
+    pub fn block(&self, run: &Run) -> &Arc<Block> {
+        &self.blocks[run.block]
+    }
+
+    /// The block of the leaf that has these offsets.
+    pub fn block_at(&self, bytes: Range<usize>) -> Option<&Arc<Block>> {
+        self.runs(bytes).next().map(|run| self.block(&run))
+    }
+}
+
+fn holds(block: &Block, address: Address, len: usize) -> bool {
+    block.address() <= address && address.offset(len) <= block.address().offset(block.size())
+}

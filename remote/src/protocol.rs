@@ -1,0 +1,178 @@
+//! The messages of the control connection, which a receiver opens to a sender over TCP. No data travels on it.
+//!
+//! ```text
+//! receiver                      sender
+//!   Pull       ------------->
+//!              <-------------   Hello       once for each connection
+//!              <-------------   Piece       as leaves are produced; or Failed
+//!   (NIXL reads the piece)
+//!   Done       ------------->
+//!              <-------------   Confirmed   only while the sender still holds the memory; or Ended
+//!   End        ------------->               once no read is in flight
+//! ```
+//!
+//! A leaf is ready only when its pieces are confirmed, so no clock decides whether its bytes are the offered ones.
+//! NIXL's own notifications are not used: nothing can sleep on them, they do not tell of a peer's exit, and they would
+//! need NIXL's metadata in the ticket, where a forged copy could crash UCX.
+
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+
+use crate::nixl::Memory;
+
+/// The version of tickets, of these messages and of the [plan](crate::plan).
+pub const VERSION: u32 = 1;
+
+const MAGIC: [u8; 4] = *b"BFRC";
+
+/// Room for the longest ticket.
+const LONGEST_MESSAGE: usize = crate::Ticket::MAX_BYTES + 1024;
+
+/// How many messages may wait to be written.
+pub const OUTBOX: usize = 1024;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// `offer` is the body of its ticket. `patience` is what is left until the pull's deadline.
+    Pull {
+        pull: u64,
+        offer: ByteBuf,
+        patience: Duration,
+    },
+    /// The piece that starts with this chunk has been read.
+    Done {
+        pull: u64,
+        chunk: usize,
+    },
+    End {
+        pull: u64,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Hello { agent: std::ffi::CString, metadata: ByteBuf },
+    About { pull: u64, news: News },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum News {
+    /// `source` is `None` if the chunks have no bytes.
+    Piece {
+        chunks: Range<usize>,
+        source: Option<Source>,
+    },
+    Failed {
+        chunks: Range<usize>,
+        cause: String,
+    },
+    Confirmed {
+        chunk: usize,
+    },
+    Ended(Ending),
+}
+
+/// Where the sender has a piece.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Source {
+    /// The registration, and what NIXL needs to read it.
+    pub memory: Memory,
+    pub metadata: ByteBuf,
+    /// Addresses and lengths within it. One after another, they are the piece.
+    pub runs: Vec<(u64, usize)>,
+}
+
+/// Why the sender will not finish a pull.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Ending {
+    Expired,
+    Deadline,
+    ShutDown,
+    Failed(String),
+}
+
+pub fn config() -> impl bincode::config::Config {
+    bincode::config::standard().with_limit::<{ 4 * LONGEST_MESSAGE }>()
+}
+
+pub fn nonsense(problem: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem.into())
+}
+
+/// Sets up a new connection, and gives the other side's version.
+pub async fn greet(stream: &mut TcpStream) -> io::Result<u32> {
+    stream.set_nodelay(true)?;
+    // Otherwise an idle connection to a host that has vanished would last for ever.
+    let (idle, interval) = (Duration::from_secs(60), Duration::from_secs(10));
+    let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(6);
+    SockRef::from(&*stream).set_tcp_keepalive(&keepalive)?;
+
+    stream.write_all([MAGIC, VERSION.to_le_bytes()].as_flattened()).await?;
+    let mut magic = [0; 4];
+    stream.read_exact(&mut magic).await?;
+    if magic != MAGIC {
+        return Err(nonsense("it is not a bufferry endpoint"));
+    }
+    stream.read_u32_le().await
+}
+
+/// Writes what comes from `outbox` and gives what it reads to `handle`, until the connection fails.
+pub async fn converse<In: DeserializeOwned, Handled: Future<Output = io::Result<()>>>(
+    mut stream: TcpStream,
+    mut outbox: mpsc::Receiver<impl Serialize>,
+    mut handle: impl FnMut(In) -> Handled,
+) -> io::Error {
+    let (reader, mut writer) = stream.split();
+    let reading = async {
+        let (mut reader, mut bytes) = (BufReader::new(reader), Vec::new());
+        loop {
+            let len = reader.read_u32_le().await? as usize;
+            if len > LONGEST_MESSAGE {
+                return Err(nonsense(format!("a message has {len} bytes")));
+            }
+            bytes.clear();
+            // This grows only as bytes arrive.
+            if (&mut reader).take(len as u64).read_to_end(&mut bytes).await? < len {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            let (message, _) = bincode::serde::decode_from_slice(&bytes, config())
+                .map_err(|error| nonsense(format!("a message cannot be read: {error}")))?;
+            handle(message).await?;
+        }
+    };
+    let writing = async {
+        let (mut messages, mut bytes) = (Vec::new(), Vec::new());
+        while outbox.recv_many(&mut messages, OUTBOX).await > 0 {
+            bytes.clear();
+            for message in messages.drain(..) {
+                let message =
+                    bincode::serde::encode_to_vec(message, config()).map_err(io::Error::other)?;
+                bytes.extend((message.len() as u32).to_le_bytes());
+                bytes.extend(message);
+            }
+            writer.write_all(&bytes).await?;
+        }
+        Err(io::ErrorKind::ConnectionAborted.into())
+    };
+    let Err(error): io::Result<std::convert::Infallible> = tokio::select! {
+        biased;
+        ended = reading => ended,
+        ended = writing => ended,
+    };
+    error
+}
+
+/// Whether this is how a connection fails when the other process closes it or exits.
+pub fn is_closed_by_peer(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+}

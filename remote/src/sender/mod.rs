@@ -1,0 +1,9 @@
+//! The side that offers.
+
+mod connection;
+mod offer;
+mod serve;
+
+pub(crate) use self::connection::listen;
+pub use self::offer::Offer;
+pub(crate) use self::offer::{Offers, offer};

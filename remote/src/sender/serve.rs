@@ -1,0 +1,260 @@
+//! Serves one pull: announces pieces as they are produced, and confirms them once they have been read.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bufferry::{Block, Result};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::mpsc;
+use tokio::task::yield_now;
+use tokio::time::{sleep, timeout};
+
+use super::connection::Connection;
+use super::offer::Reader;
+use crate::nixl::Registration;
+use crate::plan::CHUNK;
+use crate::protocol::{Ending, News, Source};
+use crate::staging::Slot;
+
+/// The bytes of one pull that may be announced and unread. It covers a millisecond of a 400 Gb/s link.
+const WINDOW: usize = 64 << 20;
+
+/// The most pieces in the window.
+pub const MOST_PIECES: usize = 64;
+
+/// The most of those that are staged.
+const MOST_STAGED: usize = 8;
+
+/// The chunks of the longest piece, so that several are in flight.
+const LONGEST_PIECE: usize = WINDOW / 4 / CHUNK;
+
+/// How long an offer stays for the receiver's `End`. Its user may exit next, with the last messages unwritten.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// The characters of an error's text that are passed on.
+const LONGEST_CAUSE: usize = 16 << 10;
+
+/// What the receiver says about a pull.
+#[derive(Debug)]
+pub enum Progress {
+    Done { chunk: usize },
+    End,
+}
+
+/// Why a pull stopped short.
+enum Stop {
+    /// The receiver has no read in flight.
+    Left,
+    Disconnected,
+    ByUs(Ending),
+}
+
+/// A piece that the receiver may be reading.
+struct Lease {
+    len: usize,
+    /// Its part of the window.
+    weight: usize,
+    memory: Leased,
+}
+
+enum Leased {
+    Nothing,
+    Block(Arc<Block>),
+    Slot(#[expect(dead_code, reason = "held for its drop")] Slot),
+}
+
+pub async fn serve(
+    connection: Arc<Connection>,
+    pull: u64,
+    reader: Reader,
+    mut inbox: mpsc::Receiver<Progress>,
+    patience: Duration,
+) {
+    let (service, mut leases) = (&connection.service, HashMap::new());
+    let mut serving =
+        Serving { connection: &connection, pull, reader: &reader, leases: &mut leases };
+    let outcome = tokio::select! {
+        biased;
+        () = service.closing.cancelled() => Err(Stop::ByUs(Ending::ShutDown)),
+        () = reader.offered.over.cancelled() => Err(Stop::ByUs(Ending::Expired)),
+        () = sleep(patience) => Err(Stop::ByUs(Ending::Deadline)),
+        outcome = serving.run(&mut inbox) => outcome,
+    };
+    let ending = match outcome {
+        Ok(()) => {
+            reader.offered.count_pull();
+            _ = timeout(LINGER, hears_end(&mut inbox)).await;
+            return;
+        }
+        Err(Stop::Left) => return,
+        Err(Stop::Disconnected) => None,
+        Err(Stop::ByUs(ending)) => Some(ending),
+    };
+
+    // The bytes may now change, since nothing more is confirmed. But a read of freed memory could crash this process.
+    let held = Vec::from_iter(leases.into_values().filter_map(|lease| match lease.memory {
+        Leased::Block(block) => Some(service.held_back.hold(block, lease.len)),
+        Leased::Nothing | Leased::Slot(_) => None,
+    }));
+    drop(reader);
+    if let Some(ending) = ending {
+        connection.tell(pull, News::Ended(ending)).await;
+    }
+    if !held.is_empty() && !hears_end(&mut inbox).await {
+        sleep(connection.aftermath()).await;
+    }
+}
+
+/// Waits for `End`. It gives `false` if the connection ends first.
+async fn hears_end(inbox: &mut mpsc::Receiver<Progress>) -> bool {
+    while let Some(progress) = inbox.recv().await {
+        if matches!(progress, Progress::End) {
+            return true;
+        }
+    }
+    false
+}
+
+struct Serving<'a> {
+    connection: &'a Connection,
+    pull: u64,
+    reader: &'a Reader,
+    /// By their first chunks.
+    leases: &'a mut HashMap<usize, Lease>,
+}
+
+impl Serving<'_> {
+    /// Returns once every chunk has been confirmed or has failed.
+    async fn run(&mut self, inbox: &mut mpsc::Receiver<Progress>) -> Result<(), Stop> {
+        let (connection, reader) = (self.connection, self.reader);
+        let (service, plan) = (&connection.service, &reader.offered.plan);
+        let (mut produced, mut seen) = (reader.offered.produced.subscribe(), 0);
+        let mut ready = VecDeque::<Range<usize>>::new();
+        let mut staging = FuturesUnordered::new();
+        let mut room = WINDOW;
+        loop {
+            let news = produced.borrow_and_update()[seen..].to_vec();
+            seen += news.len();
+            for (stretch, outcome) in news {
+                let chunks = plan.stretches[stretch].clone();
+                match (outcome, ready.back_mut()) {
+                    (Ok(()), Some(last)) if last.end == chunks.start => last.end = chunks.end,
+                    (Ok(()), _) => ready.push_back(chunks),
+                    (Err(error), _) => {
+                        self.tell(News::Failed { chunks, cause: text(&error) }).await
+                    }
+                }
+            }
+
+            while let Some(rest) = ready.front_mut() {
+                let (chunks, direct) = self.next_piece(rest);
+                let len = plan.bytes(&chunks).len();
+                let is_staged = direct.is_none() && len > 0;
+                let weight = len.max(WINDOW / if is_staged { MOST_STAGED } else { MOST_PIECES });
+                let Some(left) = room.checked_sub(weight) else { break };
+                (room, rest.start) = (left, chunks.end);
+                if rest.start == rest.end {
+                    ready.pop_front();
+                }
+                match direct {
+                    Some((block, source)) => {
+                        self.announce(chunks, weight, Leased::Block(block), Some(source)).await;
+                    }
+                    None if is_staged => staging.push(async move {
+                        let slot = stage(connection, reader, plan.bytes(&chunks)).await;
+                        (chunks, weight, slot)
+                    }),
+                    None => self.announce(chunks, weight, Leased::Nothing, None).await,
+                }
+            }
+            if seen == plan.stretches.len() && room == WINDOW {
+                return Ok(());
+            }
+
+            tokio::select! {
+                biased;
+                progress = inbox.recv() => {
+                    let Progress::Done { chunk } = progress.ok_or(Stop::Disconnected)? else {
+                        return Err(Stop::Left);
+                    };
+                    let unknown = || Stop::ByUs(Ending::Failed("it has sent no such piece".into()));
+                    let Lease { len, weight, .. } = self.leases.remove(&chunk).ok_or_else(unknown)?;
+                    room += weight;
+                    service.counters.bytes_sent.add(len);
+                    self.tell(News::Confirmed { chunk }).await;
+                }
+                Some((chunks, weight, slot)) = staging.next() => {
+                    let slot = slot.map_err(|error| Stop::ByUs(Ending::Failed(text(&error))))?;
+                    let run = (slot.memory.block.address().0, plan.bytes(&chunks).len());
+                    let source = source(&slot.memory.registration, vec![run]);
+                    self.announce(chunks, weight, Leased::Slot(slot), Some(source)).await;
+                    // The receiver can read this piece while the next is copied.
+                    yield_now().await;
+                }
+                _ = produced.changed() => {}
+            }
+        }
+    }
+
+    /// The first chunks of `ready`, and where the receiver finds them if they need no staging.
+    fn next_piece(&self, ready: &Range<usize>) -> (Range<usize>, Option<(Arc<Block>, Source)>) {
+        let (plan, places) = (&self.reader.offered.plan, &self.reader.offered.places);
+        let Range { start, end } = plan.first_piece(ready);
+        if !plan.chunks[start].is_of_large_leaf {
+            return (start..end, None);
+        }
+        let chunks = start..end.min(start + LONGEST_PIECE);
+        let direct = places.block_at(plan.bytes(&chunks)).and_then(|block| {
+            let registration = self.connection.service.registry.register(block).ok()?;
+            let runs = places.runs(plan.bytes(&chunks)).map(|run| (run.address.0, run.len));
+            Some((Arc::clone(block), source(&registration, runs.collect())))
+        });
+        (if direct.is_some() { chunks } else { start..start + 1 }, direct)
+    }
+
+    async fn announce(
+        &mut self,
+        chunks: Range<usize>,
+        weight: usize,
+        memory: Leased,
+        source: Option<Source>,
+    ) {
+        let len = self.reader.offered.plan.bytes(&chunks).len();
+        self.leases.insert(chunks.start, Lease { len, weight, memory });
+        self.tell(News::Piece { chunks, source }).await;
+    }
+
+    async fn tell(&self, news: News) {
+        self.connection.tell(self.pull, news).await;
+    }
+}
+
+/// A slot that holds these bytes of the offer, which have been produced.
+async fn stage(connection: &Connection, reader: &Reader, bytes: Range<usize>) -> Result<Slot> {
+    let service = &connection.service;
+    let slot = service.outgoing.take(&connection.reserve, &service.registry).await?;
+    service.counters.bytes_staged.add(bytes.len());
+    // SAFETY: a reader keeps writers away, and the wait below owns one and the slot.
+    let copying = unsafe { slot.copy(&reader.offered.places, bytes) };
+    let (is_on_device, reader) = (copying.is_on_device(), reader.clone());
+    let filled = async move {
+        let _reader = reader;
+        copying.wait().await.map(|()| slot)
+    };
+    if is_on_device { service.uninterrupted(filled).await } else { filled.await }
+}
+
+fn source(registration: &Registration, runs: Vec<(u64, usize)>) -> Source {
+    Source {
+        memory: registration.memory(),
+        metadata: registration.metadata().to_vec().into(),
+        runs,
+    }
+}
+
+fn text(error: &bufferry::Error) -> String {
+    error.to_string().chars().take(LONGEST_CAUSE).collect()
+}

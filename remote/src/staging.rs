@@ -1,0 +1,177 @@
+//! Slots of registered host memory, for small leaves and for memory that NIXL cannot reach.
+//!
+//! A slot is kept until the endpoint closes. So a peer's late read of one finds other bytes, but never freed memory.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use bufferry::{Block, Device, Event, Frontier, MemoryKind, Op, Priority, Result, Stream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::lock;
+use crate::nixl::Registration;
+use crate::places::Places;
+use crate::plan::CHUNK;
+use crate::registry::{Registry, is_host_memory};
+use crate::stats::Gauge;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    /// From a buffer into slots.
+    Out,
+    /// From slots into a buffer.
+    In,
+}
+
+/// The slots of one direction.
+#[derive(Debug)]
+pub struct Staging {
+    device: Device,
+    direction: Direction,
+    shared: Arc<Semaphore>,
+    free: Mutex<Vec<Pinned>>,
+    slots: Gauge,
+    stream: OnceLock<Stream>,
+}
+
+/// One peer's right to a slot beyond the shared ones, so that peers that have stalled with those stop nobody else.
+#[derive(Debug)]
+pub struct Reserve(Arc<Semaphore>);
+
+impl Default for Reserve {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(1)))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Pinned {
+    pub block: Arc<Block>,
+    pub registration: Arc<Registration>,
+    _counted: Gauge,
+}
+
+/// The use of one slot.
+#[derive(Debug)]
+pub struct Slot {
+    pub memory: Pinned,
+    staging: Arc<Staging>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Staging {
+    pub fn new(device: &Device, direction: Direction, bytes: usize) -> Arc<Self> {
+        let shared = Arc::new(Semaphore::new((bytes / CHUNK).min(Semaphore::MAX_PERMITS)));
+        let (free, slots, stream) = Default::default();
+        Arc::new(Self { device: device.clone(), direction, shared, free, slots, stream })
+    }
+
+    pub async fn take(self: &Arc<Self>, reserve: &Reserve, registry: &Registry) -> Result<Slot> {
+        let permit = tokio::select! {
+            biased;
+            own = Arc::clone(&reserve.0).acquire_owned() => own,
+            shared = Arc::clone(&self.shared).acquire_owned() => shared,
+        };
+        let _permit = permit.expect("the semaphores are never closed");
+        let free = lock(&self.free).pop();
+        let memory = match free {
+            Some(memory) => memory,
+            None => {
+                let block = self.device.memory(MemoryKind::PinnedHost).try_allocate(CHUNK)?.into();
+                let registration = registry.register(&block)?;
+                Pinned { block, registration, _counted: self.slots.clone() }
+            }
+        };
+        Ok(Slot { memory, staging: Arc::clone(self), _permit })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.slots.clones() * CHUNK
+    }
+
+    /// Frees the slots, once NIXL has been closed.
+    pub fn clear(&self) {
+        lock(&self.free).clear();
+    }
+
+    fn stream(&self) -> Result<&Stream> {
+        if let Some(stream) = self.stream.get() {
+            return Ok(stream);
+        }
+        let stream = self.device.create_stream(Priority::Default)?;
+        Ok(self.stream.get_or_init(|| stream))
+    }
+}
+
+/// Copies between a slot and a buffer that the device may still be making.
+#[must_use]
+pub struct Copying {
+    event: Option<Event>,
+    issued: Result<()>,
+}
+
+impl Copying {
+    pub fn is_on_device(&self) -> bool {
+        self.event.is_some()
+    }
+
+    pub async fn wait(self) -> Result<()> {
+        if let Some(event) = self.event {
+            event.await?;
+        }
+        self.issued
+    }
+}
+
+impl Slot {
+    /// Copies the bytes with these offsets between `places` and the start of the slot, in the slot's direction.
+    ///
+    /// # Safety
+    /// The caller may read those bytes, or for [`Direction::In`] write them. It keeps that right, and the slot, until
+    /// [`Copying::wait`] returns.
+    pub unsafe fn copy(&self, places: &Places, bytes: Range<usize>) -> Copying {
+        assert!(bytes.len() <= CHUNK);
+        let (staging, slot) = (&self.staging, &self.memory.block);
+        let (mut ops, mut blocks) = (Vec::new(), vec![slot]);
+        for run in places.runs(bytes.clone()) {
+            let (staged, len) = (slot.address().offset(run.offset - bytes.start), run.len);
+            let (from, to) = match staging.direction {
+                Direction::Out => (run.address, staged),
+                Direction::In => (staged, run.address),
+            };
+            if is_host_memory(&staging.device, places.block(&run)) {
+                // SAFETY: the caller's promise, and the run fits the slot.
+                unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to.as_ptr(), len) };
+                continue;
+            }
+            blocks.push(places.block(&run));
+            ops.push(match staging.direction {
+                Direction::Out => Op::Download { from, to, len },
+                Direction::In => Op::Upload { from, to, len },
+            });
+        }
+        if ops.is_empty() {
+            return Copying { event: None, issued: Ok(()) };
+        }
+        // SAFETY: the caller's promise, and the slot is pinned.
+        let submit = |stream: &Stream| unsafe { stream.submit(&Frontier::default(), &ops) };
+        let (event, issued) = match staging.stream().map(submit) {
+            Ok(Ok(event)) => (Some(event), Ok(())),
+            Ok(Err(refused)) => (refused.enqueued, Err(refused.cause.into())),
+            Err(error) => (None, Err(error)),
+        };
+        // If the device is lost, the wait ends although the copies may not have.
+        event.iter().for_each(|event| blocks.iter().for_each(|block| block.note_use(event)));
+        Copying { event, issued }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        match self.staging.device.check() {
+            Ok(()) => lock(&self.staging.free).push(self.memory.clone()),
+            // A lost device may still use it.
+            Err(_) => std::mem::forget(self.memory.clone()),
+        }
+    }
+}
