@@ -6,7 +6,7 @@
 use std::io::{self, ErrorKind};
 
 use bufferry::{
-    CheckpointProblem, DeviceError, Error, FaultKind, LiteralError, SafetensorsError,
+    CheckpointProblem, DeviceError, Error, FaultKind, LiteralError, RemoteError, SafetensorsError,
     StoredLiteralError,
 };
 
@@ -18,6 +18,9 @@ const WRONG_STATE: Codes = Codes(BUFFERRY_INVALID_STATE, Code::FAILED_PRECONDITI
 const NO_MEMORY: Codes = Codes(BUFFERRY_OUT_OF_MEMORY, Code::RESOURCE_EXHAUSTED);
 const UNSUPPORTED: Codes = Codes(BUFFERRY_UNSUPPORTED, Code::UNIMPLEMENTED);
 const NOT_FOUND: Codes = Codes(BUFFERRY_NOT_FOUND, Code::NOT_FOUND);
+const UNAVAILABLE: Codes = Codes(BUFFERRY_UNAVAILABLE, Code::UNAVAILABLE);
+const TIMED_OUT: Codes = Codes(BUFFERRY_TIMED_OUT, Code::DEADLINE_EXCEEDED);
+const PRODUCER_FAILED: Codes = Codes(BUFFERRY_PRODUCER_FAILED, Code::ABORTED);
 /// An error without a row is our mistake, and not the caller's.
 const UNLISTED: Codes = Codes(BUFFERRY_INTERNAL, Code::INTERNAL);
 
@@ -38,6 +41,7 @@ pub(crate) fn of(error: &Error) -> Codes {
     match error {
         Error::Refused { cause, .. } | Error::Tensor { cause, .. } => of(cause),
         Error::Checkpoint(error) => of_checkpoint(error.problem()),
+        Error::Remote(error) => of_remote(error),
         Error::Allocation { cause, .. }
         | Error::Copy { cause, .. }
         | Error::Kernel { cause }
@@ -60,18 +64,18 @@ pub(crate) fn of(error: &Error) -> Codes {
         Error::NotCopyable { .. } | Error::Relayout { .. } => UNSUPPORTED,
         Error::NotRecorded { .. } => Codes(BUFFERRY_NOT_RECORDED, Code::FAILED_PRECONDITION),
         Error::WouldDeadlock => Codes(BUFFERRY_WOULD_DEADLOCK, Code::FAILED_PRECONDITION),
-        Error::TimedOut => Codes(BUFFERRY_TIMED_OUT, Code::DEADLINE_EXCEEDED),
+        Error::TimedOut => TIMED_OUT,
         Error::Cancelled => Codes(BUFFERRY_CANCELLED, Code::CANCELLED),
         Error::ShutDown => Codes(BUFFERRY_CLOSED, Code::CANCELLED),
         Error::Closed => Codes(BUFFERRY_CLOSED, Code::OUT_OF_RANGE),
-        Error::Producer(_) | Error::Abandoned => Codes(BUFFERRY_PRODUCER_FAILED, Code::ABORTED),
+        Error::Producer(_) | Error::Abandoned => PRODUCER_FAILED,
         _ => UNLISTED,
     }
 }
 
 fn of_device(error: &DeviceError) -> Codes {
     match error {
-        DeviceError::Unavailable { .. } => Codes(BUFFERRY_UNAVAILABLE, Code::UNAVAILABLE),
+        DeviceError::Unavailable { .. } => UNAVAILABLE,
         DeviceError::InvalidSetting { .. } | DeviceError::InvalidRange { .. } => INVALID,
         DeviceError::OutOfMemory(_) => NO_MEMORY,
         DeviceError::StreamsExhausted { .. } => {
@@ -86,6 +90,21 @@ fn of_device(error: &DeviceError) -> Codes {
             FaultKind::Lost => Codes(BUFFERRY_DEVICE_LOST, Code::INTERNAL),
             _ => UNLISTED,
         },
+        _ => UNLISTED,
+    }
+}
+
+fn of_remote(error: &RemoteError) -> Codes {
+    match error {
+        RemoteError::Unavailable(_) => UNAVAILABLE,
+        RemoteError::Endpoint(_) => Codes(BUFFERRY_IO_FAILED, Code::UNKNOWN),
+        RemoteError::Ticket(_) => INVALID,
+        RemoteError::Version { .. } => UNSUPPORTED,
+        RemoteError::Expired => Codes(BUFFERRY_EXPIRED, Code::NOT_FOUND),
+        RemoteError::Deadline => TIMED_OUT,
+        RemoteError::Peer { .. } => Codes(BUFFERRY_PEER_FAILED, Code::UNAVAILABLE),
+        RemoteError::Source(_) => PRODUCER_FAILED,
+        RemoteError::HeldBack { .. } => NO_MEMORY,
         _ => UNLISTED,
     }
 }
