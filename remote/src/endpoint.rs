@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bufferry::{
-    BufferView, BufferViewMut, Device, DynamicForm, Error, RemoteError, Result, Shape,
-    ShapedBuffer, Transfer, TransferManager, TransferOptions,
+    BufferView, BufferViewMut, Device, Error, RemoteError, Result, Shape, ShapeIndex, ShapedBuffer,
+    Transfer, TransferManager,
 };
 
-use crate::places::has_short_runs;
-use crate::receiver::Pull;
+use crate::receiver::{self, Destination};
 use crate::service::Service;
 use crate::{EndpointOptions, EndpointStats, Offer, Terms, Ticket, sender};
 
@@ -48,6 +47,13 @@ impl Endpoint {
         Ok(Self { manager: manager.clone(), handle: Arc::new(Handle { service, device }) })
     }
 
+    /// A handle on the same endpoint whose waits for memory end at `deadline`, as with
+    /// [`TransferManager::with_deadline`]. It is not the deadline of a pull.
+    #[must_use = "only the handle that it returns has the deadline"]
+    pub fn with_deadline(&self, deadline: Instant) -> Self {
+        Self { manager: self.manager.with_deadline(deadline), handle: Arc::clone(&self.handle) }
+    }
+
     /// The manager that it was opened with.
     pub fn manager(&self) -> &TransferManager {
         &self.manager
@@ -64,17 +70,28 @@ impl Endpoint {
     /// donating it is refused. The buffer may be dropped.
     pub fn offer<'b>(&self, view: impl Into<BufferView<'b>>, terms: Terms) -> Result<Offer> {
         let view = view.into();
-        self.admit(&view)?;
-        view.shape().check_transferable()?;
+        self.offer_as(view.shape(), std::slice::from_ref(&view), terms)
+    }
+
+    /// [`offer`](Self::offer) for several views at once, which may be of different buffers, such as the pages of one
+    /// request in each layer's cache. The ticket's shape is the tuple of their shapes.
+    pub fn offer_all<'b>(
+        &self,
+        views: impl IntoIterator<Item = BufferView<'b>>,
+        terms: Terms,
+    ) -> Result<Offer> {
+        let views = Vec::from_iter(views);
+        self.offer_as(&Shape::tuple(views.iter().map(|view| view.shape().clone()))?, &views, terms)
+    }
+
+    fn offer_as(&self, shape: &Shape, views: &[BufferView<'_>], terms: Terms) -> Result<Offer> {
+        self.admit()?;
+        views.iter().try_for_each(|view| self.check_device(view))?;
+        shape.check_transferable()?;
         if terms.pulls == 0 {
             return Err(Error::InvalidUse("an offer must allow at least one pull".into()));
         }
-        let form = view.dynamic_forms().next().unwrap_or_default();
-        if has_short_runs(&view) || !has_form(&view, form) {
-            let compact = self.manager.copy(view).to(&self.manager)?;
-            return self.offer(&compact, terms);
-        }
-        sender::offer(&self.handle.service, &view, form, terms)
+        sender::offer(&self.handle.service, &self.manager, shape, views, terms)
     }
 
     /// Starts to pull an offer into a new buffer of the ticket's shape. It waits only as
@@ -85,15 +102,14 @@ impl Endpoint {
     /// [`RemoteError::Deadline`].
     pub fn pull(&self, ticket: &Ticket, deadline: Instant) -> Result<(ShapedBuffer, Transfer)> {
         self.check_ticket(ticket)?;
-        let mut buffer = allocate(&self.manager, ticket, deadline)?;
+        let mut buffer = receiver::allocate(&self.manager, ticket.shape(), deadline)?;
         let transfer = self.pull_into(ticket, &mut buffer, deadline)?;
         Ok((buffer, transfer))
     }
 
     /// Starts to [pull](Self::pull) an offer over a buffer, or part of one, after all earlier work on that.
     ///
-    /// If the layouts differ, or the destination is a region of short runs, the data lands in a temporary buffer first,
-    /// and all leaves become ready together.
+    /// A leaf whose layout differs, or a region of short runs, lands in a temporary buffer and is copied from there.
     ///
     /// An error means that the call was refused and nothing has changed. After a later failure the leaves that had not
     /// landed cannot be read. Only a [cancellation](Transfer::cancel) leaves untouched ones their old value.
@@ -103,37 +119,24 @@ impl Endpoint {
         to: impl Into<BufferViewMut<'b>>,
         deadline: Instant,
     ) -> Result<Transfer> {
-        let (mut to, service) = (to.into(), &self.handle.service);
-        let view = to.as_view();
-        self.check_ticket(ticket)?;
-        self.admit(&view)?;
-        ticket.shape().check_compatible(view.shape()).map_err(|mismatch| Error::Mismatch {
-            index: mismatch.index,
-            from: mismatch.left,
-            to: mismatch.right,
-        })?;
-        if has_same_bytes(ticket.shape(), view.shape())
-            && has_form(&view, ticket.form())
-            && !has_short_runs(&view)
-        {
-            let (transfer, pull) = Pull::new(service, ticket, &mut to, deadline)?;
-            pull.start();
-            return Ok(transfer);
-        }
+        let to = to.into();
+        let compatible = ticket.shape().check_compatible(to.as_view().shape());
+        compatible.map_err(|found| receiver::mismatch(&ShapeIndex::root(), found))?;
+        self.pull_into_all(ticket, [to], deadline)
+    }
 
-        let mut landing = allocate(&self.manager, ticket, deadline)?;
-        if !has_form(&landing.as_view(), ticket.form()) {
-            drop(landing);
-            let options = TransferOptions::default().dynamic_form(ticket.form());
-            let manager = TransferManager::with_options(self.handle.device.clone(), options)?;
-            landing = allocate(&manager, ticket, deadline)?;
-        }
-        let (landed, pull) = Pull::new(service, ticket, &mut (&mut landing).into(), deadline)?;
-        let copy = self.manager.copy(&landing).over(&self.manager, to)?;
-        pull.start();
-        // If the copy is cancelled, nobody needs the rest.
-        copy.event().on_ready(move |_| landed.cancel());
-        Ok(copy)
+    /// [`pull_into`](Self::pull_into) for several views at once. Their leaves, one after another, get the ticket's.
+    pub fn pull_into_all<'b>(
+        &self,
+        ticket: &Ticket,
+        to: impl IntoIterator<Item = BufferViewMut<'b>>,
+        deadline: Instant,
+    ) -> Result<Transfer> {
+        let (mut views, Handle { service, device }) = (Vec::from_iter(to), &*self.handle);
+        self.check_ticket(ticket)?;
+        views.iter().try_for_each(|view| self.check_device(&view.as_view()))?;
+        let destination = Destination::new(&self.manager, ticket, &mut views, deadline)?;
+        Ok(receiver::pull(service, device, ticket, destination, deadline))
     }
 
     /// What it has moved, and what it holds. In a forked child it holds nothing.
@@ -152,47 +155,29 @@ impl Endpoint {
         if self.handle.service.stop(deadline) { Ok(()) } else { Err(Error::TimedOut) }
     }
 
-    fn admit(&self, view: &BufferView<'_>) -> Result<()> {
-        let (found, expected) = (view.device(), &self.handle.device);
-        expected.check()?;
-        if found != expected {
-            let (found, expected) = (format!("{found:#}"), format!("{expected:#}"));
-            return Err(Error::WrongDevice { what: "buffer", found, expected });
-        }
+    fn admit(&self) -> Result<()> {
+        self.handle.device.check()?;
         self.handle.service.admit()
     }
 
+    fn check_device(&self, view: &BufferView<'_>) -> Result<()> {
+        let (found, expected) = (view.device(), &self.handle.device);
+        if found == expected {
+            return Ok(());
+        }
+        let (found, expected) = (format!("{found:#}"), format!("{expected:#}"));
+        Err(Error::WrongDevice { what: "buffer", found, expected })
+    }
+
     fn check_ticket(&self, ticket: &Ticket) -> Result<()> {
-        let (service, address) = (&self.handle.service, ticket.address());
-        self.handle.device.check()?;
-        if service.is_local && !address.ip().is_loopback() {
+        let address = ticket.address();
+        if self.handle.service.is_local && !address.ip().is_loopback() {
             return Err(Error::Remote(RemoteError::Ticket(format!(
                 "is from {address}, and this endpoint talks only to its own machine; open it with an interface"
             ))));
         }
-        service.admit()
+        self.admit()
     }
-}
-
-fn allocate(manager: &TransferManager, ticket: &Ticket, deadline: Instant) -> Result<ShapedBuffer> {
-    let deadline = manager.deadline().map_or(deadline, |own| own.min(deadline));
-    manager.with_deadline(deadline).allocate(ticket.shape())
-}
-
-fn has_form(view: &BufferView<'_>, form: DynamicForm) -> bool {
-    view.dynamic_forms().all(|own| own == form)
-}
-
-/// Whether two compatible shapes differ at most in their memory spaces.
-fn has_same_bytes(left: &Shape, right: &Shape) -> bool {
-    let placeless = |shape: &Shape| {
-        let array = shape.as_array()?;
-        array.with_layout(array.layout().clone().with_memory_space(0)).ok()
-    };
-    let is_same = |(left, right): (&Shape, &Shape)| {
-        left == right || placeless(left).is_some_and(|left| Some(left) == placeless(right))
-    };
-    left.ptr_eq(right) || left.leaves().iter().zip(right.leaves()).all(is_same)
 }
 
 impl Drop for Handle {

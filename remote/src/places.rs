@@ -5,8 +5,6 @@ use std::sync::Arc;
 
 use bufferry::{Address, Block, BufferView};
 
-use crate::plan::Plan;
-
 /// A read of a shorter run costs more than gathering it on the device first.
 const SHORTEST_RUN: usize = 4096;
 
@@ -24,26 +22,27 @@ pub struct Run {
     block: usize,
 }
 
-/// The runs of a view, by rising offset. It keeps their memory alive.
-#[derive(Debug)]
+/// The runs of some views, by rising offset. It keeps their memory alive.
+#[derive(Debug, Default)]
 pub struct Places {
     runs: Vec<Run>,
     blocks: Vec<Arc<Block>>,
 }
 
 impl Places {
-    /// `blocks` are those of the view's export, or of its external write.
-    pub fn new(view: &BufferView<'_>, blocks: &[Arc<Block>], plan: &Plan) -> Self {
+    /// Adds the next view. `blocks` are those of its export or its external write, and `offsets` those of its leaves.
+    pub fn add(&mut self, view: &BufferView<'_>, blocks: &[Arc<Block>], offsets: &[usize]) {
         let (is_tuple, alignment) = (view.shape().is_tuple(), view.device().info().alignment);
-        let (mut runs, mut block, mut end) = (Vec::<Run>::new(), 0, 0);
+        let (mut block, mut end) = (self.blocks.len(), offsets.first().copied().unwrap_or(0));
+        self.blocks.extend_from_slice(blocks);
         for (position, (address, len)) in view.runs().enumerate().filter(|(_, run)| run.1 > 0) {
             // A tuple has a run for each leaf, and a region's runs follow each other.
-            let offset = if is_tuple { plan.offsets[position] } else { end };
+            let offset = if is_tuple { offsets[position] } else { end };
             let gap = offset - std::mem::replace(&mut end, offset + len);
-            while !holds(&blocks[block], address, len) {
+            while !holds(&self.blocks[block], address, len) {
                 block += 1;
             }
-            match runs.last_mut() {
+            match self.runs.last_mut() {
                 // Every leaf starts at a multiple of the alignment, so a shorter gap within a block is padding.
                 Some(last)
                     if last.block == block
@@ -52,10 +51,9 @@ impl Places {
                 {
                     last.len += gap + len;
                 }
-                _ => runs.push(Run { offset, address, len, block }),
+                _ => self.runs.push(Run { offset, address, len, block }),
             }
         }
-        Self { runs, blocks: blocks.to_vec() }
     }
 
     /// The parts of runs that have these offsets.

@@ -29,7 +29,7 @@ pub struct Plan {
 /// One large leaf, or small neighbours of one stretch that fit a chunk.
 #[derive(Debug)]
 pub struct Group {
-    pub leaves: usize,
+    pub leaves: Range<usize>,
     pub chunks: Range<usize>,
 }
 
@@ -80,7 +80,11 @@ impl Plan {
             let bytes = start..bytes.end.min(start + CHUNK);
             self.chunks.push(Chunk { bytes, group, is_of_large_leaf });
         }
-        self.groups.push(Group { leaves, chunks: first..self.chunks.len() });
+        let first_leaf = self.groups.last().map_or(0, |last| last.leaves.end);
+        self.groups.push(Group {
+            leaves: first_leaf..first_leaf + leaves,
+            chunks: first..self.chunks.len(),
+        });
     }
 
     /// The offsets of some chunks, of which there is at least one.
@@ -117,7 +121,7 @@ mod tests {
     fn small_neighbours_share_a_chunk_and_large_leaves_are_cut() {
         let plan = plan(&[1, 0, 300, CHUNK + 1, 2], &[5]);
         assert_eq!(plan.offsets, [0, 256, 256, 768, CHUNK + 1024]);
-        assert_eq!(Vec::from_iter(plan.groups.iter().map(|group| group.leaves)), [3, 1, 1]);
+        assert_eq!(Vec::from_iter(plan.groups.iter().map(|group| group.leaves.len())), [3, 1, 1]);
         let chunks = Vec::from_iter(plan.chunks.iter().map(|chunk| chunk.bytes.len()));
         assert_eq!(chunks, [556, CHUNK, 1, 2]);
         assert_eq!([0..4, 1..4, 3..4].map(|rest| plan.first_piece(&rest)), [0..1, 1..3, 3..4]);
@@ -126,7 +130,10 @@ mod tests {
     #[test]
     fn stretches_are_ready_apart_but_may_travel_together() {
         let plan = plan(&[LARGE_LEAF / 2; 100], &[1, 2, 97]);
-        assert_eq!(Vec::from_iter(plan.groups.iter().map(|group| group.leaves)), [1, 2, 64, 33]);
+        assert_eq!(
+            Vec::from_iter(plan.groups.iter().map(|group| group.leaves.len())),
+            [1, 2, 64, 33]
+        );
         assert_eq!(plan.stretches, [0..1, 1..2, 2..4]);
         assert_eq!(plan.first_piece(&(0..4)), 0..2);
     }

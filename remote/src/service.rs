@@ -1,7 +1,8 @@
 //! An endpoint's thread, and what its tasks share. All of NIXL's calls are made on that thread.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Instant;
 
 use bufferry::{Device, Error, RemoteError, Result};
@@ -42,17 +43,26 @@ pub struct Service {
 
 impl Service {
     pub fn start(device: &Device, options: EndpointOptions) -> Result<Arc<Self>> {
-        let (device, (report, opened)) = (device.clone(), mpsc::channel());
-        let run = move || match Self::open(&device, &options) {
-            Ok((service, runtime, listener)) => {
-                _ = report.send(Ok(Arc::clone(&service)));
+        // A channel would leave Rust's handle of this thread behind, which a C program's leak checker reports.
+        let (device, opened) = (device.clone(), Arc::new((Mutex::new(None), Condvar::new())));
+        let shared = Arc::clone(&opened);
+        let report = move |outcome| {
+            *lock(&shared.0) = Some(outcome);
+            shared.1.notify_one();
+        };
+        let run = move || match catch_unwind(AssertUnwindSafe(|| Self::open(&device, &options))) {
+            Ok(Ok((service, runtime, listener))) => {
+                report(Ok(Arc::clone(&service)));
                 service.run(runtime, listener);
             }
-            Err(error) => _ = report.send(Err(error)),
+            Ok(Err(error)) => report(Err(error)),
+            Err(_) => report(Err(failed("open the endpoint", "its thread panicked"))),
         };
         let thread = std::thread::Builder::new().name("bufferry-remote".into());
         thread.spawn(run).map_err(|error| failed("start a thread", error))?;
-        Ok(opened.recv().map_err(|error| failed("open the endpoint", error))??)
+        let waited = opened.1.wait_while(lock(&opened.0), |outcome| outcome.is_none());
+        let outcome = waited.unwrap_or_else(PoisonError::into_inner).take();
+        Ok(outcome.expect("the wait ends with an outcome")?)
     }
 
     fn open(

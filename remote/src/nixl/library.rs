@@ -1,6 +1,6 @@
 //! Finds NIXL's C library, and declares the part of it that is used.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{OsString, c_char, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -101,7 +101,8 @@ impl Library {
                  (nixl-cu12 for a CUDA 12 driver), or set BUFFERRY_NIXL to the folder that has it"
             ))
         };
-        let path = find(&folder).ok_or_else(|| unavailable(format!("is not in {folder:?}")))?;
+        let path = find(&folder)
+            .ok_or_else(|| unavailable(format!("is not in {folder:?}{}", other_wheels(&folder))))?;
         // SAFETY: the wheel's own record says that it has the pinned version.
         let library = unsafe { Self::load(&path) }.map_err(|error| {
             let cause = std::error::Error::source(&error).unwrap_or(&error);
@@ -124,4 +125,14 @@ fn find(folder: &Path) -> Option<PathBuf> {
 
 fn is_installed(folder: &Path, wheel: &str) -> bool {
     folder.join(format!("{wheel}-{NIXL_VERSION}.dist-info")).is_dir()
+}
+
+/// Names the wheels of NIXL that a folder does have.
+fn other_wheels(folder: &Path) -> String {
+    let names = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let wheel = |name: OsString| {
+        let wheel = name.to_str()?.strip_suffix(".dist-info")?;
+        wheel.starts_with("nixl").then(|| format!(", which has {wheel}"))
+    };
+    names.filter_map(wheel).collect()
 }

@@ -145,7 +145,11 @@ impl Agent {
             }
             // The agent owns the backend, and this is only a handle on it.
             let create = |out| (nixl.create_backend)(agent.0, c"UCX".as_ptr(), params.0, out);
-            Owned::new("start UCX", create, nixl.destroy_backend)?;
+            Owned::new("start UCX", create, nixl.destroy_backend).map_err(|error| {
+                RemoteError::Endpoint(format!(
+                    "{error}; check UCX_TLS and UCX_NET_DEVICES, of whose devices an endpoint with no interface uses only lo"
+                ))
+            })?;
             let metadata = take_bytes(|data, len| (nixl.get_local_md)(agent.0, data, len))?;
             let agent =
                 Arc::new(Self { library: nixl, raw: Mutex::new(Some(agent)), name, metadata });

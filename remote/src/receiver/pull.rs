@@ -5,15 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bufferry::{
-    BufferViewMut, Error, ExternalGroup, ExternalTransfer, ExternalWrite, RemoteError, Result,
-    Transfer,
-};
+use bufferry::{Device, Error, ExternalTransfer, RemoteError, Result, Transfer};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::task::yield_now;
 use tokio::time::sleep_until;
 
+use super::Destination;
+use super::ledger::Ledger;
 use super::link::{Link, Session};
 use super::read::Piece;
 use crate::Ticket;
@@ -21,63 +20,68 @@ use crate::places::Places;
 use crate::plan::Plan;
 use crate::protocol::{Ending, News, Request, Source};
 use crate::service::Service;
-use crate::stats::Gauge;
 
-/// A pull that has its destination, and has yet to be started.
-pub struct Pull {
-    service: Arc<Service>,
-    ticket: Ticket,
+pub fn pull(
+    service: &Arc<Service>,
+    device: &Device,
+    ticket: &Ticket,
+    destination: Destination,
     deadline: Instant,
-    write: ExternalWrite,
-    places: Places,
-    plan: Plan,
-    groups: Vec<ExternalGroup>,
-    work: ExternalTransfer,
-    counted: Gauge,
+) -> Transfer {
+    let (transfer, work) = ExternalTransfer::new(device);
+    let (own, ticket, counted) =
+        (Arc::clone(service), ticket.clone(), service.counters.pulls.clone());
+    service.spawn(async move {
+        let outcome = run(&own, &ticket, destination, deadline, &work).await;
+        drop(counted);
+        work.finish(outcome);
+    });
+    transfer
 }
 
-impl Pull {
-    /// The destination has the bytes of the ticket's shape.
-    pub fn new(
-        service: &Arc<Service>,
-        ticket: &Ticket,
-        to: &mut BufferViewMut<'_>,
-        deadline: Instant,
-    ) -> Result<(Transfer, Self)> {
-        let plan = Plan::new(ticket.shape(), ticket.stretches());
-        let (write, groups) = to.write_externally(plan.groups.iter().map(|group| group.leaves))?;
-        let places = Places::new(&to.as_view(), write.blocks(), &plan);
-        let (transfer, work) = ExternalTransfer::new(to.as_view().device());
-        let (service, ticket, counted) =
-            (Arc::clone(service), ticket.clone(), service.counters.pulls.clone());
-        Ok((
-            transfer,
-            Self { service, ticket, deadline, write, places, plan, groups, work, counted },
-        ))
-    }
-
-    pub fn start(self) {
-        Arc::clone(&self.service).spawn(self.run());
-    }
-
-    async fn run(self) {
-        let Self { service, ticket, deadline, mut write, places, plan, groups, work, counted } =
-            self;
-        let mut ledger = Ledger::new(&plan, groups);
-        let receiving = async {
+async fn run(
+    service: &Arc<Service>,
+    ticket: &Ticket,
+    Destination { plan, places, mut writes, groups, copies }: Destination,
+    deadline: Instant,
+    work: &ExternalTransfer,
+) -> Result<()> {
+    let mut ledger = Ledger::new(&plan, groups);
+    let cancelled = || async {
+        work.cancelled().await;
+        // Before their sources fail, so that their destinations keep their values.
+        copies.iter().for_each(Transfer::cancel);
+        Err(Error::Cancelled)
+    };
+    let receiving = async {
+        for write in &mut writes {
             write.writable().await?;
-            receive(&service, &ticket, deadline, &places, &mut ledger).await
-        };
-        let stopped = tokio::select! {
-            biased;
-            () = work.cancelled() => Err(Error::Cancelled),
-            () = service.closing.cancelled() => Err(Error::ShutDown),
-            () = sleep_until(deadline.into()) => Err(RemoteError::Deadline.into()),
-            received = receiving => received,
-        };
-        // Whoever sees the outcome finds the memory free.
-        drop((write, places, counted));
-        work.finish(ledger.close(stopped));
+        }
+        receive(service, ticket, deadline, &places, &mut ledger).await
+    };
+    let stopped = tokio::select! {
+        biased;
+        cancelled = cancelled() => cancelled,
+        () = service.closing.cancelled() => Err(Error::ShutDown),
+        () = sleep_until(deadline.into()) => Err(RemoteError::Deadline.into()),
+        received = receiving => received,
+    };
+    // Whoever sees the outcome finds the memory free.
+    drop((writes, places));
+    ledger.close(stopped)?;
+
+    // All the data is here, so the deadline no longer matters.
+    let copied = async {
+        for copy in &copies {
+            copy.event().clone().await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        biased;
+        copied = copied => copied,
+        cancelled = cancelled() => cancelled,
+        () = service.closing.cancelled() => Err(Error::ShutDown),
     }
 }
 
@@ -165,90 +169,5 @@ fn error_of(ending: Ending, link: &Link) -> RemoteError {
         Ending::Deadline => RemoteError::Deadline,
         Ending::ShutDown => link.problem("has shut its endpoint down".into()),
         Ending::Failed(cause) => link.problem(format!("could not send: {cause}")),
-    }
-}
-
-/// How far each chunk and each group has come.
-struct Ledger<'a> {
-    plan: &'a Plan,
-    /// The chunks that the sender has announced or failed. None may be twice.
-    claimed: Vec<bool>,
-    /// `None` for one that has landed or failed.
-    groups: Vec<Option<OpenGroup>>,
-    open_groups: usize,
-    first_failure: Option<Error>,
-}
-
-struct OpenGroup {
-    leaves: ExternalGroup,
-    missing_chunks: usize,
-    is_touched: bool,
-}
-
-impl<'a> Ledger<'a> {
-    fn new(plan: &'a Plan, groups: Vec<ExternalGroup>) -> Self {
-        let groups = Vec::from_iter(groups.into_iter().zip(&plan.groups).map(|(leaves, group)| {
-            Some(OpenGroup { leaves, missing_chunks: group.chunks.len(), is_touched: false })
-        }));
-        let claimed = vec![false; plan.chunks.len()];
-        Self { plan, claimed, open_groups: groups.len(), groups, first_failure: None }
-    }
-
-    /// Says whether these are new chunks of open groups.
-    fn claim(&mut self, chunks: &Range<usize>) -> bool {
-        let is_new = |claimed: &mut bool| !std::mem::replace(claimed, true);
-        let claimed = self.claimed.get_mut(chunks.clone()).filter(|claimed| !claimed.is_empty());
-        claimed.is_some_and(|claimed| claimed.iter_mut().all(is_new))
-            && self.groups_of(chunks).iter().all(Option::is_some)
-    }
-
-    fn groups_of(&mut self, chunks: &Range<usize>) -> &mut [Option<OpenGroup>] {
-        let all = &self.plan.chunks;
-        &mut self.groups[all[chunks.start].group..=all[chunks.end - 1].group]
-    }
-
-    /// Notes that these chunks are about to be written.
-    fn touch(&mut self, chunks: &Range<usize>) -> Vec<bufferry::WriteHold> {
-        let touch = |group: &mut OpenGroup| {
-            group.is_touched = true;
-            group.leaves.hold()
-        };
-        self.groups_of(chunks).iter_mut().flatten().map(touch).collect()
-    }
-
-    /// # Safety
-    /// The destination has become writable, and these claimed chunks have since been written.
-    unsafe fn land(&mut self, chunks: Range<usize>) {
-        for chunk in &self.plan.chunks[chunks] {
-            let landed = self.groups[chunk.group].take_if(|group| {
-                group.missing_chunks -= 1;
-                group.missing_chunks == 0
-            });
-            if let Some(group) = landed {
-                self.open_groups -= 1;
-                // SAFETY: the caller's promise, for each of its chunks, since none is claimed twice.
-                unsafe { group.leaves.finish() };
-            }
-        }
-    }
-
-    fn fail(&mut self, chunks: Range<usize>, error: Error) {
-        let failed = self.groups_of(&chunks).iter_mut().filter_map(Option::take);
-        self.open_groups -= failed.map(|group| group.leaves.fail(error.clone())).count();
-        self.first_failure.get_or_insert(error);
-    }
-
-    /// Ends the groups that are left, and gives the pull's outcome.
-    fn close(self, stopped: Result<()>) -> Result<()> {
-        if let Err(error) = &stopped {
-            for group in self.groups.into_iter().flatten() {
-                match error {
-                    // SAFETY: no piece of it was ever read.
-                    Error::Cancelled if !group.is_touched => unsafe { group.leaves.withdraw() },
-                    _ => group.leaves.fail(error.clone()),
-                }
-            }
-        }
-        self.first_failure.map_or(stopped, Err)
     }
 }

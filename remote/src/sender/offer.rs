@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use bufferry::{
-    BufferView, DefinitionEvent, DynamicForm, Error, Export, ExternalTransfer, RemoteError, Result,
-    Transfer,
+    BufferView, DefinitionEvent, Error, Export, ExternalTransfer, RemoteError, Result, Shape,
+    ShapedBuffer, Transfer, TransferManager,
 };
+use futures_util::future::OptionFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
@@ -16,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::places::Places;
+use crate::places::{Places, has_short_runs};
 use crate::plan::Plan;
 use crate::service::Service;
 use crate::stats::Gauge;
@@ -111,9 +112,12 @@ impl Offered {
     }
 
     /// Notes the outcomes of the stretches as they come. It never returns.
-    async fn watch_producers(&self, events: Vec<DefinitionEvent>) -> Result<()> {
-        let outcome = |(stretch, event): (_, DefinitionEvent)| event.map(move |it| (stretch, it));
-        let mut outcomes = FuturesUnordered::from_iter(events.into_iter().enumerate().map(outcome));
+    async fn watch_producers(&self, producers: Vec<Option<DefinitionEvent>>) -> Result<()> {
+        let outcome = |(stretch, producer)| {
+            OptionFuture::from(producer).map(move |outcome| (stretch, outcome.unwrap_or(Ok(()))))
+        };
+        let mut outcomes =
+            FuturesUnordered::from_iter(producers.into_iter().enumerate().map(outcome));
         while let Some(outcome) = outcomes.next().await {
             self.produced.send_modify(|produced| produced.push(outcome));
         }
@@ -121,19 +125,34 @@ impl Offered {
     }
 }
 
+/// Offers the leaves of `views`, which are those of `shape`.
 pub fn offer(
     service: &Arc<Service>,
-    view: &BufferView<'_>,
-    form: DynamicForm,
+    manager: &TransferManager,
+    shape: &Shape,
+    views: &[BufferView<'_>],
     terms: Terms,
 ) -> Result<Offer> {
-    let export = view.export_runs()?;
-    let (stretches, events) = view.definition_events().into_iter().unzip();
-    let ticket = Ticket::new(service.address, view.shape(), stretches, form)?;
-    let plan = Plan::new(view.shape(), ticket.stretches());
-    let (done, work) = ExternalTransfer::new(view.device());
+    let copies = compact_copies(manager, views)?;
+    let views = views.iter().zip(&copies);
+    let views = Vec::from_iter(
+        views.map(|(view, copy)| copy.as_ref().map_or_else(|| view.into(), BufferView::from)),
+    );
+    let form = views.iter().flat_map(BufferView::dynamic_forms).next().unwrap_or_default();
+
+    let exports = views.iter().map(BufferView::export_runs).collect::<Result<Vec<_>>>()?;
+    let (stretches, producers) = stretches(&views).into_iter().unzip();
+    let ticket = Ticket::new(service.address, shape, stretches, form)?;
+    let (plan, mut places) = (Plan::new(shape, ticket.stretches()), Places::default());
+    let mut offsets = &plan.offsets[..];
+    for (view, export) in views.iter().zip(&exports) {
+        let (own, later) = offsets.split_at(view.shape().leaf_count());
+        places.add(view, export.blocks(), own);
+        offsets = later;
+    }
+    let (done, work) = ExternalTransfer::new(manager.device());
     let offered = Arc::new(Offered {
-        places: Places::new(view, export.blocks(), &plan),
+        places,
         plan,
         produced: watch::Sender::default(),
         over: service.closing.child_token(),
@@ -150,11 +169,39 @@ pub fn offer(
         offered,
         ticket: ticket.clone(),
         service: Arc::clone(service),
-        _export: export,
+        _exports: exports,
         _counted: service.counters.offers.clone(),
     };
-    service.spawn(standing.run(events));
+    service.spawn(standing.run(producers));
     Ok(Offer { ticket, done })
+}
+
+/// A copy of each view that cannot be sent as it lies: its runs are short, or the offer's dynamic arrays differ in form.
+fn compact_copies(
+    manager: &TransferManager,
+    views: &[BufferView<'_>],
+) -> Result<Vec<Option<ShapedBuffer>>> {
+    let mut forms = views.iter().flat_map(BufferView::dynamic_forms);
+    let are_mixed = forms.next().is_some_and(|first| forms.any(|form| form != first));
+    let copy = |view: &BufferView<'_>| {
+        let is_needed = has_short_runs(view) || are_mixed && !view.shape().is_static();
+        is_needed.then(|| manager.copy(view).to(manager)).transpose()
+    };
+    views.iter().map(copy).collect()
+}
+
+/// The number of leaves in each stretch that is produced together, and its event unless its data is there.
+fn stretches(views: &[BufferView<'_>]) -> Vec<(usize, Option<DefinitionEvent>)> {
+    let mut stretches = Vec::new();
+    let found = views.iter().flat_map(BufferView::definition_events);
+    for (leaves, event) in found.filter(|(leaves, _)| *leaves > 0) {
+        let is_there = matches!(event.status(), Some(Ok(())));
+        match stretches.last_mut() {
+            Some((earlier, None)) if is_there => *earlier += leaves,
+            _ => stretches.push((leaves, Some(event).filter(|_| !is_there))),
+        }
+    }
+    if stretches.is_empty() { vec![(0, None)] } else { stretches }
 }
 
 /// An offer's hold on its memory, and its place in the table.
@@ -162,12 +209,12 @@ struct Standing {
     offered: Arc<Offered>,
     ticket: Ticket,
     service: Arc<Service>,
-    _export: Export,
+    _exports: Vec<Export>,
     _counted: Gauge,
 }
 
 impl Standing {
-    async fn run(self, events: Vec<DefinitionEvent>) {
+    async fn run(self, producers: Vec<Option<DefinitionEvent>>) {
         let (offered, work) = (&self.offered, Arc::clone(&self.offered.work));
         let outcome = tokio::select! {
             biased;
@@ -177,7 +224,7 @@ impl Standing {
                 0 => Ok(()),
                 _ => Err(RemoteError::Expired.into()),
             },
-            never = offered.watch_producers(events) => never,
+            never = offered.watch_producers(producers) => never,
         };
         offered.over.cancel();
         offered.readers.wait().await;
@@ -188,7 +235,7 @@ impl Standing {
 
 impl Drop for Standing {
     fn drop(&mut self) {
-        // Nothing is confirmed after this, so the export may go.
+        // Nothing is confirmed after this, so the exports may go.
         self.offered.over.cancel();
         lock(&self.service.offers.0).remove(self.ticket.body());
     }

@@ -27,6 +27,7 @@ impl Tree {
         tree
     }
 
+    #[expect(clippy::mutable_key_type, reason = "a shape only caches what it does not hash")]
     fn add<'a>(&mut self, shape: &'a Shape, leaves: &mut HashMap<&'a Shape, usize>) -> usize {
         if !shape.is_tuple() {
             return *leaves

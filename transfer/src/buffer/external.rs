@@ -54,6 +54,12 @@ impl Drop for Hold {
 }
 
 impl BufferViewMut<'_> {
+    /// Fails if a write to the view would be refused, as when a leaf is read-only or has been taken.
+    pub fn check_writable(&mut self) -> Result<()> {
+        self.as_view().device().check_process()?;
+        self.add_write_dependencies(&mut Dependencies::default())
+    }
+
     /// Gives the view to other code to write, at its [runs](crate::BufferView::runs). It does not wait: see
     /// [`ExternalWrite::writable`]. `groups` says how many leaves are in each group.
     pub fn write_externally(
