@@ -17,6 +17,9 @@ mod manual {
     #[doc = include_str!("../../docs/regions.md")]
     struct Regions;
 
+    #[doc = include_str!("../../docs/remote.md")]
+    struct Remote;
+
     #[doc = include_str!("../../docs/runtime.md")]
     struct Runtime;
 }
