@@ -1,0 +1,126 @@
+//! Exits, forks, and the end of an endpoint that nobody holds.
+
+use bufferry::{DeviceError, Error};
+use bufferry_remote::{Endpoint, Terms};
+use bufferry_tests::process::Usage;
+use stand_in::rerun;
+
+use crate::half_way::HalfWay;
+use crate::pair::{MIXED, Pair, Target, end_of};
+use crate::peer::{End, NEVER, Peer};
+use crate::proxy::Proxy;
+use crate::sockets;
+use crate::support::{eventually, in_good_time, outcome, settle};
+use crate::wire::Kind;
+
+fn a_process_exits_in_silence_with_offers_and_pulls_standing() {
+    let [mut first, mut second] = [(); 2].map(|()| Peer::local(&mut Peer::command()));
+    first.send(&mut second);
+    second.pull(1, &first.offer(1, MIXED, NEVER), NEVER);
+    first.pull(2, &second.offer(2, MIXED, NEVER), NEVER);
+    first.produce(1, [0, 1]);
+    eventually(|| second.landed(1) == [0, 1]);
+
+    assert_eq!(first.exit(false), "");
+    assert!(matches!(second.end_of_pull(1), End::Peer(_)));
+    second.offer(3, MIXED, NEVER);
+    let printed = second.exit(true);
+    assert!(!printed.contains("panicked"), "{printed}");
+}
+
+fn a_process_exits_with_a_read_in_flight() {
+    let over_tcp = || Peer::local(Peer::command().env("UCX_TLS", "tcp"));
+    let mut sender = over_tcp();
+    for (seed, drops_everything) in [(1, false), (2, true)] {
+        let (mut receiver, ticket) = (over_tcp(), sender.offer(seed, "(u8[8000000])", NEVER));
+        let proxy = Proxy::on_loopback(ticket.address());
+        proxy.hold(&[Kind::Piece]);
+        receiver.pull(seed, &proxy.redirect(&ticket), NEVER);
+        sender.produce(seed, [0]);
+        eventually(|| proxy.has_seen(Kind::Piece));
+        sender.stop();
+        proxy.release();
+        eventually(|| receiver.stats().reads == 1);
+        let printed = receiver.exit(drops_everything);
+        assert!(!printed.contains("panicked"), "{printed}");
+
+        sender.resume();
+        sender.withdraw(seed);
+        assert_eq!(sender.end_of_offer(seed), End::Done);
+    }
+    sender.assert_comes_to_rest();
+}
+
+fn dropped_endpoints_finish_their_work_and_then_leave_nothing() {
+    rerun(
+        |_| {},
+        || {
+            let threads = Usage::now().threads;
+            let pair = Pair::on(Target::Host);
+            let (manager, mut it) =
+                (pair.receiver.manager().clone(), HalfWay::new(&pair, Terms::default()));
+            drop(pair);
+            settle();
+            it.produce([2, 3]);
+            outcome(&it.pull).and_then(|()| end_of(&it.offer)).unwrap();
+            assert!(manager.from_device(&it.buffer).unwrap() == it.value);
+            eventually(|| sockets::listeners(std::process::id()).is_empty());
+            drop((it, manager));
+            eventually(|| Usage::now().threads <= threads);
+        },
+    );
+}
+
+/// Runs `body` in a fork of this process.
+fn in_fork(body: impl FnOnce() -> bool) {
+    // SAFETY: the child only runs `body`, under an alarm, and then ends without unwinding.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(60);
+            libc::_exit(i32::from(!body()));
+        }
+        let mut status = -1;
+        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+    }
+}
+
+fn a_forked_child_is_refused_and_disturbs_nothing() {
+    rerun(
+        |_| {},
+        || {
+            let pair = Pair::on(Target::Host);
+            let mut kept = Some((HalfWay::new(&pair, Terms::default()), pair));
+            let is_refused = |error| matches!(error, Some(Error::Device(DeviceError::Forked)));
+            for _ in 0..10 {
+                in_fork(|| {
+                    let (mut it, Pair { sender, receiver }) = kept.take().unwrap();
+                    let ticket = it.offer.ticket();
+                    it.offer.withdraw();
+                    it.pull.cancel();
+                    _ = sender.stats();
+                    is_refused(sender.offer(&it.source, Terms::default()).err())
+                        && is_refused(receiver.pull(ticket, in_good_time()).err())
+                        && is_refused(
+                            receiver.pull_into(ticket, &mut it.buffer, in_good_time()).err(),
+                        )
+                        && is_refused(it.offer.wait().err())
+                        && is_refused(sender.shutdown(in_good_time()).err())
+                        && is_refused(Endpoint::open(sender.manager()).err())
+                });
+            }
+            let (mut it, pair) = kept.unwrap();
+            it.produce([2, 3]);
+            outcome(&it.pull).and_then(|()| end_of(&it.offer)).unwrap();
+            it.assert_has([2, 3], &pair);
+            pair.assert_works();
+        },
+    );
+}
+
+crate::cases![ALONE: fn() =
+    a_process_exits_in_silence_with_offers_and_pulls_standing,
+    a_process_exits_with_a_read_in_flight,
+    dropped_endpoints_finish_their_work_and_then_leave_nothing,
+    a_forked_child_is_refused_and_disturbs_nothing,
+];
