@@ -38,6 +38,12 @@ struct DLManagedTensorVersioned;
 // A timeout that never ends, as does any other below zero.
 #define BUFFERRY_FOREVER -1
 
+// The most bytes that a ticket has.
+#define BUFFERRY_TICKET_MAX_BYTES 4194304
+
+// An offer that stands until it expires or is withdrawn, however many pull it.
+#define BUFFERRY_UNLIMITED_PULLS -1
+
 // A source of device memory, for `BufferryDeviceOptions`.
 typedef struct BufferryAllocator BufferryAllocator;
 
@@ -65,6 +71,9 @@ typedef struct BufferryDevice BufferryDevice;
 // A download whose value has yet to be taken.
 typedef struct BufferryDownload BufferryDownload;
 
+// Offers one device's buffers to other processes, and pulls theirs. docs/remote.md says whom it trusts.
+typedef struct BufferryEndpoint BufferryEndpoint;
+
 // A code and a message.
 typedef struct BufferryError BufferryError;
 
@@ -90,6 +99,9 @@ typedef struct BufferryLayoutRule BufferryLayoutRule;
 // Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
 typedef struct BufferryManager BufferryManager;
 
+// A part of a buffer that the holders of its ticket may pull.
+typedef struct BufferryOffer BufferryOffer;
+
 // A value in dense host memory that the library has allocated. Each leaf is aligned to 64 bytes.
 typedef struct BufferryOwnedLiteral BufferryOwnedLiteral;
 
@@ -113,6 +125,9 @@ typedef struct BufferryShape BufferryShape;
 
 // An ordered queue of work on a device.
 typedef struct BufferryStream BufferryStream;
+
+// Names an offer and its shape. Whoever has its bytes may pull.
+typedef struct BufferryTicket BufferryTicket;
 
 // What kind of failure an error is. Later versions may add codes.
 typedef int32_t BufferryCode;
@@ -430,9 +445,10 @@ typedef BufferryError *(*BufferryScopeBody)(void *user_data, const BufferryScope
 // The axis along which an array is split among a group's devices, or `BUFFERRY_REPLICATED`.
 typedef int64_t BufferrySharding;
 
-// What one device holds of an array. A call takes one for each of the group's devices, in their order.
+// A buffer and a part of it, such as what one device holds of an array. A call on a group takes one for each of its
+// devices, in their order.
 typedef struct {
-  // A buffer of that device.
+  // The buffer.
   BufferryBuffer *buffer;
   // Its part, or null for all of it.
   const BufferryPart *part;
@@ -596,6 +612,60 @@ typedef uint32_t BufferryDLPackFlags;
 
 // Looks at a buffer that lasts until it returns. It returns null, or an error for its caller to return.
 typedef BufferryError *(*BufferryReadBuffer)(void *user_data, const BufferryBuffer *buffer);
+
+// The settings of an endpoint. A field that is zero keeps its default, so ask for the least with 1.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // The network interface to listen on, such as `eth0`. NIXL has no authentication, so trust all who can reach it.
+  // By default only this machine can.
+  const char *interface;
+  // The folder into which NIXL's wheel is installed. By default `$BUFFERRY_NIXL`, or else
+  // `~/.local/share/bufferry/nixl`. A process loads NIXL once, for its first endpoint.
+  const char *nixl;
+  // The pinned memory for staging in each direction, beyond 2 MiB for each peer. By default 64 MiB.
+  size_t staging_bytes;
+  // New work is refused while more than this is held back for silent peers. By default 1 GiB.
+  size_t held_back_limit;
+  // Not zero, to stage device memory through the host even if NIXL can reach it.
+  int64_t stage_device_memory;
+} BufferryEndpointOptions;
+
+// What an endpoint has moved, and what it holds.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // Offers that have not ended.
+  size_t offers;
+  // Its own pulls that have not ended.
+  size_t pulls;
+  // Bytes that peers have read. A small leaf counts with its padding.
+  uint64_t bytes_sent;
+  // Bytes read from peers, counted likewise.
+  uint64_t bytes_received;
+  // Those of both that passed through staging.
+  uint64_t bytes_staged;
+  // Requests made of NIXL.
+  uint64_t reads;
+  // Blocks and staging slots that are registered with NIXL.
+  size_t registrations;
+  // Registrations made so far.
+  uint64_t registrations_made;
+  // Staging memory held.
+  size_t staging_bytes;
+  // Memory that cannot be used again yet, because a silent peer may still touch it.
+  size_t held_back_bytes;
+} BufferryEndpointStats;
+
+// When an offer ends. A field that is zero keeps its default.
+typedef struct {
+  // `sizeof` this struct.
+  size_t struct_size;
+  // How many complete pulls it serves, or `BUFFERRY_UNLIMITED_PULLS`. By default 1.
+  int64_t pulls;
+  // How long it stands, which is for ever if negative. By default 60 seconds.
+  int64_t lifetime_ns;
+} BufferryTerms;
 
 // What a transfer does.
 typedef int32_t BufferryOperation;
@@ -2573,6 +2643,157 @@ BufferryError *bufferry_outfeed_close(const BufferryManager *manager);
 // there for programs to take, the name goes at the first attach, or freeing of a manager, after they have.
 // Threads: any.
 BufferryError *bufferry_feeds_attach(const char *name, const BufferryManager *manager);
+
+// Loads NIXL, starts a thread, and listens. `options` may be null. It blocks while NIXL starts. Without NIXL it gives
+// `BUFFERRY_UNAVAILABLE`, and the message has the command that installs it.
+//
+// Ownership: the caller frees `*endpoint`, and still `manager`.
+// Threads: any.
+BufferryError *bufferry_endpoint_open(const BufferryManager *manager,
+                                      const BufferryEndpointOptions *options,
+                                      BufferryEndpoint **endpoint);
+
+// Prints where it listens, such as `127.0.0.1:40123`. The other arguments are as in `bufferry_shape_print`.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_endpoint_address(const BufferryEndpoint *endpoint, char *text, size_t capacity, size_t *length);
+
+// Fills `stats`.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_endpoint_stats(const BufferryEndpoint *endpoint, BufferryEndpointStats *stats);
+
+// Stops listening, refuses new work, and fails its offers and pulls with `BUFFERRY_CLOSED`. It then waits for the reads
+// that NIXL still has, which nothing can abort. After a timeout it may be called again.
+//
+// Ownership: borrows; the endpoint must still be freed.
+// Threads: any.
+BufferryError *bufferry_endpoint_shutdown(const BufferryEndpoint *endpoint, int64_t timeout_ns);
+
+// Frees an endpoint without waiting. Its offers and pulls go on.
+//
+// Ownership: takes `endpoint`.
+// Threads: exclusive use of `endpoint`.
+void bufferry_endpoint_free(BufferryEndpoint *endpoint);
+
+// Reads the ticket in the `size` bytes at `data`, which needs neither an endpoint nor NIXL. One that is cut or damaged
+// gives `BUFFERRY_INVALID_ARGUMENT`, and one of another version `BUFFERRY_UNSUPPORTED`.
+//
+// Ownership: the caller frees `*ticket`.
+// Threads: any.
+BufferryError *bufferry_ticket_from_bytes(const void *data, size_t size, BufferryTicket **ticket);
+
+// The bytes to send to a receiver. `size`, which may be null, gets how many there are. A null `ticket` has none.
+//
+// Ownership: they live as long as `ticket`.
+// Threads: any.
+const void *bufferry_ticket_as_bytes(const BufferryTicket *ticket, size_t *size);
+
+// The shape of what is offered.
+//
+// Ownership: the caller frees `*shape`.
+// Threads: any.
+BufferryError *bufferry_ticket_shape(const BufferryTicket *ticket, BufferryShape **shape);
+
+// Prints the address that a pull connects to, as `bufferry_endpoint_address` does.
+//
+// Ownership: borrows.
+// Threads: any.
+BufferryError *bufferry_ticket_address(const BufferryTicket *ticket, char *text, size_t capacity, size_t *length);
+
+// Frees a ticket. Its offer and its pulls go on.
+//
+// Ownership: takes `ticket`.
+// Threads: exclusive use of `ticket`.
+void bufferry_ticket_free(BufferryTicket *ticket);
+
+// Offers a part of a buffer on the endpoint's device, whose data need not exist yet. `terms` may be null. It never
+// blocks. Until the offer has ended, writes to the part park and donation is refused, as for an export. Only a region of
+// short runs is copied instead.
+//
+// Ownership: the caller frees `*offer`. The offer keeps the memory alive, so `buffer` may be freed at once.
+// Threads: any.
+BufferryError *bufferry_offer(const BufferryEndpoint *endpoint,
+                              const BufferryBuffer *buffer,
+                              const BufferryPart *part,
+                              const BufferryTerms *terms,
+                              BufferryOffer **offer);
+
+// As `bufferry_offer`, for `count` parts that may be of different buffers, such as one request's pages in each layer's
+// cache. The ticket's shape is the tuple of their shapes.
+//
+// Ownership: the caller frees `*offer`, and may free the buffers at once.
+// Threads: any.
+BufferryError *bufferry_offer_all(const BufferryEndpoint *endpoint,
+                                  const BufferryShard *parts,
+                                  size_t count,
+                                  const BufferryTerms *terms,
+                                  BufferryOffer **offer);
+
+// The ticket that receivers need.
+//
+// Ownership: the caller frees `*ticket`.
+// Threads: any.
+BufferryError *bufferry_offer_ticket(const BufferryOffer *offer, BufferryTicket **ticket);
+
+// An event that has its outcome when the offer no longer holds the memory: success after its pulls or a withdrawal,
+// and `BUFFERRY_EXPIRED` at the end of its lifetime. To cancel it is to withdraw the offer.
+//
+// Ownership: the caller frees `*event`.
+// Threads: any.
+BufferryError *bufferry_offer_event(const BufferryOffer *offer, BufferryEvent **event);
+
+// Refuses new pulls, and returns at once. Those under way go on.
+//
+// Ownership: borrows; the offer must still be freed.
+// Threads: any.
+BufferryError *bufferry_offer_withdraw(const BufferryOffer *offer);
+
+// Frees the handle. The offer stands until its terms end it.
+//
+// Ownership: takes `offer`.
+// Threads: exclusive use of `offer`.
+void bufferry_offer_free(BufferryOffer *offer);
+
+// Starts to pull an offer into a new buffer, which can be given to consumers at once. Its leaves become ready as they
+// land. It blocks only as `bufferry_buffer_allocate` does, and for at most `timeout_ns`.
+//
+// `done`, which may be null, can be cancelled. It and the leaves that have not landed fail with `BUFFERRY_TIMED_OUT`
+// once `timeout_ns` have passed, and with `BUFFERRY_EXPIRED`, `BUFFERRY_PEER_FAILED` or `BUFFERRY_PRODUCER_FAILED` if the
+// sender cannot deliver.
+//
+// Ownership: the caller frees `*buffer` and `*done`, and may free `ticket` at once.
+// Threads: any.
+BufferryError *bufferry_pull(const BufferryEndpoint *endpoint,
+                             const BufferryTicket *ticket,
+                             int64_t timeout_ns,
+                             BufferryBuffer **buffer,
+                             BufferryEvent **done);
+
+// Starts to pull an offer over a part with the ticket's shape, in any layout. `timeout_ns` and `done` are as in
+// `bufferry_pull`. It blocks only to allocate the temporary buffer that another layout or a region of short runs needs.
+//
+// Ownership: the caller frees `*done`, and may free `ticket` at once.
+// Threads: exclusive use of `part`.
+BufferryError *bufferry_pull_into(const BufferryEndpoint *endpoint,
+                                  const BufferryTicket *ticket,
+                                  BufferryBuffer *buffer,
+                                  const BufferryPart *part,
+                                  int64_t timeout_ns,
+                                  BufferryEvent **done);
+
+// As `bufferry_pull_into`, for `count` parts that share no byte. Their leaves, one after another, get the ticket's.
+//
+// Ownership: the caller frees `*done`, and may free `ticket` at once.
+// Threads: exclusive use of each `part`.
+BufferryError *bufferry_pull_into_all(const BufferryEndpoint *endpoint,
+                                      const BufferryTicket *ticket,
+                                      const BufferryShard *parts,
+                                      size_t count,
+                                      int64_t timeout_ns,
+                                      BufferryEvent **done);
 
 // Fills `traffic` with what one operation has sent by one route. A copy counts with its source's manager.
 //

@@ -137,6 +137,11 @@ pub(super) fn deadline(timeout_ns: i64) -> Option<Instant> {
     Instant::now().checked_add(Duration::from_nanos(timeout_ns.try_into().ok()?))
 }
 
+/// [`deadline`], for a call that must be given one.
+pub(super) fn deadline_or_never(timeout_ns: i64) -> Instant {
+    deadline(timeout_ns).unwrap_or_else(|| Instant::now() + CENTURY)
+}
+
 /// Applies each setting that is not zero.
 pub(super) fn apply<T, const N: usize>(options: T, settings: [Setting<T>; N]) -> T {
     let chosen = settings.into_iter().filter(|&(value, _)| value != 0);

@@ -49,11 +49,12 @@ fn to_sharding(sharding: BufferrySharding) -> Result<Sharding> {
     }
 }
 
-/// What one device holds of an array. A call takes one for each of the group's devices, in their order.
+/// A buffer and a part of it, such as what one device holds of an array. A call on a group takes one for each of its
+/// devices, in their order.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct BufferryShard {
-    /// A buffer of that device.
+    /// The buffer.
     pub buffer: *mut BufferryBuffer,
     /// Its part, or null for all of it.
     pub part: *const BufferryPart,
@@ -82,6 +83,29 @@ pub(super) unsafe fn views<'a, V>(
 
 pub(super) fn to_read<'a>(buffer: &'a BufferryBuffer, part: Part<'_>) -> Result<BufferView<'a>> {
     part.of(Some(buffer))
+}
+
+/// The shards in the argument `name`, as a destination.
+///
+/// # Safety
+/// As [`views`], and the call has exclusive use of each part for `'a`.
+pub(super) unsafe fn views_to_write<'a>(
+    shards: *const BufferryShard,
+    count: usize,
+    name: &str,
+) -> Result<Vec<BufferViewMut<'a>>> {
+    // SAFETY: the caller's promise. Shards that overlap are refused before any is used.
+    let to = unsafe {
+        views(shards, count, name, |buffer, part| part.of_mut(BufferViewMut::shared(&buffer.0)))
+    }?;
+    for (later, shard) in to.iter().map(BufferViewMut::as_view).enumerate() {
+        if let Some(earlier) = to[..later].iter().position(|it| it.as_view().overlaps(&shard)) {
+            return Err(Failure::invalid(format_args!(
+                "`{name}[{earlier}]` and `{name}[{later}]` overlap, which a destination's may not"
+            )));
+        }
+    }
+    Ok(to)
 }
 
 /// A group of `count` devices, at least one, whose managers each have these `options`, which may be null. A device
@@ -208,22 +232,12 @@ pub unsafe extern "C" fn bufferry_to_devices_into(
     // SAFETY: the header's rules.
     let release = unsafe { Release::new(release, user_data) };
     call(move || {
-        // SAFETY: the header's rules. Shards that overlap are refused before any is used.
+        // SAFETY: the header's rules.
         let (done, source, to) = unsafe {
             let done =
                 results(done, if done.is_null() { 0 } else { count }, "done", ptr::null_mut())?;
-            let to = views(shards, count, "shards", |buffer, part| {
-                part.of_mut(BufferViewMut::shared(&buffer.0))
-            });
-            (done, source(literal, release)?, to?)
+            (done, source(literal, release)?, views_to_write(shards, count, "shards")?)
         };
-        for (later, shard) in to.iter().map(BufferViewMut::as_view).enumerate() {
-            if let Some(earlier) = to[..later].iter().position(|it| it.as_view().overlaps(&shard)) {
-                return Err(Failure::invalid(format_args!(
-                    "`shards[{earlier}]` and `shards[{later}]` overlap, which a destination's may not"
-                )));
-            }
-        }
         let group = &required(group, "group")?.group;
         for (done, transfer) in
             done.iter_mut().zip(group.to_devices_into(source, to_sharding(sharding)?, to)?)

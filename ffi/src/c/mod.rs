@@ -89,6 +89,14 @@ mod feed;
 
 mod feed_names;
 
+mod endpoint;
+
+mod ticket;
+
+mod offer;
+
+mod pull;
+
 mod stats;
 
 pub use self::allocator::*;
@@ -101,6 +109,7 @@ pub use self::device::*;
 pub use self::dlpack::*;
 pub use self::download::*;
 pub use self::element::*;
+pub use self::endpoint::*;
 pub use self::error::*;
 pub use self::event::*;
 pub use self::feed::*;
@@ -111,11 +120,13 @@ pub use self::layout_rule::*;
 pub use self::literal::*;
 pub use self::load::*;
 pub use self::manager::*;
+pub use self::offer::*;
 pub use self::part::BufferryPart;
 pub use self::prepared::*;
 pub use self::progress::BufferryOnProgress;
 pub use self::promise::*;
 pub use self::proto::*;
+pub use self::pull::*;
 pub use self::raw_event::*;
 pub use self::region::*;
 pub use self::release::{BufferryRelease, bufferry_stop_callbacks};
@@ -126,4 +137,5 @@ pub use self::stats::*;
 pub use self::stream::*;
 pub use self::symbols::*;
 pub use self::text::BufferryText;
+pub use self::ticket::*;
 pub use self::transfer::*;

@@ -77,7 +77,11 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_bind_upload bufferry_bind_download bufferry_bound_upload_enqueue bufferry_bound_download_enqueue
     bufferry_bound_upload_fill bufferry_bound_download_read bufferry_bound_upload_wait bufferry_bound_download_wait
     bufferry_launch_replay_upload bufferry_launch_replay_download bufferry_bound_upload_free
-    bufferry_bound_download_free
+    bufferry_bound_download_free bufferry_endpoint_open bufferry_endpoint_address bufferry_endpoint_stats
+    bufferry_endpoint_shutdown bufferry_endpoint_free bufferry_ticket_from_bytes bufferry_ticket_as_bytes
+    bufferry_ticket_shape bufferry_ticket_address bufferry_ticket_free bufferry_offer bufferry_offer_ticket
+    bufferry_offer_event bufferry_offer_withdraw bufferry_offer_free bufferry_pull bufferry_pull_into
+    bufferry_offer_all bufferry_pull_into_all
 };
 
 /// The library's version, to compare with the header's. Either argument may be null.

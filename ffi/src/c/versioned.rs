@@ -31,6 +31,8 @@ oldest_sizes! {
     BufferryCopyOptions = 24,
     BufferryDeviceInfo = 56,
     BufferryDeviceOptions = 40,
+    BufferryEndpointOptions = 48,
+    BufferryEndpointStats = 88,
     BufferryLeaf = 48,
     BufferryLiteral = 32,
     BufferryLoadEntry = 88,
@@ -46,6 +48,7 @@ oldest_sizes! {
     BufferryStats = 104,
     BufferryStreamStats = 48,
     BufferryTensorInfo = 56,
+    BufferryTerms = 24,
     BufferryTraffic = 32,
 }
 

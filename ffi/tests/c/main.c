@@ -1,4 +1,4 @@
-// Runs every test of the C API on the default device.
+// Runs every test of the C API on the default device. Those that need NIXL run only if BUFFERRY_NIXL is set.
 
 #include "support.h"
 
@@ -14,6 +14,7 @@ BufferryDevice *device;
 BufferryManager *manager;
 BufferryStream *stream;
 bool is_host;
+char *program;
 
 static BufferryShape *shapes[256];
 static size_t shape_count;
@@ -80,6 +81,23 @@ bool is_ready(const BufferryEvent *event) {
     bool ready;
     OK(bufferry_event_poll(event, &ready));
     return ready;
+}
+
+BufferryError *outcome_of(BufferryEvent *event) {
+    BufferryError *error = bufferry_event_wait(event, BUFFERRY_FOREVER);
+    bufferry_event_free(event);
+    return error;
+}
+
+BufferryEndpoint *open_endpoint(const BufferryEndpointOptions *options) {
+    BufferryEndpoint *endpoint;
+    OK(bufferry_endpoint_open(manager, options, &endpoint));
+    return endpoint;
+}
+
+void close_endpoint(BufferryEndpoint *endpoint) {
+    OK(bufferry_endpoint_shutdown(endpoint, BUFFERRY_FOREVER));
+    bufferry_endpoint_free(endpoint);
 }
 
 void nap(int *naps) {
@@ -188,12 +206,30 @@ static void no_callback_runs_once_they_are_stopped(void) {
     CHECK(released == 0);
 }
 
-int main(void) {
-    const Test *suites[] = {basics, transfers, launches, regions, shards, checkpoints, sharing,
-                            stopping, promises, scopes, hooks, ordering, protos, graphs};
+static int run_all(const Test *suite) {
     int count = 0;
-    for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++) {
-        for (const Test *test = suites[suite]; *test; test++, count++) run(*test);
+    while (suite[count]) run(suite[count++]);
+    return count;
+}
+
+int main(int argc, char **argv) {
+    const Test *suites[] = {basics, transfers, launches, regions, shards, checkpoints, sharing,
+                            stopping, promises, scopes, hooks, ordering, protos, graphs, without_nixl};
+    program = argv[0];
+    // NIXL must touch no other interface.
+    CHECK(setenv("UCX_NET_DEVICES", "lo", 1) == 0);
+    if (argc == 2 && !strcmp(argv[1], "sender")) {
+        run(be_the_sender);
+        return 0;
+    }
+
+    int count = 0;
+    for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++) count += run_all(suites[suite]);
+    if (getenv("BUFFERRY_NIXL")) {
+        count += run_all(endpoints);
+        count += run_all(processes);
+    } else {
+        puts("skipping the tests that need NIXL, since BUFFERRY_NIXL is not set");
     }
     run(no_callback_runs_once_they_are_stopped);
     count++;

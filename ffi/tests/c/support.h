@@ -46,6 +46,8 @@ extern BufferryDevice *device;
 extern BufferryManager *manager;
 extern BufferryStream *stream;
 extern bool is_host;
+// The path by which this program was started.
+extern char *program;
 
 void check(bool holds, const char *what, const char *file, int line);
 void check_error(BufferryError *error, BufferryCode code, const char *words, const char *what, const char *file,
@@ -61,6 +63,14 @@ BufferryLaunch *begin(void);
 bool holds(const BufferryBuffer *buffer, const BufferryPart *part, const char *text, const void *bytes, size_t size);
 uint64_t bytes_by(BufferryOperation operation, BufferryRoute route);
 bool is_ready(const BufferryEvent *event);
+// Waits for the event, and frees it.
+BufferryError *outcome_of(BufferryEvent *event);
+
+BufferryEndpoint *open_endpoint(const BufferryEndpointOptions *options);
+// Shuts it down, and frees it.
+void close_endpoint(BufferryEndpoint *endpoint);
+// What the second process of `processes` runs.
+void be_the_sender(void);
 
 // Sleeps for a moment, and fails the test once it has done so too often.
 void nap(int *naps);
@@ -86,6 +96,8 @@ typedef void (*Test)(void);
 
 // Each ends with a null entry.
 extern const Test basics[], transfers[], launches[], regions[], shards[], checkpoints[], sharing[], stopping[],
-    promises[], scopes[], hooks[], ordering[], protos[], graphs[];
+    promises[], scopes[], hooks[], ordering[], protos[], graphs[], without_nixl[];
+// These need NIXL.
+extern const Test endpoints[], processes[];
 
 #endif

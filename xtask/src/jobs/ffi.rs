@@ -19,13 +19,22 @@ By default it runs them all.
   header  ffi/include/bufferry.h is what cbindgen makes of ffi/src/c. --write rewrites it first.
   c       The installed header compiles as C and C++, and ffi/tests/c passes against both libraries,
           under valgrind, on the stand-in driver, and on ../shared/strict-cuda where that exists.
-          Either library survives dlclose.
+          It does so with NIXL, which this installs, and once without. Either library survives dlclose.
   jit     The example verifies its result, and ptxas assembles its PTX.",
     run,
 };
 
 pub const HEADER: &str = "ffi/include/bufferry.h";
 const WARNINGS: [&str; 4] = ["-Wall", "-Wextra", "-Werror", "-pedantic"];
+const VALGRIND: [&str; 6] = [
+    "--quiet",
+    "--error-exitcode=1",
+    "--leak-check=full",
+    "--fair-sched=yes",
+    // Enough to see that NIXL's leaks come from its initializers.
+    "--num-callers=30",
+    "--suppressions=ffi/tests/c/nixl.supp",
+];
 
 pub fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     let (write, names) = match arguments {
@@ -107,11 +116,11 @@ fn c(project: &Project, work: &Path) -> Result<()> {
     step(cmd!(sh, "cc {object} -o {fixed} {static_libs...}"))?;
     step(cmd!(sh, "cc {object} -o {shared} -pthread -ldl {libs...}"))?;
     let _host = sh.push_env("BUFFERRY_BACKEND", "host");
-    step(sh.cmd(fixed))?;
-    step(cmd!(
-        sh,
-        "valgrind --quiet --error-exitcode=1 --leak-check=full --fair-sched=yes {shared}"
-    ))?;
+    let _nixl = tools::nixl(project)?;
+    step(sh.cmd(&fixed).env_remove("BUFFERRY_NIXL"))?;
+    step(sh.cmd(&fixed))?;
+    // The second process of a test runs without valgrind.
+    step(cmd!(sh, "valgrind {VALGRIND...} {shared}"))?;
     // Only this driver runs the kernel.
     let (built, driver) = (cargo::build(project, Profile::Dev, &[])?, work.join("driver"));
     offer_driver(project, &built.library()?.with_file_name("libstand_in.so"), &driver)?;
