@@ -15,6 +15,8 @@ from pathlib import Path
 import bufferry
 import numpy as np
 
+# NIXL must touch no other interface, here or in a process that a test starts.
+os.environ["UCX_NET_DEVICES"] = "lo"
 ON_CUDA = bufferry.default_manager().backend == "cuda"
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -31,6 +33,26 @@ def needs(name):
         return importlib.import_module(name)
     except ModuleNotFoundError:
         raise unittest.SkipTest(f"it needs {name}") from None
+
+
+def needs_nixl():
+    """Its folder. Where that is named, a test fails without NIXL instead of being skipped."""
+    if not os.environ.get("BUFFERRY_NIXL"):
+        raise unittest.SkipTest("it needs BUFFERRY_NIXL")
+    return os.environ["BUFFERRY_NIXL"]
+
+
+def endpoint_for(add_cleanup, manager=None):
+    needs_nixl()
+    endpoint = bufferry.Endpoint(manager)
+    add_cleanup(endpoint.shutdown, 60)
+    return endpoint
+
+
+def environment_with(**variables):
+    """For a process that a test starts, which can then import these files."""
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    return {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": path, **variables}
 
 
 def manager_for(like):
@@ -86,8 +108,7 @@ class Case(unittest.TestCase):
 
     def output_of(self, program, **environment):
         """What a program prints in a process of its own, which must end well and in silence."""
-        path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-        environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": path, **environment}
+        environment = environment_with(**environment)
         done = subprocess.run([sys.executable, "-W", "ignore::DeprecationWarning", "-c", program], env=environment,
                               capture_output=True, text=True, timeout=120, check=False)
         self.assertEqual((done.returncode, done.stderr), (0, ""))

@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from support import Case, needs
+from support import Case, needs, needs_nixl
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -20,6 +20,8 @@ class Manual(Case):
                 with self.subTest(example), tempfile.TemporaryDirectory() as folder:
                     if "torch" in example:
                         needs("torch")
+                    if "Endpoint" in example:
+                        needs_nixl()
                     # JAX has only its CPU here.
                     backend = {"BUFFERRY_BACKEND": "host"} if "jax" in example else {}
                     self.output_of(f"import os; os.chdir({os.fspath(folder)!r})\n{example}", **backend)

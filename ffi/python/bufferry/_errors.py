@@ -1,4 +1,4 @@
-"""The exceptions. They have the names of the C API's codes, and each is also the built-in one that fits."""
+"""The exceptions. They have the names of the C API's codes, or narrow one that does. Each is also the built-in that fits."""
 
 
 class Error(Exception):
@@ -9,16 +9,20 @@ class InvalidArgumentError(Error, ValueError):
     """An argument makes no sense."""
 
 
+class BadTicketError(InvalidArgumentError):
+    """The bytes are not a whole ticket, or it is for another machine and the endpoint has no interface."""
+
+
 class UnsupportedError(Error, BufferError):
-    """The request is sound, but cannot be done for this array or device."""
+    """The request is sound, but cannot be done for this array or device, or with a peer of that version."""
 
 
 class UnavailableError(Error, RuntimeError):
-    """The device cannot be opened."""
+    """The device cannot be opened, or NIXL is missing."""
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """A pool is full."""
+    """A pool is full, or an endpoint holds back too much for silent peers."""
 
 
 class InvalidStateError(Error, RuntimeError):
@@ -29,8 +33,12 @@ class TimedOutError(Error, TimeoutError):
     """A wait passed its timeout. The work goes on."""
 
 
+class DeadlineError(TimedOutError):
+    """A pull passed its timeout. Unlike after a wait's, the work has failed for good."""
+
+
 class ClosedError(Error, EOFError):
-    """The feed has been closed."""
+    """The feed has been closed, or the endpoint shut down."""
 
 
 class CancelledError(Error, RuntimeError):
@@ -38,7 +46,7 @@ class CancelledError(Error, RuntimeError):
 
 
 class ProducerFailedError(Error, RuntimeError):
-    """The launch that was to write the array raised an exception."""
+    """The launch that was to write the array raised an exception, or the offered array has failed."""
 
 
 class DeviceFailedError(Error, RuntimeError):
@@ -58,11 +66,19 @@ class NotFoundError(Error, FileNotFoundError):
 
 
 class IOFailedError(Error, OSError):
-    """The system refused to read or write a file."""
+    """The system refused to read or write a file, or to open an endpoint."""
 
 
 class BadFileError(Error, ValueError):
     """A checkpoint is cut off or corrupt."""
+
+
+class ExpiredError(Error, RuntimeError):
+    """The offer has expired, was withdrawn, has had all its pulls, or was never made."""
+
+
+class PeerFailedError(Error, ConnectionError):
+    """The sender cannot be reached, has gone, or broke the protocol."""
 
 
 class InternalError(Error, RuntimeError):

@@ -167,6 +167,81 @@ class BoundDownload:
     def read(self) -> NDArray[Any]:
         """Waits for the latest replay, and gives a copy of its value."""
 
+@final
+class Endpoint:
+    """Offers one manager's arrays to other processes, and pulls theirs. It needs NIXL, and trusts whoever reaches it."""
+
+    def __new__(
+        cls,
+        manager: Manager | None = None,
+        *,
+        interface: str | None = None,
+        nixl: _Path | None = None,
+        staging_bytes: int | None = None,
+        held_back_limit: int | None = None,
+        stage_device_memory: bool = False,
+    ) -> Endpoint:
+        """It listens on this machine only, unless `interface` names a network interface."""
+    @property
+    def manager(self) -> Manager: ...
+    @property
+    def address(self) -> tuple[str, int]: ...
+    def offer(self, tree: Any, *, pulls: int | None = 1, lifetime: float = 60.0) -> Offer:
+        """Lets that many pulls, or with `None` any number, read a tree of arrays within `lifetime` seconds.
+
+        The data need not exist yet. Leave the arrays unchanged until the offer has ended.
+        """
+    def pull(
+        self, ticket: Ticket, *, timeout: float | None = 60.0, like: _Like | None = None, non_blocking: bool = False
+    ) -> Any:
+        """Waits for the offered tree, or with `non_blocking` gives `Array`s that each become ready as they land."""
+    def pull_into(self, ticket: Ticket, out: _Tree, *, timeout: float | None = 60.0, non_blocking: bool = False) -> _Tree:
+        """Overwrites a tree of `Array`s, slices or another library's arrays, which have the offered shapes and types."""
+    def stats(self) -> dict[str, int]:
+        """Its standing offers and pulls, what it has moved, and the memory that it holds."""
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Fails its offers and pulls, stops listening, and waits for NIXL's last reads. It may be called again."""
+    def __enter__(self) -> Endpoint: ...
+    def __exit__(
+        self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None, /
+    ) -> None:
+        """Shuts it down, but waits at most two seconds for a stalled read."""
+
+@final
+class Offer:
+    """Arrays that others may pull. Dropping it leaves the offer standing."""
+
+    @property
+    def ticket(self) -> Ticket: ...
+    def withdraw(self) -> None:
+        """Refuses new pulls. Those under way go on, and writes to its `Array`s follow them."""
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until nobody reads its arrays any more. It raises `ExpiredError` if its lifetime ended it."""
+    def has_ended(self) -> bool:
+        """Whether `wait` would return at once. It raises what that would."""
+
+@final
+class Ticket:
+    """Whoever has it may pull its offer. Carry it as `bytes(ticket)`, or pickled."""
+
+    @classmethod
+    def from_bytes(cls, data: bytes | bytearray | memoryview, /) -> Ticket:
+        """Reads a ticket of Python, Rust or C. It runs no code, whoever made the bytes."""
+    def __bytes__(self) -> bytes: ...
+    def plain(self) -> Ticket:
+        """The same ticket without Python's containers, whose bytes Rust and C can read. A tree is a tuple of its arrays."""
+    @property
+    def shape(self) -> Any:
+        """The offered tree, with each array's shape in its place."""
+    @property
+    def dtype(self) -> Any:
+        """The offered tree, with each array's dtype in its place."""
+    @property
+    def address(self) -> tuple[str, int]:
+        """That of the sender's endpoint."""
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
 def bind_upload(array: Array) -> BoundUpload: ...
 def bind_download(array: Array) -> BoundDownload: ...
 def to_device(

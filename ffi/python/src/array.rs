@@ -82,6 +82,10 @@ impl Array {
         &self.owner().0
     }
 
+    pub fn is_on(&self, manager: &Manager) -> bool {
+        self.transfers().device() == manager.0.device()
+    }
+
     pub fn element(&self) -> PrimitiveType {
         self.part.as_ref().map_or_else(|| self.leaf.array().element_type(), |part| part.element)
     }
@@ -138,6 +142,11 @@ impl Array {
         self.leaf.check_loans(buffer, self.part.as_deref(), is_write)
     }
 
+    /// Whether it shares a byte with another array of the same leaf.
+    pub fn overlaps(&self, other: &Self) -> Result<bool> {
+        self.leaf.overlap(&*self.leaf.storage.lock()?, self.part.as_deref(), other.part.as_deref())
+    }
+
     /// [`view_of`](Self::view_of), for work that will wait for the data.
     pub fn to_read<'a>(&self, buffer: &'a ShapedBuffer) -> Result<BufferView<'a>> {
         self.check_loans(buffer, false)?;
@@ -164,16 +173,24 @@ impl Array {
     pub fn recast(&self, region: Region) -> Result<Self> {
         let buffer = self.leaf.storage.lock()?;
         let view = self.view_of(&buffer)?.region(&region)?;
-        let part = self.part().recast(region, view.shape());
-        Ok(Self { leaf: Arc::clone(&self.leaf), part: Some(Arc::new(part)) })
+        Ok(self.with_part(self.part().recast(region, view.shape())))
     }
 
     /// The same array, with a view that has just its own dimensions. `None` if gaps rule that out.
     pub fn squeezed(&self) -> Option<Self> {
-        match self.kept_axes() {
-            Some(_) => self.recast(Region::reshape(self.dimensions())).ok(),
-            None => Some(self.clone()),
+        if self.kept_axes().is_none() {
+            return Some(self.clone());
         }
+        let reshaped = |array: &Self| array.recast(Region::reshape(array.dimensions())).ok();
+        reshaped(self).or_else(|| {
+            // In `cache[layer, pages]` the gaps come only with the pages.
+            let outer = reshaped(&self.with_part(self.part().integers_only()))?;
+            Some(self.with_part(outer.part().picked_as(&self.part())))
+        })
+    }
+
+    fn with_part(&self, part: Part) -> Self {
+        Self { leaf: Arc::clone(&self.leaf), part: Some(Arc::new(part)) }
     }
 
     fn part(&self) -> Part {
@@ -289,7 +306,7 @@ impl Array {
     }
 
     fn __getitem__(&self, key: &Bound<'_, PyAny>) -> Result<Self> {
-        Ok(Self { leaf: Arc::clone(&self.leaf), part: Some(Arc::new(self.part().index(key)?)) })
+        Ok(self.with_part(self.part().index(key)?))
     }
 
     fn __setitem__(&self, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> Result<()> {

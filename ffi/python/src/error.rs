@@ -1,6 +1,6 @@
 //! The library's errors as Python's exceptions.
 
-use bufferry::{CheckpointError, DeviceError, Error, LiteralError, ShapeError};
+use bufferry::{CheckpointError, DeviceError, Error, LiteralError, RemoteError, ShapeError};
 use bufferry_ffi::dlpack::Refusal;
 use bufferry_ffi::{c, code_of};
 use pyo3::exceptions::PyException;
@@ -36,8 +36,14 @@ exceptions! {
     NotFoundError: BUFFERRY_NOT_FOUND;
     IOFailedError: BUFFERRY_IO_FAILED;
     BadFileError: BUFFERRY_BAD_FILE;
+    ExpiredError: BUFFERRY_EXPIRED;
+    PeerFailedError: BUFFERRY_PEER_FAILED;
     InternalError: BUFFERRY_INTERNAL;
 }
+
+// These narrow the exception of their code.
+pyo3::import_exception!(bufferry._errors, BadTicketError);
+pyo3::import_exception!(bufferry._errors, DeadlineError);
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
@@ -90,7 +96,7 @@ macro_rules! from_library {
     )*};
 }
 
-from_library!(Error, CheckpointError, DeviceError, LiteralError, ShapeError);
+from_library!(Error, CheckpointError, DeviceError, LiteralError, RemoteError, ShapeError);
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
@@ -111,7 +117,11 @@ impl From<PyErr> for Failure {
 impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Library(error) => exception(code_of(&error), error.to_string()),
+            Failure::Library(error) => match *error {
+                Error::Remote(RemoteError::Ticket(_)) => BadTicketError::new_err(error.to_string()),
+                Error::Remote(RemoteError::Deadline) => DeadlineError::new_err(error.to_string()),
+                _ => exception(code_of(&error), error.to_string()),
+            },
             Failure::Python(error) => error,
         }
     }

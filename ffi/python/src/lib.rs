@@ -22,6 +22,7 @@ mod like;
 mod manager;
 mod part;
 mod pending;
+mod remote;
 mod source;
 mod stats;
 mod storage;
@@ -45,6 +46,7 @@ mod _native {
         launch::{Launch, Operand, launch},
         like::{hand_over, manager_for},
         manager::{Manager, default_manager, detach, set_default_manager},
+        remote::{Endpoint, Offer, Ticket},
         source::from_dlpack,
         stats::{stats, trim},
         upload::to_device,

@@ -116,6 +116,22 @@ impl Part {
         Self { fixed: self.regions.len(), regions: self.regions, bounds: self.bounds, ..whole }
     }
 
+    /// What its integers alone pick, with all of every other axis.
+    pub fn integers_only(mut self) -> Self {
+        for axis in self.axes.iter_mut().filter(|axis| !axis.is_dropped) {
+            axis.picked = Picked::Range { start: 0, len: axis.size, step: 1 };
+        }
+        self.make_regions();
+        self
+    }
+
+    /// Picks of its axes what `other` picks of those that it keeps, which have the same sizes.
+    pub fn picked_as(mut self, other: &Self) -> Self {
+        self.axes = other.axes.iter().filter(|axis| !axis.is_dropped).cloned().collect();
+        self.make_regions();
+        self
+    }
+
     /// A quick test. Two parts of one leaf that fail it may still share no byte.
     pub fn is_apart_from(&self, other: &Self) -> bool {
         self.bounds

@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use crate::error::{Failure, Result};
 use crate::manager::Manager;
 use crate::part::Part;
+use crate::remote::Standing;
 
 /// A panic leaves nothing of ours half changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -72,12 +73,13 @@ struct Loan {
     token: Weak<()>,
 }
 
-#[derive(Clone, Copy)]
 pub enum Borrower {
     /// Another library's array.
     Consumer,
     /// An open launch. Other threads can wait for it.
     Launch { thread: ThreadId, writes: bool },
+    /// An offer, whose ticket the writer may not even have sent yet.
+    Offer(Weak<Standing>),
 }
 
 impl Leaf {
@@ -117,6 +119,18 @@ impl Leaf {
         Ok(regions.iter().try_fold(whole, BufferViewMut::region)?)
     }
 
+    /// Whether two of its parts share a byte. `None` is all of it.
+    pub fn overlap(
+        &self,
+        buffer: &ShapedBuffer,
+        one: Option<&Part>,
+        other: Option<&Part>,
+    ) -> Result<bool> {
+        let view = |part: Option<&Part>| self.view(buffer, part.map_or(&[], |part| &part.regions));
+        let is_apart = one.zip(other).is_some_and(|(one, other)| one.is_apart_from(other));
+        Ok(!is_apart && view(one)?.overlaps(&view(other)?))
+    }
+
     /// Notes a loan, which lasts as long as `token`.
     pub fn lend(&self, part: Option<Arc<Part>>, borrower: Borrower, token: &Arc<()>) {
         let mut loans = lock(&self.loans);
@@ -134,7 +148,6 @@ impl Leaf {
         part: Option<&Part>,
         is_write: bool,
     ) -> Result<()> {
-        let view = |part: Option<&Part>| self.view(buffer, part.map_or(&[], |part| &part.regions));
         for loan in lock(&self.loans).iter().filter(|loan| loan.token.strong_count() > 0) {
             let refusal = match loan.borrower {
                 Borrower::Consumer if is_write => {
@@ -145,11 +158,14 @@ impl Leaf {
                 {
                     "the array is an operand of a launch that is still open; use it after the with block"
                 }
+                Borrower::Offer(ref offer)
+                    if is_write && offer.upgrade().is_some_and(|offer| offer.takes_pulls()) =>
+                {
+                    "the array cannot be written while it is on offer; call the offer's wait or withdraw first"
+                }
                 _ => continue,
             };
-            let lent = loan.part.as_deref();
-            let is_apart = lent.zip(part).is_some_and(|(lent, part)| lent.is_apart_from(part));
-            if !is_apart && view(lent)?.overlaps(&view(part)?) {
+            if self.overlap(buffer, loan.part.as_deref(), part)? {
                 return Err(Failure::invalid_state(refusal));
             }
         }

@@ -12,17 +12,17 @@ use crate::array::Array;
 use crate::error::{Failure, Result};
 
 /// It bounds the recursion, and so stops a container that holds itself.
-const MOST_DEPTH: usize = 128;
+pub const MOST_DEPTH: usize = 128;
 
 type Object<'py> = Bound<'py, PyAny>;
 
 /// A tree's leaves in order, and how they were arranged. `None` is no leaf, and stays as it is.
 pub struct Tree<'py> {
-    root: Node<'py>,
+    pub root: Node<'py>,
     pub leaves: Vec<Object<'py>>,
 }
 
-enum Node<'py> {
+pub enum Node<'py> {
     Leaf,
     None,
     Sequence(Object<'py>, Vec<Node<'py>>),

@@ -1,12 +1,12 @@
 //! `to_device`.
 
-use bufferry::{ArrayShape, Shape, ShapedBuffer, Source, TransferManager};
+use bufferry::{ArrayShape, MemoryKind, Shape, ShapedBuffer, Source, TransferManager};
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::{Failure, Result};
-use crate::host::HostValue;
+use crate::host::{HostArray, HostValue, Kept};
 use crate::like::Framework;
 use crate::manager::Manager;
 use crate::pending::Pending;
@@ -95,6 +95,35 @@ pub fn upload_new(
     })?;
     pending.finish(py, non_blocking)?;
     Ok(buffer)
+}
+
+/// A host array as a read-only one of ours. It is copied only for a GPU, or if it has gaps or another order.
+pub fn shared_if_possible(
+    manager: &Bound<'_, Manager>,
+    array: HostArray,
+    borrowed: &mut Vec<Kept>,
+) -> Result<Array> {
+    let (py, transfers, shape) = (manager.py(), &manager.get().0, array.array());
+    // An upload also checks that sub-byte elements are in range.
+    let start = array
+        .dense_start()
+        .filter(|_| !manager.get().is_cuda())
+        .filter(|_| shape.element_count() > 0 && shape.element_type().bit_width() >= 8);
+    let value = HostValue::array(array);
+    let Some(start) = start else {
+        return Ok(Array::new(manager, upload_new(py, transfers, &value, Cast::default(), false)?));
+    };
+    let kept = value.keep(py);
+    borrowed.push(kept.clone());
+    // SAFETY: `kept` holds the memory, and the buffer is frozen before anything sees it.
+    let block = unsafe {
+        transfers.device().import_memory(MemoryKind::Device, start, value.bytes(), move |outcome| {
+            kept.release(&outcome)
+        })
+    }?;
+    let mut buffer = transfers.import(&value.shape, [block], None)?;
+    buffer.freeze();
+    Ok(Array::new(manager, buffer))
 }
 
 /// The quick way for a small value. `None` if it is large, or had to wait for longer than a signal may.

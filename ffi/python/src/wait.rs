@@ -56,7 +56,14 @@ pub fn for_memory<T: Send>(
     manager: &TransferManager,
     mut allocate: impl FnMut(&TransferManager) -> Result<T> + Send,
 ) -> Result<T> {
-    let attempt = |end| allocate(&manager.with_deadline(end));
+    for_memory_until(py, |end| allocate(&manager.with_deadline(end)))
+}
+
+/// [`for_memory`] for a call that takes the slice's deadline itself.
+pub fn for_memory_until<T: Send>(
+    py: Python<'_>,
+    attempt: impl FnMut(Instant) -> Result<T> + Send,
+) -> Result<T> {
     in_slices(py, Some(Instant::now() + ALLOCATION_PATIENCE), attempt).map_err(|failure| {
         if !failure.is_timeout() {
             return failure;
