@@ -13,17 +13,17 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// `len` bytes of noise. Different seeds give different bytes.
+    /// `len` bytes of noise. The seed decides them, so another process can make the same.
     pub fn random(len: usize, seed: usize) -> Self {
-        let mut heap = vec![0; len + ALIGNMENT];
+        let mut heap = vec![0; len.next_multiple_of(8) + ALIGNMENT];
+        let start = heap.as_ptr().addr().wrapping_neg() % ALIGNMENT;
         let mut state = (seed as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        for word in heap.as_chunks_mut().0 {
+        for word in heap[start..].as_chunks_mut().0 {
             state ^= state << 13;
             state ^= state >> 7;
             state ^= state << 17;
             *word = state.to_le_bytes();
         }
-        let start = heap.as_ptr().addr().wrapping_neg() % ALIGNMENT;
         heap.truncate(start + len);
         Self { heap, start }
     }

@@ -2,7 +2,7 @@
 
 #![cfg(target_os = "linux")]
 
-use std::process::Output;
+use std::process::{Command, Output};
 
 use serde_json::Value;
 use stand_in::StandIn;
@@ -13,7 +13,10 @@ fn measure(driver: StandIn, arguments: &[&str]) -> Output {
 }
 
 fn rows(driver: StandIn, arguments: &[&str]) -> Vec<Value> {
-    let output = measure(driver, arguments);
+    parse(measure(driver, arguments))
+}
+
+fn parse(output: Output) -> Vec<Value> {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let text = String::from_utf8(output.stdout).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -120,4 +123,34 @@ fn a_loader_that_dies_fails_the_group_after_the_rest_is_timed() {
     let output = measure(StandIn::new(), &arguments);
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(!output.status.success() && text.contains("FAILED") && text.contains("median_s"));
+}
+
+/// The `remote` group, on loopback only.
+fn remote() -> Command {
+    let mut command = StandIn::new().command(env!("CARGO_BIN_EXE_measure"));
+    command.args(["--quick", "--json", "--backend", "host", "remote"]).env("UCX_NET_DEVICES", "lo");
+    command
+}
+
+#[test]
+fn remote_is_held_to_nixl_alone_and_to_one_leaf() {
+    if std::env::var_os("BUFFERRY_NIXL").is_none() {
+        return eprintln!("skipped: BUFFERRY_NIXL is not set");
+    }
+    let rows = parse(remote().output().unwrap());
+    assert_eq!(variants(&rows, "remote 256MiB"), ["nixl_alone", "bufferry", "bufferry_new_memory"]);
+    let goals = ["0.9 times the speed of nixl_alone", "2 times the time of one_leaf"];
+    assert_eq!(goals.map(|goal| answers(&rows, goal).len()), [1, 2]);
+}
+
+#[test]
+fn remote_without_nixl_is_skipped_unless_its_folder_was_named() {
+    let empty = tempfile::tempdir().unwrap();
+    let skipped = remote().env("HOME", empty.path()).env_remove("BUFFERRY_NIXL").output();
+    let rows = parse(skipped.unwrap());
+    assert!(rows.len() == 1 && answers(&rows, "skipped")[0].contains("pip install"), "{rows:?}");
+
+    let failed = remote().env("BUFFERRY_NIXL", empty.path()).output().unwrap();
+    assert!(!failed.status.success());
+    assert!(String::from_utf8_lossy(&failed.stderr).contains("pip install"));
 }

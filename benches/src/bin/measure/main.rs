@@ -15,6 +15,8 @@ mod prepared;
 mod probe;
 mod race;
 mod raw;
+#[cfg(target_os = "linux")]
+mod remote;
 mod report;
 mod sweep;
 mod transfer;
@@ -98,6 +100,13 @@ enum Group {
     /// A safetensors file into new memory, cached and cold, and back to disk.
     #[cfg(target_os = "linux")]
     Checkpoint,
+    /// Pulls from a second process, beside NIXL alone. It follows UCX_TLS, and is skipped without NIXL.
+    #[cfg(target_os = "linux")]
+    Remote,
+    /// That second process.
+    #[cfg(target_os = "linux")]
+    #[value(hide = true)]
+    RemoteSender,
     /// Changes of layout, on one thread and on two.
     Transpose,
     /// Packing and unpacking of 4-bit elements.
@@ -130,6 +139,10 @@ fn main() -> Result<()> {
         Group::Blocks => blocks::run(&options),
         #[cfg(target_os = "linux")]
         Group::Checkpoint => checkpoint::run(&options),
+        #[cfg(target_os = "linux")]
+        Group::Remote => remote::run(&options),
+        #[cfg(target_os = "linux")]
+        Group::RemoteSender => remote::sender::serve(&options),
         Group::Extra => extra::run(&options),
         Group::Prepared => prepared::run(&options),
         Group::Overhead => overhead::run(&options),
