@@ -1,4 +1,4 @@
-//! What must hold for any shape or literal that a reader accepts.
+//! What must hold for any shape or literal that a reader accepts, and the frame of a ticket.
 
 use bufferry_literal::{Literal, OwnedLiteral, StoredLiteral};
 use bufferry_shape::Shape;
@@ -32,4 +32,14 @@ pub fn check_literal(literal: &Literal<'_>) {
     let mut file = Vec::new();
     literal.write_to(&mut file).unwrap();
     assert_eq!(StoredLiteral::parse(&file).unwrap().literal().to_proto().unwrap(), proto);
+}
+
+/// The bytes before a ticket's body.
+pub const TICKET_HEADER: usize = 26;
+
+/// A ticket with the right header and checksum. `address` is an IPv6 address and a port.
+pub fn seal_ticket(address: &[u8; 18], body: &[u8]) -> Vec<u8> {
+    let mut bytes = [b"BFRT", &1u32.to_le_bytes(), &address[..], body].concat();
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    bytes
 }
