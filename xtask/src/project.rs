@@ -11,8 +11,14 @@ use xshell::{Cmd, Shell, cmd};
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// The crates that users get, each after those that it needs.
-pub const PUBLISHED: [&str; 5] =
-    ["bufferry-shape", "bufferry-literal", "bufferry-backend", "bufferry", "bufferry-ffi"];
+pub const PUBLISHED: [&str; 6] = [
+    "bufferry-shape",
+    "bufferry-literal",
+    "bufferry-backend",
+    "bufferry",
+    "bufferry-remote",
+    "bufferry-ffi",
+];
 
 /// The checkout. `sh` starts at its root, while the process stays in the user's folder.
 pub struct Project {

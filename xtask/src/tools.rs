@@ -9,6 +9,9 @@ use xshell::{PushEnv, cmd};
 
 use crate::project::{Project, step, succeeds};
 
+/// The file that names the one version of NIXL that bufferry loads.
+const NIXL_PIN: &str = "remote/src/nixl/library.rs";
+
 pub fn is_on_path(program: &str) -> bool {
     env::split_paths(&env::var_os("PATH").unwrap_or_default())
         .any(|dir| dir.join(program).is_file())
@@ -35,11 +38,15 @@ pub fn debian(project: &Project, needed: &[(&str, &str)]) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
-    let sh = &project.sh;
-    let sudo = (cmd!(sh, "id -u").read()? != "0").then_some("sudo");
+    let (sh, sudo) = (&project.sh, sudo(project)?);
     step(cmd!(sh, "env {sudo...} apt-get update -qq"))
         .and_then(|()| step(cmd!(sh, "env {sudo...} apt-get install -qq -y {packages...}")))
         .with_context(|| format!("install {} and try again", packages.join(" and ")))
+}
+
+/// What a command that needs root starts with, unless this is root.
+pub fn sudo(project: &Project) -> Result<Option<&'static str>> {
+    Ok((cmd!(project.sh, "id -u").read()? != "0").then_some("sudo"))
 }
 
 /// Installs a conda-forge package, such as `rust=1.91`, and returns its prefix.
@@ -89,6 +96,25 @@ pub fn wheel(project: &Project, requirement: &str) -> Result<PathBuf> {
     })
 }
 
+/// Makes NIXL work, on loopback only, for as long as the result is kept. No test that needs it is then skipped.
+pub fn nixl(project: &Project) -> Result<[PushEnv<'_>; 2]> {
+    let (sh, folder) = (&project.sh, nixl_folder(project)?);
+    Ok([sh.push_env("BUFFERRY_NIXL", folder), sh.push_env("UCX_NET_DEVICES", "lo")])
+}
+
+/// Unpacks NIXL's wheel, and returns the folder for `BUFFERRY_NIXL`.
+pub fn nixl_folder(project: &Project) -> Result<PathBuf> {
+    wheel(project, &format!("nixl-cu13=={}", nixl_version(&project.root)?))
+}
+
+/// Read from the source, since depending on the crate would put the library's build before every job.
+fn nixl_version(root: &Path) -> Result<String> {
+    let source = std::fs::read_to_string(root.join(NIXL_PIN)).context(NIXL_PIN)?;
+    let rest = source.split_once("pub const NIXL_VERSION: &str = \"").map(|(_, rest)| rest);
+    let version = rest.and_then(|rest| rest.split_once('"')).map(|(version, _)| version.to_owned());
+    version.with_context(|| format!("{NIXL_PIN} does not define NIXL_VERSION"))
+}
+
 /// Installs packages from PyPI and all that they need, and returns the folder for `PYTHONPATH`.
 pub fn packages(project: &Project, name: &str, requirements: &[&str]) -> Result<PathBuf> {
     fill_once(project, name, |partial| {
@@ -118,4 +144,15 @@ pub fn fill_once(
 
 fn folder(project: &Project, name: &str) -> PathBuf {
     project.target.join("tools").join(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_version_of_nixl_is_found_in_the_source() {
+        let version = nixl_version(&Path::new(env!("CARGO_MANIFEST_DIR")).join("..")).unwrap();
+        assert!(version.split('.').all(|part| part.parse::<u32>().is_ok()), "{version}");
+    }
 }

@@ -27,6 +27,7 @@ const PROGRAMS: &[Program] = &[
     Example("jit"),
     Example("kv_cache"),
     Example("pipeline"),
+    Example("remote"),
     Test("conformance"),
     Test("handlers"),
     Test("kernel"),

@@ -2,17 +2,19 @@ use anyhow::Result;
 use xshell::cmd;
 
 use super::overhead::on_stand_in;
-use super::{Job, ffi, interchange, kernel, lint, no_arguments, python};
+use super::{Job, ffi, interchange, kernel, lint, no_arguments, python, remote};
 use crate::cargo::Program::{Bin, Example, Test};
 use crate::cargo::{self, Profile, Program};
 use crate::project::{Project, seconds, step, verified};
+use crate::tools;
 
 pub const JOB: Job = Job {
     name: "ci",
     arguments: "",
     about: "The checks that decide whether work lands
-They are `lint`, `kernel --check`, `cargo test --workspace`, the examples, `interchange` and `ffi`,
-and `python` on the host and the stand-in driver. The tools in ../shared add more where that folder exists.",
+They are `lint`, `kernel --check`, `cargo test --workspace`, the examples, `interchange`, `remote`
+and `ffi`, and `python` on the host and the stand-in driver. The last three have NIXL. The tools in
+../shared add more where that folder exists.",
     run,
 };
 
@@ -36,7 +38,8 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
 
     // Without the whole set of XLA's answers, the tests take the project's sample.
     let vectors = project.shared("xla-vectors").map(|folder| ("BUFFERRY_XLA_VECTORS", folder));
-    step(cmd!(sh, "cargo test --workspace").envs(vectors))?;
+    // As in the README, this has no NIXL. The tests that it therefore skips run in `remote`.
+    step(cmd!(sh, "cargo test --workspace").envs(vectors).env_remove("BUFFERRY_NIXL"))?;
 
     step(cmd!(sh, "cargo build --workspace --examples"))?;
     let others = [Test("conformance"), Test("cuda"), Test("handlers"), Test("kernel"), Bin("soak")];
@@ -50,8 +53,12 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
 
     interchange::run(project, &[])?;
 
+    remote::run(project, &[])?;
+    let nixl = tools::nixl(project)?;
     ffi::run(project, &[])?;
+    drop(nixl);
     python::check_with_jax(project)?;
+
     let library = ffi::installed_library(project);
     let strict = project.strict_cuda();
     if let Some(client) = project.shared("jax-client/run") {

@@ -2,15 +2,16 @@ use anyhow::Result;
 use xshell::cmd;
 
 use super::{Job, arm, builds, bundle, choose, compatibility, fuzz, loom, mutate};
-use super::{interchange, outside, python, sanitize, soak, xla_abi};
+use super::{interchange, namespaces, outside, python, sanitize, soak, xla_abi};
 use crate::project::{Project, seconds, step};
+use crate::tools;
 
 pub const JOB: Job = Job {
     name: "full",
     arguments: "[PART...]",
     about: "The checks that are too slow for `ci`
-The parts are slow, soak, loom, address, thread, mutants, fuzz, abi, models, torch, bundle, builds,
-arm, outside and compatibility. By default it runs them all.",
+The parts are slow, soak, loom, address, thread, mutants, fuzz, abi, models, torch, namespaces,
+bundle, builds, arm, outside and compatibility. By default it runs them all.",
     run,
 };
 
@@ -27,6 +28,7 @@ const PARTS: &[Part] = &[
     ("abi", |project| (xla_abi::JOB.run)(project, &[])),
     ("models", |project| interchange::run(project, &interchange::MODELS)),
     ("torch", python::check_with_torch),
+    ("namespaces", |project| (namespaces::JOB.run)(project, &[])),
     ("bundle", try_bundle),
     ("builds", |project| (builds::JOB.run)(project, &[])),
     ("arm", |project| (arm::JOB.run)(project, &[])),
@@ -57,6 +59,7 @@ fn try_bundle(project: &Project) -> Result<()> {
     let (folder, report) = (project.target.join("bundle"), project.target.join("bundle-report"));
     bundle::build(project, &folder)?;
     if let Some(strict) = project.strict_cuda() {
+        let _nixl = tools::nixl(project)?;
         step(strict().arg(folder.join("run")).args(["--quick", "--no-kernels"]).arg(report))?;
     }
     Ok(())

@@ -13,10 +13,12 @@ mod kernel;
 mod lint;
 mod loom;
 mod mutate;
+mod namespaces;
 mod outside;
 mod overhead;
 mod peers;
 mod python;
+mod remote;
 mod sanitize;
 mod soak;
 mod wheel;
@@ -37,6 +39,8 @@ pub const JOBS: &[Job] = &[
     python::JOB,
     wheel::JOB,
     interchange::JOB,
+    remote::JOB,
+    namespaces::JOB,
     xla_abi::JOB,
     soak::JOB,
     loom::JOB,

@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 use xshell::cmd;
 
 use super::{Job, ffi, no_arguments, wheel};
-use crate::cargo;
 use crate::project::{PUBLISHED, Project, step, verified};
+use crate::{cargo, tools};
 
 pub const JOB: Job = Job {
     name: "outside",
@@ -13,7 +13,7 @@ pub const JOB: Job = Job {
     about: "Uses the committed project as others will, from a temporary folder
 It is used as packaged crates, by git URL, beside another version of cudarc, as an installed C library,
 as a Python package by way of an sdist and its wheel and by git URL, and as a fresh clone with the
-README's two commands.",
+README's two commands and the remote example.",
     run,
 };
 
@@ -49,7 +49,10 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     use_from_python(project, scratch, &clone, &source)?;
 
     verified(cmd!(sh, "cargo run --release --example checkpoint"))?;
-    step(cmd!(sh, "cargo test --workspace").env_remove("BUFFERRY_XLA_VECTORS"))
+    let tests = cmd!(sh, "cargo test --workspace");
+    step(tests.env_remove("BUFFERRY_XLA_VECTORS").env_remove("BUFFERRY_NIXL"))?;
+    let _nixl = tools::nixl(project)?;
+    verified(cmd!(sh, "cargo run --release --example remote"))
 }
 
 /// Installs the Python package in both ways, and builds the C `program` against what it carries.
@@ -83,7 +86,9 @@ fn package(project: &Project, scratch: &Path) -> Result<String> {
     let target = scratch.join(cmd!(sh, "git rev-parse HEAD").read()?);
     step(cmd!(sh, "cargo package --locked --target-dir {target} {selection...}"))?;
     let mut patches = String::from("[patch.crates-io]\n");
-    for name in PUBLISHED.into_iter().filter(|&name| name != "bufferry-ffi") {
+    // `cargo package` has built these two, and the runtime needs neither.
+    let is_needed = |name: &&str| !["bufferry-remote", "bufferry-ffi"].contains(name);
+    for name in PUBLISHED.into_iter().filter(is_needed) {
         let version = packages[name]["version"].as_str().context("cargo lists no version")?;
         step(cmd!(sh, "tar -xzf {target}/package/{name}-{version}.crate -C {scratch}"))?;
         patches += &format!("{name} = {{ path = \"{}/{name}-{version}\" }}\n", scratch.display());

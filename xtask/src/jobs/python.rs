@@ -7,11 +7,12 @@ use super::overhead::on_stand_in;
 use super::{Job, Usage, lint, wheel};
 use crate::cargo::{self, Profile};
 use crate::project::{Project, step, verified};
+use crate::tools;
 
 pub const JOB: Job = Job {
     name: "python",
     arguments: "[--torch] [--wheel FILE] [UNITTEST ARGUMENT...]",
-    about: "Installs the wheel beside JAX, and runs tests/python
+    about: "Installs the wheel beside JAX and NIXL, and runs tests/python
 It builds a debug wheel unless it is given one. BUFFERRY_BACKEND picks the backend. It installs in
 target/python, or with --torch in target/python-torch, which also gets PyTorch and transformers.
 If PYTHON names an interpreter, it uses that one's packages.",
@@ -59,6 +60,7 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
         rest => (Venv::Jax, rest),
     };
     let (wheel, arguments) = given_or_built(project, Profile::Dev, arguments)?;
+    let _nixl = tools::nixl(project)?;
     step(venv.runner(project).arg("--wheel").arg(wheel).args(arguments))
 }
 
@@ -96,6 +98,7 @@ pub fn check_with_jax(project: &Project) -> Result<()> {
     verified(cmd!(sh, "{python} -I ffi/python/examples/train_jax.py"))?;
     verified(cmd!(sh, "{python} -I benches/peers/to_device.py --quick"))?;
 
+    let _nixl = tools::nixl(project)?;
     let tests = || Venv::Jax.runner(project).arg("--wheel").arg(&wheel);
     step(tests())?;
     step(tests().envs(on_stand_in(project, &cargo::build(project, Profile::Dev, &[])?)?))?;
@@ -117,5 +120,6 @@ pub fn check_with_torch(project: &Project) -> Result<()> {
     verified(cmd!(sh, "{python} -I ffi/python/examples/gpt2_torch.py"))?;
     verified(cmd!(sh, "{python} -I ffi/python/examples/gpt2_torch.py --random"))?;
     verified(cmd!(sh, "{python} -I benches/peers/to_device.py --quick"))?;
+    let _nixl = tools::nixl(project)?;
     step(Venv::Torch.runner(project).arg("--wheel").arg(wheel))
 }

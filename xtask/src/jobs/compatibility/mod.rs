@@ -59,7 +59,16 @@ fn c(project: &Project, baseline: &str) -> Result<()> {
 
 fn rust(project: &Project, baseline: &str) -> Result<()> {
     let _path = tools::subcommand(project, "cargo-semver-checks@0.51.0")?;
-    let packages = PUBLISHED.map(|name| format!("--package={name}"));
+    let mut packages = Vec::new();
+    // A crate that is newer than the baseline has no programs to break.
+    let released = cmd!(project.sh, "git show {baseline}:Cargo.lock").read()?;
+    for name in PUBLISHED {
+        match released.contains(&format!("name = \"{name}\"\n")) {
+            true => packages.push(format!("--package={name}")),
+            false => println!("{name} is not in the baseline"),
+        }
+    }
+    ensure!(!packages.is_empty(), "the baseline has none of the published crates");
     // "minor" refuses every break, whatever the version numbers would allow.
     let check = cmd!(
         project.sh,
