@@ -6,7 +6,6 @@ use super::{Job, ffi, interchange, kernel, lint, no_arguments, python, remote};
 use crate::cargo::Program::{Bin, Example, Test};
 use crate::cargo::{self, Profile, Program};
 use crate::project::{Project, seconds, step, verified};
-use crate::tools;
 
 pub const JOB: Job = Job {
     name: "ci",
@@ -54,9 +53,7 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     interchange::run(project, &[])?;
 
     remote::run(project, &[])?;
-    let nixl = tools::nixl(project)?;
     ffi::run(project, &[])?;
-    drop(nixl);
     python::check_with_jax(project)?;
 
     let library = ffi::installed_library(project);
