@@ -28,10 +28,12 @@
 //! serves only its own machine, unless it is given an [interface](EndpointOptions::interface).
 
 mod endpoint;
+mod flight;
 mod held_back;
 #[doc(hidden)]
 pub mod nixl;
 mod options;
+mod peer;
 mod places;
 mod plan;
 mod protocol;

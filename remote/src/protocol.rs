@@ -11,10 +11,14 @@
 //!   End        ------------->               once no read is in flight
 //! ```
 //!
+//! Over TCP, UCX emulates a read, and aborts the process that serves it if the reader has died. So a sender on TCP is never
+//! read. In place of each read the receiver sends `Write` with a slot of its staging, and the sender answers `Written`.
+//!
 //! A leaf is ready only when its pieces are confirmed, so no clock decides whether its bytes are the offered ones.
 //! NIXL's own notifications are not used: nothing can sleep on them, they do not tell of a peer's exit, and they would
 //! need NIXL's metadata in the ticket, where a forged copy could crash UCX.
 
+use std::ffi::CString;
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
@@ -27,7 +31,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
-use crate::nixl::Memory;
+use crate::nixl::{Agent, Memory, Registration};
 
 /// The version of tickets, of these messages and of the [plan](crate::plan).
 pub const VERSION: u32 = 1;
@@ -48,7 +52,15 @@ pub enum Request {
         offer: ByteBuf,
         patience: Duration,
     },
-    /// The piece that starts with this chunk has been read.
+    /// Asks for the piece that starts with this chunk to be written to the start of a slot. It is always answered.
+    Write {
+        pull: u64,
+        chunk: usize,
+        write: u64,
+        receiver: Identity,
+        slot: Registered,
+    },
+    /// The piece that starts with this chunk has arrived.
     Done {
         pull: u64,
         chunk: usize,
@@ -60,8 +72,54 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    Hello { agent: std::ffi::CString, metadata: ByteBuf },
-    About { pull: u64, news: News },
+    /// If it `writes`, no piece is longer than a slot.
+    Hello {
+        sender: Identity,
+        writes: bool,
+    },
+    About {
+        pull: u64,
+        news: News,
+    },
+    Written {
+        write: u64,
+        outcome: Written,
+    },
+}
+
+/// Unless a write is whole, its pull has ended or is about to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Written {
+    Whole,
+    Never,
+    /// It failed, and some of its bytes may still be on their way.
+    Unknown,
+}
+
+/// How NIXL reaches an endpoint.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub name: CString,
+    pub metadata: ByteBuf,
+}
+
+impl Identity {
+    pub fn of(agent: &Agent) -> Self {
+        Self { name: agent.name().into(), metadata: agent.metadata().to_vec().into() }
+    }
+}
+
+/// Some memory, and what a peer's NIXL needs to use it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Registered {
+    pub memory: Memory,
+    pub metadata: ByteBuf,
+}
+
+impl Registered {
+    pub fn of(registration: &Registration) -> Self {
+        Self { memory: registration.memory(), metadata: registration.metadata().to_vec().into() }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -82,11 +140,9 @@ pub enum News {
 }
 
 /// Where the sender has a piece.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Source {
-    /// The registration, and what NIXL needs to read it.
-    pub memory: Memory,
-    pub metadata: ByteBuf,
+    pub within: Registered,
     /// Addresses and lengths within it. One after another, they are the piece.
     pub runs: Vec<(u64, usize)>,
 }
@@ -169,6 +225,16 @@ pub async fn converse<In: DeserializeOwned, Handled: Future<Output = io::Result<
         ended = writing => ended,
     };
     error
+}
+
+/// Sends from a destructor, which cannot wait for room.
+pub fn send_soon<T: Send + 'static>(outbox: &mpsc::Sender<T>, message: T) {
+    if let Err(mpsc::error::TrySendError::Full(message)) = outbox.try_send(message)
+        && let Ok(runtime) = tokio::runtime::Handle::try_current()
+    {
+        let outbox = outbox.clone();
+        runtime.spawn(async move { _ = outbox.send(message).await });
+    }
 }
 
 /// Whether this is how a connection fails when the other process closes it or exits.

@@ -49,7 +49,8 @@ enum GpuReach {
 
 impl Registry {
     pub fn new(agent: &Arc<Agent>, device: &Device, stage_device_memory: bool) -> Self {
-        let may_try = device.info().platform == "cuda" && !stage_device_memory;
+        // UCX itself would stage a GPU's memory for TCP, in much smaller pieces.
+        let may_try = device.info().platform == "cuda" && !stage_device_memory && !agent.is_tcp();
         let gpu = if may_try { GpuReach::Untried } else { GpuReach::No };
         Self {
             agent: Arc::clone(agent),

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bufferry::{Device, Error, RemoteError, Result};
 use tokio::net::TcpListener;
@@ -13,6 +13,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::held_back::HeldBack;
 use crate::nixl::Agent;
+use crate::peer::Peers;
 use crate::receiver::Senders;
 use crate::registry::Registry;
 use crate::sender::{self, Offers};
@@ -32,6 +33,7 @@ pub struct Service {
     pub held_back: Arc<HeldBack>,
     pub offers: Offers,
     pub senders: Senders,
+    pub peers: Peers,
     pub counters: Counters,
     /// Cancelled to end all offers and pulls.
     pub closing: CancellationToken,
@@ -70,13 +72,25 @@ impl Service {
         options: &EndpointOptions,
     ) -> Result<(Arc<Self>, Runtime, TcpListener), RemoteError> {
         let ip = options.interface.as_deref().map_or(Ok(Ipv4Addr::LOCALHOST.into()), address_of)?;
-        let agent = Agent::open(options)?;
         let runtime = Builder::new_current_thread().enable_io().enable_time().build();
         let runtime = runtime.map_err(|error| failed("set up polling", error))?;
         let cannot_listen = |error| failed(&format!("listen on {ip}"), error);
         let listener = runtime.block_on(TcpListener::bind((ip, 0))).map_err(cannot_listen)?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
+        if options.interface.is_some() {
+            // NIXL connects to itself, and where it cannot, it takes minutes to give up.
+            std::net::TcpStream::connect_timeout(&address, Duration::from_secs(5)).map_err(
+                |error| {
+                    failed(
+                        &format!("reach {address} from this host, which needs lo to be up"),
+                        error,
+                    )
+                },
+            )?;
+        }
+        let agent = Agent::open(options)?;
         let service = Self {
-            address: listener.local_addr().map_err(cannot_listen)?,
+            address,
             is_local: options.interface.is_none(),
             registry: Registry::new(&agent, device, options.stage_device_memory),
             agent,
@@ -85,6 +99,7 @@ impl Service {
             held_back: HeldBack::new(options.held_back_limit),
             offers: Offers::default(),
             senders: Senders::default(),
+            peers: Peers::default(),
             counters: Counters::default(),
             closing: CancellationToken::new(),
             work: TaskTracker::new(),

@@ -1,11 +1,15 @@
 //! Slots of registered host memory, for small leaves and for memory that NIXL cannot reach.
 //!
 //! A slot is kept until the endpoint closes. So a peer's late read of one finds other bytes, but never freed memory.
+//! One that a peer may yet write is *retired*: its pages are freed, and its addresses stay mapped and unused for good.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use bufferry::{Block, Device, Event, Frontier, MemoryKind, Op, Priority, Result, Stream};
+use bufferry::{
+    Block, Device, Event, Frontier, Op, Priority, Released, RemoteError, Result, Stream,
+};
+use memmap2::{MmapMut, MmapRaw, UncheckedAdvice};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::lock;
@@ -45,16 +49,19 @@ impl Default for Reserve {
 }
 
 #[derive(Clone, Debug)]
-pub struct Pinned {
-    pub block: Arc<Block>,
-    pub registration: Arc<Registration>,
+struct Pinned {
+    block: Arc<Block>,
+    registration: Arc<Registration>,
+    mapping: Arc<MmapRaw>,
     _counted: Gauge,
 }
 
 /// The use of one slot.
 #[derive(Debug)]
 pub struct Slot {
-    pub memory: Pinned,
+    /// A peer may write it.
+    pub is_lent: bool,
+    memory: Pinned,
     staging: Arc<Staging>,
     _permit: OwnedSemaphorePermit,
 }
@@ -74,15 +81,25 @@ impl Staging {
         };
         let _permit = permit.expect("the semaphores are never closed");
         let free = lock(&self.free).pop();
-        let memory = match free {
-            Some(memory) => memory,
-            None => {
-                let block = self.device.memory(MemoryKind::PinnedHost).try_allocate(CHUNK)?.into();
-                let registration = registry.register(&block)?;
-                Pinned { block, registration, _counted: self.slots.clone() }
+        let memory = free.map_or_else(|| self.allocate(registry), Ok)?;
+        Ok(Slot { is_lent: false, memory, staging: Arc::clone(self), _permit })
+    }
+
+    /// Not from a pool, which could not retire it.
+    fn allocate(&self, registry: &Registry) -> Result<Pinned> {
+        let mapping = MmapMut::map_anon(CHUNK)
+            .map_err(|error| RemoteError::Endpoint(format!("cannot allocate staging: {error}")))?;
+        let mapping = Arc::new(MmapRaw::from(mapping));
+        let kept = Arc::clone(&mapping);
+        let release = move |released| {
+            if released != Released::Unused {
+                std::mem::forget(kept);
             }
         };
-        Ok(Slot { memory, staging: Arc::clone(self), _permit })
+        // SAFETY: the mapping is writable and zeroed, and `release` keeps it.
+        let block = Arc::new(unsafe { self.device.pin(mapping.as_mut_ptr(), CHUNK, release)? });
+        let registration = registry.register(&block)?;
+        Ok(Pinned { block, registration, mapping, _counted: self.slots.clone() })
     }
 
     pub fn bytes(&self) -> usize {
@@ -124,6 +141,14 @@ impl Copying {
 }
 
 impl Slot {
+    pub fn block(&self) -> &Arc<Block> {
+        &self.memory.block
+    }
+
+    pub fn registration(&self) -> &Registration {
+        &self.memory.registration
+    }
+
     /// Copies the bytes with these offsets between `places` and the start of the slot, in the slot's direction.
     ///
     /// # Safety
@@ -168,10 +193,12 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        match self.staging.device.check() {
-            Ok(()) => lock(&self.staging.free).push(self.memory.clone()),
-            // A lost device may still use it.
-            Err(_) => std::mem::forget(self.memory.clone()),
+        // A lost device may still use it too.
+        if !self.is_lent && self.staging.device.check().is_ok() {
+            return lock(&self.staging.free).push(self.memory.clone());
         }
+        // SAFETY: nothing here reads or writes it again.
+        _ = unsafe { self.memory.mapping.unchecked_advise(UncheckedAdvice::DontNeed) };
+        std::mem::forget(Arc::clone(&self.memory.mapping));
     }
 }

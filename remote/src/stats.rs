@@ -17,7 +17,7 @@ pub struct EndpointStats {
     pub bytes_received: u64,
     /// The bytes, in both directions, that have passed through its staging.
     pub bytes_staged: u64,
-    /// The reads that it has given to NIXL so far.
+    /// NIXL's requests for its pulls so far: its own reads, and over TCP the senders' writes.
     pub reads: u64,
     /// The blocks, staging included, that are registered with NIXL.
     pub registrations: usize,

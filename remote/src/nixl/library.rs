@@ -21,7 +21,6 @@ pub(super) const SUCCESS: Status = 0;
 pub(super) const IN_PROGRESS: Status = 1;
 pub(super) const HOST_MEMORY: c_int = 0;
 pub(super) const GPU_MEMORY: c_int = 1;
-pub(super) const READ: c_int = 0;
 
 #[repr(C)]
 #[derive(Default)]

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::library::NIXL_VERSION;
 use self::library::{AgentConfig, Handle, Library, Status};
+use self::reach::Reach;
 use crate::{EndpointOptions, lock};
 
 type Result<T> = std::result::Result<T, RemoteError>;
@@ -47,13 +48,22 @@ pub struct Memory {
     pub len: usize,
 }
 
-/// One copy of a read.
+/// Which way a request copies, numbered as NIXL does.
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    /// From the peer.
+    Read = 0,
+    /// To the peer.
+    Write = 1,
+}
+
+/// One copy of a request.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
-    /// The peer's address.
-    pub from: u64,
     /// This process's address.
-    pub to: u64,
+    pub local: u64,
+    /// The peer's address.
+    pub remote: u64,
     /// Its length.
     pub len: usize,
 }
@@ -110,13 +120,14 @@ unsafe fn take_bytes(get: impl FnOnce(*mut *mut c_void, *mut usize) -> Status) -
     }
 }
 
-/// This process, as NIXL and its peers know it. A thread of NIXL's serves the peers' reads.
+/// This process, as NIXL and its peers know it. A thread of NIXL's serves the peers' requests.
 pub struct Agent {
     library: &'static Library,
     /// `None` once it is closed. The lock is the only one around NIXL's calls.
     raw: Mutex<Option<Owned>>,
     name: CString,
     metadata: Vec<u8>,
+    is_tcp: bool,
 }
 
 impl Agent {
@@ -132,8 +143,8 @@ impl Agent {
             workers: 1,
             ..Default::default()
         };
-        let devices = std::env::var_os("UCX_NET_DEVICES");
-        let settings = reach::backend_settings(options.interface.as_deref(), devices.as_deref())?;
+        let reach = Reach::new(options.interface.as_deref());
+        let (settings, is_tcp) = (reach.parameters()?, reach.is_tcp());
         // SAFETY: each call gets live handles and strings of the kinds that it takes.
         unsafe {
             let create = |out| (nixl.create_configured_agent)(name.as_ptr(), &config, out);
@@ -151,8 +162,13 @@ impl Agent {
                 ))
             })?;
             let metadata = take_bytes(|data, len| (nixl.get_local_md)(agent.0, data, len))?;
-            let agent =
-                Arc::new(Self { library: nixl, raw: Mutex::new(Some(agent)), name, metadata });
+            let agent = Arc::new(Self {
+                library: nixl,
+                raw: Mutex::new(Some(agent)),
+                name,
+                metadata,
+                is_tcp,
+            });
             exit::close_at_exit(&agent);
             Ok(agent)
         }
@@ -168,6 +184,11 @@ impl Agent {
         &self.metadata
     }
 
+    /// Whether the best that it has for reaching a peer is TCP.
+    pub fn is_tcp(&self) -> bool {
+        self.is_tcp
+    }
+
     /// Stops listening, and ends every registration. After this NIXL touches no memory for a peer, and all calls fail.
     pub fn close(&self) {
         *lock(&self.raw) = None;
@@ -181,7 +202,7 @@ impl Agent {
     /// Lets NIXL and its peers use a range.
     ///
     /// # Safety
-    /// The range is memory of its space. It stays alive for as long as any read of it, or into it, may be under way.
+    /// The range is memory of its space. It stays alive for as long as any copy from it, or to it, may be under way.
     pub unsafe fn register(self: &Arc<Self>, memory: Memory) -> Result<Registration> {
         let list = memory.to_list(self.library)?;
         // SAFETY: the handles are live, and the caller vouches for the memory.
@@ -218,7 +239,7 @@ impl Agent {
     /// Drops the connection to a peer, and all that was loaded of it.
     ///
     /// # Safety
-    /// No [`Read`] from it is left.
+    /// No [`Request`] with it is left.
     pub unsafe fn forget(&self, peer: &CStr) {
         // It fails if NIXL has dropped the peer already.
         // SAFETY: the caller's promise.
@@ -226,29 +247,29 @@ impl Agent {
             .call(|nixl, agent| Ok(unsafe { (nixl.invalidate_remote_md)(agent, peer.as_ptr()) }));
     }
 
-    /// Starts to copy from a peer's registered memory to this agent's. Over shared memory the call itself copies.
+    /// Starts to copy between this agent's registered memory and a peer's. Over shared memory the call itself copies.
     ///
     /// # Safety
-    /// The destinations stay alive, registered and otherwise unused until [`Read::poll`] is ready, even if the read is
-    /// dropped: NIXL cannot stop one.
-    pub unsafe fn read(
+    /// The local ranges stay alive and registered until [`Request::poll`] is ready, even if the request is dropped: NIXL
+    /// cannot stop one. For a read, nothing else uses them meanwhile.
+    pub unsafe fn start(
         self: &Arc<Self>,
+        direction: Direction,
         peer: &CStr,
-        (from, to): (Space, Space),
+        (local, remote): (Space, Space),
         segments: &[Segment],
-    ) -> Result<Read> {
-        let remote = self.list(from, segments.iter().map(|it| (it.from, it.len)))?;
-        let local = self.list(to, segments.iter().map(|it| (it.to, it.len)))?;
+    ) -> Result<Request> {
+        let local = self.list(local, segments.iter().map(|it| (it.local, it.len)))?;
+        let remote = self.list(remote, segments.iter().map(|it| (it.remote, it.len)))?;
         // SAFETY: the handles are live, and the caller vouches for the memory.
         let (request, status) = self.call(|nixl, agent| unsafe {
-            let (create, peer) = (nixl.create_xfer_req, peer.as_ptr());
-            let create =
-                |out| create(agent, library::READ, local.0, remote.0, peer, out, null_mut());
-            let request = Owned::new("prepare a read", create, nixl.destroy_xfer_req)?;
+            let (create, kind, peer) = (nixl.create_xfer_req, direction as c_int, peer.as_ptr());
+            let create = |out| create(agent, kind, local.0, remote.0, peer, out, null_mut());
+            let request = Owned::new("prepare a copy", create, nixl.destroy_xfer_req)?;
             let status = (nixl.post_xfer_req)(agent, request.0, null_mut());
             Ok((request, status))
         })?;
-        Ok(Read { agent: Arc::clone(self), request, status })
+        Ok(Request { agent: Arc::clone(self), request, status })
     }
 
     fn list(&self, space: Space, ranges: impl Iterator<Item = (u64, usize)>) -> Result<Owned> {
@@ -295,7 +316,7 @@ impl Registration {
         self.memory
     }
 
-    /// What a peer must [load](Agent::load) to read it.
+    /// What a peer must [load](Agent::load) to use it.
     pub fn metadata(&self) -> &[u8] {
         &self.metadata
     }
@@ -311,14 +332,14 @@ impl Drop for Registration {
     }
 }
 
-/// A read that has been started.
-pub struct Read {
+/// A read or a write that has been started.
+pub struct Request {
     agent: Arc<Agent>,
     request: Owned,
     status: Status,
 }
 
-impl Read {
+impl Request {
     /// Says whether it has ended, and helps it along. NIXL has nothing to sleep on.
     pub fn poll(&mut self) -> Poll<Result<()>> {
         if self.status == library::IN_PROGRESS {
@@ -329,12 +350,12 @@ impl Read {
         }
         match self.status {
             library::IN_PROGRESS => Poll::Pending,
-            status => Poll::Ready(check(status, "read")),
+            status => Poll::Ready(check(status, "copy")),
         }
     }
 }
 
-impl Drop for Read {
+impl Drop for Request {
     fn drop(&mut self) {
         let request = self.request.0;
         // SAFETY: the request is the agent's, and is not used again.
@@ -348,8 +369,8 @@ impl std::fmt::Debug for Agent {
     }
 }
 
-impl std::fmt::Debug for Read {
+impl std::fmt::Debug for Request {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Read").field("status", &self.status).finish()
+        f.debug_struct("Request").field("status", &self.status).finish()
     }
 }

@@ -1,33 +1,36 @@
 //! The control connection to one sender, which all pulls from it share.
 
 use std::collections::HashMap;
-use std::ffi::CString;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bufferry::{Error, RemoteError};
 use tokio::net::TcpStream;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
-use super::peer::Peer;
 use crate::lock;
-use crate::protocol::{self, News, Reply, Request, VERSION, nonsense};
+use crate::peer::Peer;
+use crate::protocol::{self, News, Reply, Request, VERSION, Written, nonsense};
 use crate::service::Service;
 
 /// The senders that an endpoint is in touch with.
 #[derive(Debug, Default)]
-pub struct Senders {
-    links: Mutex<HashMap<SocketAddr, Arc<Link>>>,
-    /// NIXL knows a peer once, and a read from it may outlast a link.
-    peers: Mutex<HashMap<CString, Weak<Peer>>>,
-}
+pub struct Senders(Mutex<HashMap<SocketAddr, Arc<Link>>>);
 
 impl Senders {
     pub fn clear(&self) {
-        lock(&self.links).clear();
+        lock(&self.0).clear();
     }
+}
+
+/// What a sender has said of itself.
+#[derive(Debug)]
+pub struct Sender {
+    pub peer: Arc<Peer>,
+    /// It is asked to write its pieces, and is never read.
+    pub writes: bool,
 }
 
 #[derive(Debug)]
@@ -36,12 +39,14 @@ pub struct Link {
     outbox: mpsc::Sender<Request>,
     /// Each pull checks its news as it comes, and ends at the first that it does not expect.
     pulls: Mutex<HashMap<u64, mpsc::UnboundedSender<News>>>,
-    next_pull: AtomicU64,
-    peer: OnceLock<Arc<Peer>>,
+    /// The writes that have not been answered.
+    writes: Mutex<HashMap<u64, oneshot::Sender<Written>>>,
+    next_id: AtomicU64,
+    sender: OnceLock<Sender>,
     failure: OnceLock<RemoteError>,
 }
 
-/// One pull's share of a link. Dropping it tells the sender that the pull has no read in flight.
+/// One pull's share of a link. Dropping it tells the sender that the pull has no copy in flight.
 #[derive(Debug)]
 pub struct Session {
     pub link: Arc<Link>,
@@ -54,16 +59,16 @@ impl Session {
         service: &Arc<Service>,
         address: SocketAddr,
     ) -> (Self, mpsc::UnboundedReceiver<News>) {
-        let mut links = lock(&service.senders.links);
+        let mut links = lock(&service.senders.0);
         let link = Arc::clone(links.entry(address).or_insert_with(|| {
             let (outbox, requests) = mpsc::channel(protocol::OUTBOX);
-            let (pulls, next_pull, peer, failure) = Default::default();
-            let link = Arc::new(Link { address, outbox, pulls, next_pull, peer, failure });
+            let (pulls, writes, next_id, sender, failure) = Default::default();
+            let link = Arc::new(Link { address, outbox, pulls, writes, next_id, sender, failure });
             tokio::spawn(Arc::clone(&link).run(Arc::clone(service), requests));
             link
         }));
         let (pull, (inbox, news)) =
-            (link.next_pull.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
+            (link.next_id.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
         lock(&link.pulls).insert(pull, inbox);
         (Self { link, pull }, news)
     }
@@ -71,15 +76,8 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let (link, pull) = (Arc::clone(&self.link), self.pull);
-        lock(&link.pulls).remove(&pull);
-        if let Err(mpsc::error::TrySendError::Full(end)) =
-            link.outbox.try_send(Request::End { pull })
-        {
-            tokio::runtime::Handle::try_current()
-                .map(|runtime| runtime.spawn(async move { link.send(end).await }))
-                .ok();
-        }
+        lock(&self.link.pulls).remove(&self.pull);
+        protocol::send_soon(&self.link.outbox, Request::End { pull: self.pull });
     }
 }
 
@@ -88,8 +86,9 @@ impl Link {
         let failure = self.converse(&service, requests).await;
         tracing::debug!(%failure, "a sender's connection ended");
         _ = self.failure.set(failure);
-        lock(&service.senders.links).remove(&self.address);
+        lock(&service.senders.0).remove(&self.address);
         lock(&self.pulls).clear();
+        lock(&self.writes).clear();
     }
 
     async fn converse(&self, service: &Service, requests: mpsc::Receiver<Request>) -> RemoteError {
@@ -112,14 +111,16 @@ impl Link {
 
     fn handle(&self, service: &Service, reply: Reply) -> io::Result<()> {
         match reply {
-            Reply::Hello { agent, metadata } => {
-                let mut peers = lock(&service.senders.peers);
-                peers.retain(|_, peer| peer.strong_count() > 0);
-                let peer = peers.get(&agent).and_then(Weak::upgrade).unwrap_or_else(|| {
-                    Arc::new(Peer::new(&service.agent, agent.clone(), metadata.into_vec()))
-                });
-                peers.insert(agent, Arc::downgrade(&peer));
-                self.peer.set(peer).map_err(|_| nonsense("it said hello twice"))
+            Reply::Hello { sender, writes } => {
+                let peer = service.peers.get(&service.agent, &sender);
+                self.sender
+                    .set(Sender { peer, writes })
+                    .map_err(|_| nonsense("it said hello twice"))
+            }
+            Reply::Written { write, outcome } => {
+                let asker = lock(&self.writes).remove(&write);
+                _ = asker.ok_or_else(|| nonsense("it wrote unasked"))?.send(outcome);
+                Ok(())
             }
             Reply::About { pull, news } => {
                 // A pull that has just ended here may still be told more.
@@ -134,8 +135,21 @@ impl Link {
         _ = self.outbox.send(request).await;
     }
 
-    pub fn peer(&self) -> Result<&Arc<Peer>, Error> {
-        self.peer.get().ok_or_else(|| self.broke_protocol("it has not said hello"))
+    /// Sends the request that `request` makes of a write's number, and waits for the answer.
+    pub async fn ask_to_write(&self, request: impl FnOnce(u64) -> Request) -> Written {
+        // Nothing would answer any more.
+        if self.failure.get().is_some() {
+            return Written::Never;
+        }
+        let (write, (asker, answer)) =
+            (self.next_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        lock(&self.writes).insert(write, asker);
+        self.send(request(write)).await;
+        answer.await.unwrap_or(Written::Unknown)
+    }
+
+    pub fn sender(&self) -> Result<&Sender, Error> {
+        self.sender.get().ok_or_else(|| self.broke_protocol("it has not said hello"))
     }
 
     /// Why the connection ended.

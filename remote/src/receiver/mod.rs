@@ -3,9 +3,8 @@
 mod destination;
 mod ledger;
 mod link;
-mod peer;
+mod piece;
 mod pull;
-mod read;
 
 pub use self::destination::{Destination, allocate, mismatch};
 pub use self::link::Senders;

@@ -14,7 +14,7 @@ use tokio::time::sleep_until;
 use super::Destination;
 use super::ledger::Ledger;
 use super::link::{Link, Session};
-use super::read::Piece;
+use super::piece::Piece;
 use crate::Ticket;
 use crate::places::Places;
 use crate::plan::Plan;
@@ -126,6 +126,7 @@ async fn receive(
                     service,
                     session,
                     places,
+                    first_chunk: chunks.start,
                     bytes,
                     is_of_large_leaf,
                     source,
@@ -133,7 +134,7 @@ async fn receive(
                 });
                 reading.push(async move {
                     if let Some(piece) = piece {
-                        piece.read().await?;
+                        piece.fetch().await?;
                     }
                     Ok::<_, Error>(chunks)
                 });

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
@@ -11,8 +11,10 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::serve::{self, Progress};
+use super::write::Write;
 use crate::lock;
-use crate::protocol::{self, Ending, News, Reply, Request, nonsense};
+use crate::peer::Peer;
+use crate::protocol::{self, Ending, Identity, News, Reply, Request, nonsense};
 use crate::service::Service;
 use crate::staging::Reserve;
 
@@ -24,7 +26,9 @@ const GREETING_TIME: Duration = Duration::from_secs(60);
 pub struct Connection {
     pub service: Arc<Service>,
     pub reserve: Reserve,
-    outbox: mpsc::Sender<Reply>,
+    pub outbox: mpsc::Sender<Reply>,
+    /// Known once it has asked for a write.
+    peer: OnceLock<Arc<Peer>>,
     /// Each is dropped when its pull sends `End`, and all when the connection ends.
     pulls: Mutex<HashMap<u64, mpsc::Sender<Progress>>>,
     has_said_hello: AtomicBool,
@@ -51,11 +55,12 @@ async fn converse(service: Arc<Service>, mut stream: TcpStream) {
         return tracing::debug!(?greeting, "refused a connection");
     }
     let (outbox, replies) = mpsc::channel(protocol::OUTBOX);
-    let (reserve, pulls, has_said_hello, was_closed_by_peer) = Default::default();
+    let (reserve, peer, pulls, has_said_hello, was_closed_by_peer) = Default::default();
     let connection = Arc::new(Connection {
         service,
         reserve,
         outbox,
+        peer,
         pulls,
         has_said_hello,
         was_closed_by_peer,
@@ -71,6 +76,10 @@ impl Connection {
         let (inbox, progress) = match request {
             Request::Pull { pull, offer, patience } => {
                 return self.begin(pull, &offer, patience).await;
+            }
+            Request::Write { pull, chunk, write, receiver, slot } => {
+                let write = Box::new(Write::new(self, write, receiver, slot));
+                (lock(&self.pulls).get(&pull).cloned(), Progress::Write { chunk, write })
             }
             Request::Done { pull, chunk } => {
                 (lock(&self.pulls).get(&pull).cloned(), Progress::Done { chunk })
@@ -97,9 +106,10 @@ impl Connection {
         // Only the holder of a ticket learns how to reach NIXL.
         if !self.has_said_hello.swap(true, Ordering::Relaxed) {
             let agent = &self.service.agent;
-            let (agent, metadata) = (agent.name().into(), agent.metadata().to_vec().into());
             // A receiver that does not read its replies must not keep the offer.
-            let hello = self.outbox.try_send(Reply::Hello { agent, metadata });
+            let hello = self
+                .outbox
+                .try_send(Reply::Hello { sender: Identity::of(agent), writes: agent.is_tcp() });
             hello.map_err(|_| nonsense("too many messages"))?;
         }
         let (inbox, progress) = mpsc::channel(serve::MOST_PIECES + 1);
@@ -113,6 +123,10 @@ impl Connection {
     /// Waits while the receiver is not reading. If the connection has ended, the pull hears of that by its inbox.
     pub async fn tell(&self, pull: u64, news: News) {
         _ = self.outbox.send(Reply::About { pull, news }).await;
+    }
+
+    pub fn peer(&self, receiver: &Identity) -> &Arc<Peer> {
+        self.peer.get_or_init(|| self.service.peers.get(&self.service.agent, receiver))
     }
 
     /// How long NIXL may go on serving this receiver's reads, now that its connection has ended.

@@ -3,6 +3,7 @@
 mod connection;
 mod offer;
 mod serve;
+mod write;
 
 pub(crate) use self::connection::listen;
 pub use self::offer::Offer;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bufferry::{Block, Result};
+use bufferry::{Block, Error, Result};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc;
@@ -14,9 +14,10 @@ use tokio::time::{sleep, timeout};
 
 use super::connection::Connection;
 use super::offer::Reader;
+use super::write::Write;
 use crate::nixl::Registration;
 use crate::plan::CHUNK;
-use crate::protocol::{Ending, News, Source};
+use crate::protocol::{Ending, News, Registered, Source};
 use crate::staging::Slot;
 
 /// The bytes of one pull that may be announced and unread. It covers a millisecond of a 400 Gb/s link.
@@ -25,7 +26,7 @@ const WINDOW: usize = 64 << 20;
 /// The most pieces in the window.
 pub const MOST_PIECES: usize = 64;
 
-/// The most of those that are staged.
+/// The most of those that need a slot.
 const MOST_STAGED: usize = 8;
 
 /// The chunks of the longest piece, so that several are in flight.
@@ -40,6 +41,7 @@ const LONGEST_CAUSE: usize = 16 << 10;
 /// What the receiver says about a pull.
 #[derive(Debug)]
 pub enum Progress {
+    Write { chunk: usize, write: Box<Write> },
     Done { chunk: usize },
     End,
 }
@@ -52,18 +54,43 @@ enum Stop {
     ByUs(Ending),
 }
 
+impl Stop {
+    fn failed(error: Error) -> Self {
+        Self::ByUs(Ending::Failed(text(&error)))
+    }
+
+    fn unknown_piece() -> Self {
+        Self::ByUs(Ending::Failed("it has announced no such piece".into()))
+    }
+}
+
 /// A piece that the receiver may be reading.
 struct Lease {
     len: usize,
     /// Its part of the window.
     weight: usize,
-    memory: Leased,
+    /// `None` if it has no bytes.
+    memory: Option<Leased>,
 }
 
-enum Leased {
-    Nothing,
-    Block(Arc<Block>),
-    Slot(#[expect(dead_code, reason = "held for its drop")] Slot),
+struct Leased {
+    block: Arc<Block>,
+    source: Source,
+    /// If the block is one of staging.
+    slot: Option<Slot>,
+}
+
+impl Leased {
+    fn new(block: &Arc<Block>, registration: &Registration, runs: Vec<(u64, usize)>) -> Self {
+        let source = Source { within: Registered::of(registration), runs };
+        Self { block: Arc::clone(block), source, slot: None }
+    }
+
+    fn staged(slot: Slot, len: usize) -> Self {
+        let unowned =
+            Self::new(slot.block(), slot.registration(), vec![(slot.block().address().0, len)]);
+        Self { slot: Some(slot), ..unowned }
+    }
 }
 
 pub async fn serve(
@@ -95,9 +122,10 @@ pub async fn serve(
     };
 
     // The bytes may now change, since nothing more is confirmed. But a read of freed memory could crash this process.
-    let held = Vec::from_iter(leases.into_values().filter_map(|lease| match lease.memory {
-        Leased::Block(block) => Some(service.held_back.hold(block, lease.len)),
-        Leased::Nothing | Leased::Slot(_) => None,
+    // A slot is never freed, and a write of our own holds its block itself.
+    let held = Vec::from_iter(leases.into_values().filter_map(|Lease { len, memory, .. }| {
+        let at_risk = memory.filter(|memory| memory.slot.is_none() && !service.agent.is_tcp())?;
+        Some(service.held_back.hold(at_risk.block, len))
     }));
     drop(reader);
     if let Some(ending) = ending {
@@ -133,7 +161,7 @@ impl Serving<'_> {
         let (service, plan) = (&connection.service, &reader.offered.plan);
         let (mut produced, mut seen) = (reader.offered.produced.subscribe(), 0);
         let mut ready = VecDeque::<Range<usize>>::new();
-        let mut staging = FuturesUnordered::new();
+        let (mut staging, mut writing) = (FuturesUnordered::new(), FuturesUnordered::new());
         let mut room = WINDOW;
         loop {
             let news = produced.borrow_and_update()[seen..].to_vec();
@@ -153,21 +181,20 @@ impl Serving<'_> {
                 let (chunks, direct) = self.next_piece(rest);
                 let len = plan.bytes(&chunks).len();
                 let is_staged = direct.is_none() && len > 0;
-                let weight = len.max(WINDOW / if is_staged { MOST_STAGED } else { MOST_PIECES });
+                let needs_slot = is_staged || service.agent.is_tcp();
+                let weight = len.max(WINDOW / if needs_slot { MOST_STAGED } else { MOST_PIECES });
                 let Some(left) = room.checked_sub(weight) else { break };
                 (room, rest.start) = (left, chunks.end);
                 if rest.start == rest.end {
                     ready.pop_front();
                 }
-                match direct {
-                    Some((block, source)) => {
-                        self.announce(chunks, weight, Leased::Block(block), Some(source)).await;
-                    }
-                    None if is_staged => staging.push(async move {
-                        let slot = stage(connection, reader, plan.bytes(&chunks)).await;
-                        (chunks, weight, slot)
-                    }),
-                    None => self.announce(chunks, weight, Leased::Nothing, None).await,
+                if is_staged {
+                    staging.push(async move {
+                        let slot = stage(connection, reader, plan.bytes(&chunks)).await?;
+                        Ok((chunks, weight, Leased::staged(slot, len)))
+                    });
+                } else {
+                    self.announce(chunks, weight, direct).await;
                 }
             }
             if seen == plan.stretches.len() && room == WINDOW {
@@ -176,21 +203,24 @@ impl Serving<'_> {
 
             tokio::select! {
                 biased;
-                progress = inbox.recv() => {
-                    let Progress::Done { chunk } = progress.ok_or(Stop::Disconnected)? else {
-                        return Err(Stop::Left);
-                    };
-                    let unknown = || Stop::ByUs(Ending::Failed("it has sent no such piece".into()));
-                    let Lease { len, weight, .. } = self.leases.remove(&chunk).ok_or_else(unknown)?;
-                    room += weight;
-                    service.counters.bytes_sent.add(len);
-                    self.tell(News::Confirmed { chunk }).await;
-                }
-                Some((chunks, weight, slot)) = staging.next() => {
-                    let slot = slot.map_err(|error| Stop::ByUs(Ending::Failed(text(&error))))?;
-                    let run = (slot.memory.block.address().0, plan.bytes(&chunks).len());
-                    let source = source(&slot.memory.registration, vec![run]);
-                    self.announce(chunks, weight, Leased::Slot(slot), Some(source)).await;
+                progress = inbox.recv() => match progress.ok_or(Stop::Disconnected)? {
+                    Progress::Write { chunk, write } => {
+                        let lease = self.leases.get(&chunk).and_then(|lease| lease.memory.as_ref());
+                        let Leased { block, source, .. } = lease.ok_or_else(Stop::unknown_piece)?;
+                        writing.push(write.run(Arc::clone(block), source.clone()));
+                    }
+                    Progress::Done { chunk } => {
+                        let lease = self.leases.remove(&chunk).ok_or_else(Stop::unknown_piece)?;
+                        room += lease.weight;
+                        service.counters.bytes_sent.add(lease.len);
+                        self.tell(News::Confirmed { chunk }).await;
+                    }
+                    Progress::End => return Err(Stop::Left),
+                },
+                Some(written) = writing.next() => written.map_err(Stop::failed)?,
+                Some(staged) = staging.next() => {
+                    let (chunks, weight, memory) = staged.map_err(Stop::failed)?;
+                    self.announce(chunks, weight, Some(memory)).await;
                     // The receiver can read this piece while the next is copied.
                     yield_now().await;
                 }
@@ -200,29 +230,26 @@ impl Serving<'_> {
     }
 
     /// The first chunks of `ready`, and where the receiver finds them if they need no staging.
-    fn next_piece(&self, ready: &Range<usize>) -> (Range<usize>, Option<(Arc<Block>, Source)>) {
+    fn next_piece(&self, ready: &Range<usize>) -> (Range<usize>, Option<Leased>) {
         let (plan, places) = (&self.reader.offered.plan, &self.reader.offered.places);
         let Range { start, end } = plan.first_piece(ready);
         if !plan.chunks[start].is_of_large_leaf {
             return (start..end, None);
         }
-        let chunks = start..end.min(start + LONGEST_PIECE);
+        let service = &self.connection.service;
+        let longest = if service.agent.is_tcp() { 1 } else { LONGEST_PIECE };
+        let chunks = start..end.min(start + longest);
         let direct = places.block_at(plan.bytes(&chunks)).and_then(|block| {
-            let registration = self.connection.service.registry.register(block).ok()?;
+            let registration = service.registry.register(block).ok()?;
             let runs = places.runs(plan.bytes(&chunks)).map(|run| (run.address.0, run.len));
-            Some((Arc::clone(block), source(&registration, runs.collect())))
+            Some(Leased::new(block, &registration, runs.collect()))
         });
         (if direct.is_some() { chunks } else { start..start + 1 }, direct)
     }
 
-    async fn announce(
-        &mut self,
-        chunks: Range<usize>,
-        weight: usize,
-        memory: Leased,
-        source: Option<Source>,
-    ) {
+    async fn announce(&mut self, chunks: Range<usize>, weight: usize, memory: Option<Leased>) {
         let len = self.reader.offered.plan.bytes(&chunks).len();
+        let source = memory.as_ref().map(|memory| memory.source.clone());
         self.leases.insert(chunks.start, Lease { len, weight, memory });
         self.tell(News::Piece { chunks, source }).await;
     }
@@ -247,14 +274,6 @@ async fn stage(connection: &Connection, reader: &Reader, bytes: Range<usize>) ->
     if is_on_device { service.uninterrupted(filled).await } else { filled.await }
 }
 
-fn source(registration: &Registration, runs: Vec<(u64, usize)>) -> Source {
-    Source {
-        memory: registration.memory(),
-        metadata: registration.metadata().to_vec().into(),
-        runs,
-    }
-}
-
-fn text(error: &bufferry::Error) -> String {
+fn text(error: &Error) -> String {
     error.to_string().chars().take(LONGEST_CAUSE).collect()
 }

@@ -9,7 +9,7 @@ use std::{hint, thread};
 use anyhow::{Context, Result, bail};
 use bufferry::{Export, ShapedBuffer};
 use bufferry_remote::EndpointOptions;
-use bufferry_remote::nixl::{Agent, Memory, Registration, Segment, Space};
+use bufferry_remote::nixl::{Agent, Direction, Memory, Registration, Segment, Space};
 
 use super::PATIENCE;
 
@@ -81,9 +81,11 @@ impl Reader {
 
     pub fn read(&self, (_, pause): Polling) -> Result<()> {
         let (from, to, start) = (self.from, self.to.registration.memory(), Instant::now());
-        let whole = Segment { from: from.address, to: to.address, len: to.len };
+        let whole = Segment { local: to.address, remote: from.address, len: to.len };
         // SAFETY: the destination is registered and ours. This waits for the read's end, or else closes the agent.
-        let mut read = unsafe { self.to.agent.read(&self.peer, (from.space, to.space), &[whole])? };
+        let mut read = unsafe {
+            self.to.agent.start(Direction::Read, &self.peer, (to.space, from.space), &[whole])?
+        };
         while start.elapsed() < PATIENCE {
             match read.poll() {
                 Poll::Ready(outcome) => return Ok(outcome?),

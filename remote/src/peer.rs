@@ -1,30 +1,55 @@
-//! What NIXL has been told of one sender.
+//! What NIXL has been told of each other endpoint.
 //!
 //! NIXL can forget a peer, but not one of its registrations. So when a new one clashes with a stale one, or too many have
-//! piled up, the peer is forgotten and loaded anew, between reads.
+//! piled up, the peer is forgotten and loaded anew, between requests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, CString};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use bufferry::RemoteError;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::lock;
 use crate::nixl::{Agent, Space};
-use crate::protocol::Source;
+use crate::protocol::{Identity, Registered};
 use crate::staging::Reserve;
 
 const MOST_REGISTRATIONS: usize = 4096;
 
+/// NIXL knows a peer once, whatever the connections to it, and a request may outlast those.
+#[derive(Debug, Default)]
+pub struct Peers(Mutex<HashMap<CString, Weak<Peer>>>);
+
+impl Peers {
+    pub fn get(&self, agent: &Arc<Agent>, Identity { name, metadata }: &Identity) -> Arc<Peer> {
+        let mut peers = lock(&self.0);
+        if let Some(peer) = peers.get(name).and_then(Weak::upgrade) {
+            return peer;
+        }
+        let peer = Arc::new(Peer {
+            reserve: Reserve::default(),
+            agent: Arc::clone(agent),
+            name: name.clone(),
+            metadata: metadata.to_vec(),
+            requests: Arc::default(),
+            state: Mutex::new(State::Unknown),
+        });
+        peers.retain(|_, peer| peer.strong_count() > 0);
+        peers.insert(name.clone(), Arc::downgrade(&peer));
+        peer
+    }
+}
+
 #[derive(Debug)]
 pub struct Peer {
+    /// For what comes from it.
     pub reserve: Reserve,
     agent: Arc<Agent>,
     name: CString,
     metadata: Vec<u8>,
-    /// Each read holds this for reading.
-    reads: Arc<RwLock<()>>,
+    /// Each request holds this for reading.
+    requests: Arc<RwLock<()>>,
     state: Mutex<State>,
 }
 
@@ -37,46 +62,48 @@ enum State {
     Doubtful,
 }
 
-/// Keeps a peer loaded.
+/// Keeps a peer, and one of its registrations, loaded.
 pub struct Loaded {
     _reading: OwnedRwLockReadGuard<()>,
-    pub peer: Arc<Peer>,
+    peer: Arc<Peer>,
+    pub space: Space,
 }
 
-impl Peer {
-    pub fn new(agent: &Arc<Agent>, name: CString, metadata: Vec<u8>) -> Self {
-        let (agent, state) = (Arc::clone(agent), Mutex::new(State::Unknown));
-        Self { reserve: Reserve::default(), agent, name, metadata, reads: Arc::default(), state }
+impl Loaded {
+    pub fn agent(&self) -> &Arc<Agent> {
+        &self.peer.agent
     }
 
     pub fn name(&self) -> &CStr {
-        &self.name
+        &self.peer.name
     }
 
-    /// Readies NIXL to read from `source`.
-    pub async fn load(self: &Arc<Self>, source: &Source) -> Result<Loaded, RemoteError> {
-        let mut reading = Arc::clone(&self.reads).read_owned().await;
-        if !self.try_load(source)? {
+    /// Has the peer loaded anew before the next request.
+    pub fn doubt(&self) {
+        *lock(&self.peer.state) = State::Doubtful;
+    }
+}
+
+impl Peer {
+    /// Readies NIXL to use some of the peer's memory.
+    pub async fn load(self: &Arc<Self>, registered: &Registered) -> Result<Loaded, RemoteError> {
+        let mut reading = Arc::clone(&self.requests).read_owned().await;
+        if !self.try_load(registered)? {
             drop(reading);
-            let alone = Arc::clone(&self.reads).write_owned().await;
+            let alone = Arc::clone(&self.requests).write_owned().await;
             // Another piece may have made room meanwhile.
-            if !self.try_load(source)? {
-                // SAFETY: every read holds the lock.
+            if !self.try_load(registered)? {
+                // SAFETY: every request holds the lock.
                 unsafe { self.forget() };
-                self.try_load(source)?;
+                self.try_load(registered)?;
             }
             reading = alone.downgrade();
         }
-        Ok(Loaded { _reading: reading, peer: Arc::clone(self) })
-    }
-
-    /// Has it loaded anew before the next read.
-    pub fn doubt(&self) {
-        *lock(&self.state) = State::Doubtful;
+        Ok(Loaded { _reading: reading, peer: Arc::clone(self), space: registered.memory.space })
     }
 
     /// It gives `false` if the peer must be forgotten first.
-    fn try_load(&self, Source { memory, metadata, .. }: &Source) -> Result<bool, RemoteError> {
+    fn try_load(&self, Registered { memory, metadata }: &Registered) -> Result<bool, RemoteError> {
         // An agent knows its own memory.
         if self.name == *self.agent.name() {
             return Ok(true);
@@ -104,7 +131,7 @@ impl Peer {
     }
 
     fn tell_nixl(&self, metadata: &[u8]) -> Result<(), RemoteError> {
-        // SAFETY: it comes from a sender that speaks the protocol, and such a peer is trusted.
+        // SAFETY: it comes from an endpoint that speaks the protocol, and such a peer is trusted.
         match unsafe { self.agent.load(metadata) }? == self.name {
             true => Ok(()),
             false => Err(RemoteError::Endpoint("its metadata is another agent's".into())),
@@ -112,7 +139,7 @@ impl Peer {
     }
 
     /// # Safety
-    /// No read from it is left.
+    /// No request with it is left.
     unsafe fn forget(&self) {
         let state = std::mem::replace(&mut *lock(&self.state), State::Unknown);
         if !matches!(state, State::Unknown) && self.name != *self.agent.name() {
@@ -124,7 +151,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        // SAFETY: every read holds the peer.
+        // SAFETY: every request holds the peer.
         unsafe { self.forget() };
     }
 }

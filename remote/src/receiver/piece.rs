@@ -1,33 +1,27 @@
-//! Reads one piece, straight into the destination or through staging.
+//! Fetches one piece, straight into the destination or through staging.
 
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::{Duration, Instant};
 
 use bufferry::{Block, Error, RemoteError, Result, WriteHold};
 use futures_util::future::try_join_all;
-use tokio::task::yield_now;
-use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
 
 use super::link::Session;
-use super::peer::Loaded;
-use crate::nixl::{Read, Segment, Space};
+use crate::flight::{Flight, see_through};
+use crate::nixl::{Direction, Segment, Space};
 use crate::places::Places;
 use crate::plan::CHUNK;
-use crate::protocol::Source;
+use crate::protocol::{Identity, Registered, Request, Source, Written};
 use crate::service::Service;
-
-/// A read is polled without a pause for this long, which an RDMA link needs for a whole window. A timer is too coarse.
-const SPIN: Duration = Duration::from_millis(2);
+use crate::staging::Slot;
 
 /// A piece that the sender has announced, for a destination that may be written.
 pub struct Piece<'a> {
     pub service: &'a Arc<Service>,
     pub session: &'a Arc<Session>,
     pub places: &'a Places,
+    pub first_chunk: usize,
     pub bytes: Range<usize>,
     pub is_of_large_leaf: bool,
     /// Its runs are as long as `bytes`.
@@ -38,10 +32,15 @@ pub struct Piece<'a> {
 
 impl Piece<'_> {
     /// It may be dropped at any point: work that cannot be stopped keeps what it needs.
-    pub async fn read(self) -> Result<()> {
-        let block = self.places.block_at(self.bytes.clone()).filter(|_| self.is_of_large_leaf);
-        let direct =
-            block.and_then(|block| Some((block, self.service.registry.register(block).ok()?)));
+    pub async fn fetch(self) -> Result<()> {
+        let (link, registry) = (&self.session.link, &self.service.registry);
+        let sender_writes = link.sender()?.writes;
+        if sender_writes && self.bytes.len() > CHUNK {
+            return Err(link.broke_protocol("a piece does not fit a slot"));
+        }
+        let may_be_direct = self.is_of_large_leaf && !sender_writes;
+        let block = self.places.block_at(self.bytes.clone()).filter(|_| may_be_direct);
+        let direct = block.and_then(|block| Some((block, registry.register(block).ok()?)));
         match direct {
             Some((block, registration)) => {
                 let runs = self.places.runs(self.bytes.clone()).map(|run| (run.address.0, run.len));
@@ -62,14 +61,17 @@ impl Piece<'_> {
     }
 
     async fn stage(&self, bytes: Range<usize>) -> Result<()> {
-        let (service, peer) = (self.service, self.session.link.peer()?);
-        let slot = service.incoming.take(&peer.reserve, &service.registry).await?;
-        let (block, space) =
-            (Arc::clone(&slot.memory.block), slot.memory.registration.memory().space);
-        let run = (block.address().0, bytes.len());
-        let segments = self.segments(bytes.start - self.bytes.start, [run].into_iter());
-        // SAFETY: the bytes fit the slot, which is ours.
-        let slot = unsafe { self.read_into(segments, space, &block, slot).await? };
+        let (service, sender) = (self.service, self.session.link.sender()?);
+        let slot = service.incoming.take(&sender.peer.reserve, &service.registry).await?;
+        let slot = if sender.writes {
+            self.have_written(slot).await?
+        } else {
+            let (block, memory) = (Arc::clone(slot.block()), slot.registration().memory());
+            let segments =
+                self.segments(bytes.start - self.bytes.start, [(memory.address, bytes.len())]);
+            // SAFETY: the bytes fit the slot, which is ours.
+            unsafe { self.read_into(segments, memory.space, &block, slot).await? }
+        };
 
         service.counters.bytes_staged.add(bytes.len());
         // SAFETY: the bytes are ours to write while the holds last, and the wait below owns those and the slot.
@@ -86,7 +88,11 @@ impl Piece<'_> {
     }
 
     /// Pairs local runs with the sender's, from `skip` bytes into the piece.
-    fn segments(&self, mut skip: usize, local: impl Iterator<Item = (u64, usize)>) -> Vec<Segment> {
+    fn segments(
+        &self,
+        mut skip: usize,
+        local: impl IntoIterator<Item = (u64, usize)>,
+    ) -> Vec<Segment> {
         let (mut remote, mut segments) = (self.source.runs.iter().copied(), Vec::new());
         let (mut from, mut available) = (0u64, 0);
         for (mut to, mut left) in local {
@@ -98,7 +104,7 @@ impl Piece<'_> {
                     skip -= skipped;
                 }
                 let len = left.min(available);
-                segments.push(Segment { from, to, len });
+                segments.push(Segment { local: to, remote: from, len });
                 (from, to) = (from.wrapping_add(len as u64), to + len as u64);
                 (left, available) = (left - len, available - len);
             }
@@ -118,68 +124,45 @@ impl Piece<'_> {
         right: Right,
     ) -> Result<Right> {
         let (service, link) = (self.service, &self.session.link);
-        let peer = link.peer()?;
         let failed =
             |error: RemoteError| Error::from(link.problem(format!("cannot be read: {error}")));
-        let loaded = peer.load(&self.source).await.map_err(failed)?;
+        let peer = link.sender()?.peer.load(&self.source.within).await.map_err(failed)?;
         service.counters.reads.add(1);
-        // SAFETY: the caller's promise. If the read has not ended, the task below keeps the block and the right until it has.
-        let read = unsafe {
-            service.agent.read(peer.name(), (self.source.memory.space, space), &segments)
-        };
-        let mut read =
-            InFlight { read: read.inspect_err(|_| peer.doubt()).map_err(failed)?, loaded };
-        if let Poll::Ready(outcome) = read.poll() {
+        // SAFETY: the caller's promise. If the read has not ended, the wait below keeps the block and the right until it has.
+        let mut flight =
+            unsafe { Flight::start(peer, Direction::Read, space, &segments) }.map_err(failed)?;
+        if let Poll::Ready(outcome) = flight.poll() {
             return outcome.map(|()| right).map_err(failed);
         }
-
-        let abandoned = CancellationToken::new();
-        let _unless_awaited = abandoned.clone().drop_guard();
-        let (held_back, block) = (Arc::clone(&service.held_back), Arc::clone(block));
-        // The sender holds its memory back until the session ends.
         let session = Arc::clone(self.session);
+        let ended = async move {
+            // The sender holds its memory back until the session ends.
+            let _session = session;
+            flight.ended().await.map(|()| right)
+        };
         let len = segments.iter().map(|segment| segment.len).sum();
-        let finished = service.uninterrupted(async move {
-            let (_session, mut ended) = (session, pin!(read.wait()));
-            let outcome = match abandoned.run_until_cancelled(&mut ended).await {
-                Some(outcome) => outcome,
-                None => {
-                    let _held = held_back.hold(block, len);
-                    ended.await
-                }
-            };
-            Ok(outcome.map(|()| right))
-        });
-        finished.await?.map_err(failed)
-    }
-}
-
-struct InFlight {
-    // Declared first, since the peer must stay loaded until it has been released.
-    read: Read,
-    loaded: Loaded,
-}
-
-impl InFlight {
-    fn poll(&mut self) -> Poll<Result<(), RemoteError>> {
-        self.read.poll().map(|outcome| outcome.inspect_err(|_| self.loaded.peer.doubt()))
+        see_through(service, block, len, ended).await?.map_err(failed)
     }
 
-    async fn wait(mut self) -> Result<(), RemoteError> {
-        let start = Instant::now();
-        loop {
-            if let Poll::Ready(outcome) = self.poll() {
-                return outcome;
-            }
-            match start.elapsed() {
-                waited if waited < SPIN => {
-                    // NIXL's threads may need this core.
-                    std::thread::yield_now();
-                    yield_now().await;
-                }
-                // The pauses grow with the wait, so a stalled peer costs little.
-                waited => sleep((waited / 100).min(Duration::from_millis(50))).await,
-            }
+    /// Has the sender write the piece into a slot. Only the sender knows when such a write has stopped, so it is never
+    /// given the destination itself.
+    async fn have_written(&self, mut slot: Slot) -> Result<Slot> {
+        let (service, session) = (self.service, Arc::clone(self.session));
+        let (pull, chunk, block) = (session.pull, self.first_chunk, Arc::clone(slot.block()));
+        let (receiver, registered) =
+            (Identity::of(&service.agent), Registered::of(slot.registration()));
+        service.counters.reads.add(1);
+        let answered = async move {
+            slot.is_lent = true;
+            let request = |write| Request::Write { pull, chunk, write, receiver, slot: registered };
+            let written = session.link.ask_to_write(request).await;
+            slot.is_lent = written == Written::Unknown;
+            (written == Written::Whole).then_some(slot)
+        };
+        match see_through(service, &block, self.bytes.len(), answered).await? {
+            Some(slot) => Ok(slot),
+            // The pull hears why, and ends.
+            None => std::future::pending().await,
         }
     }
 }
