@@ -26,6 +26,7 @@ mod peer;
 mod proxy;
 mod sockets;
 mod timing;
+mod transport;
 mod wire;
 
 #[path = "../conformance/src/random.rs"]
@@ -47,6 +48,7 @@ use stand_in::StandIn;
 
 use self::outages::Outage;
 use self::pair::{Pair, Target};
+use self::transport::Transport;
 
 /// A case that takes longer has hung.
 const LONGEST_CASE: Duration = Duration::from_secs(240);
@@ -112,8 +114,9 @@ fn main() -> ExitCode {
 
 /// The longest come first.
 fn with_nixl() -> Vec<Trial> {
+    let transport = Transport::of_this_process();
     let mut trials = Vec::from_iter(outages::OF_PROCESSES.map(|(name, outage)| {
-        trial(format!("outages::{name}"), move || outages::on_loopback(outage))
+        trial(format!("outages::{name}"), move || outages::on_loopback(transport, outage))
     }));
     match Platform::from_env().unwrap_or_else(|error| panic!("{error}")) {
         Some(Platform::Cuda) => trials.extend(on(Target::Cuda)),

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, thread};
 
 use crate::support::eventually;
+use crate::transport::Transport;
 use crate::wire::Side;
 
 /// The name of both ends of the link.
@@ -81,7 +82,7 @@ impl Network {
     pub fn command(&self, side: Side) -> Command {
         let mut command = Command::new("ip");
         command.args(["netns", "exec", self.name(side)]).arg(env::current_exe().unwrap());
-        command.env("UCX_NET_DEVICES", VETH).env("UCX_TLS", "tcp");
+        Transport::Tcp.choose(&mut command).env("UCX_NET_DEVICES", VETH);
         command
     }
 

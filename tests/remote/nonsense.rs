@@ -83,11 +83,11 @@ fn a_server_of_another_kind_or_version_is_named_as_such() {
 }
 
 fn a_senders_nonsense_fails_only_its_own_pull() {
-    let hello = frame(b"\0\x04mock\x08nonsense");
+    let hello = frame(b"\0\x04mock\x08nonsense\0");
     // Chunk 0 is all 300,000 bytes, in host memory at the address 8.
     let len = [&[252][..], &300_000u32.to_le_bytes()].concat();
     let piece = frame(&[&[1, 0, 0, 0, 1, 1, 0, 0, 8][..], &len, &[0, 1, 8], &len].concat());
-    let cases: [(&str, Vec<u8>); 12] = [
+    let cases: [(&str, Vec<u8>); 13] = [
         ("bytes", u32::MAX.to_le_bytes().into()),
         ("cannot be read", frame(&[])),
         ("cannot be read", frame(&[7])),
@@ -101,6 +101,7 @@ fn a_senders_nonsense_fails_only_its_own_pull() {
         ("a piece does not fit", frame(&[1, 0, 0, 1, 0, 0])),
         ("a failure does not fit", frame(&[1, 0, 1, 5, 6, 0])),
         ("has not been read", frame(&[1, 0, 2, 0])),
+        ("wrote unasked", frame(&[2, 9, 0])),
     ];
     beside_a_transfer(|pair| {
         for (expected, bytes) in cases {
@@ -207,12 +208,35 @@ fn a_sender_hangs_up_on_nonsense() {
 fn a_receiver_without_a_ticket_learns_nothing() {
     beside_a_transfer(|pair| {
         let (stray_done, stray_end, guess) =
-            (frame(&[1, 5, 0]), frame(&[2, 6]), frame(&[0, 0, 1, 7, 9, 0]));
+            (frame(&[2, 5, 0]), frame(&[3, 6]), frame(&[0, 0, 1, 7, 9, 0]));
         let mut connection = connect(pair, &[greeting(1), stray_done, stray_end, guess].concat());
         connection.read_exact(&mut [0; GREETING_BYTES]).unwrap();
         // A hello would come before it.
         let first = wire::read_message(&mut connection).unwrap();
         assert_eq!(Kind::of(&first, Side::Sender), Kind::Ended);
+    });
+}
+
+/// Its address is text that NIXL cannot read, so nothing is sent anywhere.
+fn a_write_to_nowhere_is_answered_and_ends_only_its_own_pull() {
+    beside_a_transfer(|pair| {
+        let (source, value) = pair.source("u8[100]", 1);
+        let offer = pair.offer(&source);
+        // The piece that was announced, and one that was not.
+        for chunk in [0, 1] {
+            let mut connection =
+                connect(pair, &[greeting(1), wire::pull(0, offer.ticket())].concat());
+            connection.read_exact(&mut [0; GREETING_BYTES]).unwrap();
+            let hear_two = |connection: &mut TcpStream| {
+                [(); 2].map(|()| Kind::of(&wire::read_message(connection).unwrap(), Side::Sender))
+            };
+            assert_eq!(hear_two(&mut connection), [Kind::Hello, Kind::Piece]);
+            let write = [&[1, 0, chunk, 1][..], b"\x04mock\x08nonsense", &[0, 0, 8, 100, 0]];
+            connection.write_all(&frame(&write.concat())).unwrap();
+            let heard = hear_two(&mut connection);
+            assert!(heard.contains(&Kind::Written) && heard.contains(&Kind::Ended), "{heard:?}");
+        }
+        assert_eq!(pair.fetch(&offer).unwrap(), value);
     });
 }
 
@@ -259,6 +283,7 @@ crate::cases![ALONE: fn() =
     a_real_senders_message_that_is_doubled_or_cut_fails_the_pull,
     a_sender_hangs_up_on_nonsense,
     a_receiver_without_a_ticket_learns_nothing,
+    a_write_to_nowhere_is_answered_and_ends_only_its_own_pull,
     silent_connections_delay_nobody,
     a_receiver_that_sits_on_all_staging_starves_no_other,
 ];

@@ -8,7 +8,9 @@ use bufferry_remote::Ticket;
 use crate::network::{Network, VETH};
 use crate::peer::{End, NEVER, Peer};
 use crate::proxy::Proxy;
+use crate::support::eventually;
 use crate::timing::{Allowance, Clock, TooSlow, with_enough_time};
+use crate::transport::Transport;
 use crate::wire::{Kind, Side};
 
 /// The first leaf is more than a socket takes at once. The others are produced only after the outage has begun.
@@ -26,7 +28,11 @@ pub enum Step {
     BeforeTheConnection,
     NotProduced,
     Announced,
+    /// Only over TCP.
+    Requested,
     InFlight,
+    /// Only over TCP.
+    Unanswered,
     Unconfirmed,
     BetweenLeaves,
 }
@@ -38,25 +44,30 @@ pub const OF_PROCESSES: [(&str, Outage); 4] = [
     ("receiver_stopped", Outage::Stopped(Side::Receiver)),
 ];
 
-pub const STEPS: [(&str, Step); 6] = [
+pub const STEPS: [(&str, Step); 8] = [
     ("before_the_connection", Step::BeforeTheConnection),
     ("offered_but_not_produced", Step::NotProduced),
     ("piece_announced", Step::Announced),
-    ("read_in_flight", Step::InFlight),
-    ("read_done_but_not_confirmed", Step::Unconfirmed),
+    ("write_requested", Step::Requested),
+    ("copy_in_flight", Step::InFlight),
+    ("written_but_not_answered", Step::Unanswered),
+    ("copy_done_but_not_confirmed", Step::Unconfirmed),
     ("between_leaves", Step::BetweenLeaves),
 ];
 
 /// Where the processes run.
 #[derive(Clone, Copy)]
 pub enum Site<'a> {
-    Loopback,
+    Loopback(Transport),
     Between(&'a Network),
 }
 
 impl Site<'_> {
     pub fn peer(self, side: Side) -> Peer {
-        let Self::Between(network) = self else { return Peer::local(&mut Peer::command()) };
+        let network = match self {
+            Self::Loopback(transport) => return transport.peer(),
+            Self::Between(network) => network,
+        };
         let mut peer = Peer::spawn(&mut network.command(side));
         assert_eq!(peer.open(Some(VETH)).unwrap().ip(), Network::address(side));
         peer
@@ -71,18 +82,27 @@ impl Site<'_> {
         })
     }
 
+    fn transport(self) -> Transport {
+        if let Self::Loopback(transport) = self { transport } else { Transport::Tcp }
+    }
+
     fn network(&self) -> &Network {
         let Self::Between(network) = self else { panic!("loopback has no link to cut") };
         network
     }
 }
 
-/// One survivor goes through all the steps that this run's transport has.
-pub fn on_loopback(outage: Outage) {
-    // Over shared memory a read ends inside the call that starts it.
-    let uses_tcp = std::env::var("UCX_TLS").is_ok_and(|transports| transports == "tcp");
-    let steps = STEPS.map(|(_, step)| step).into_iter();
-    run(Site::Loopback, outage, steps.filter(|step| uses_tcp || *step != Step::InFlight));
+/// One survivor goes through all the steps that the transport has.
+pub fn on_loopback(transport: Transport, outage: Outage) {
+    let steps = STEPS.map(|(_, step)| step).into_iter().filter(|step| match step {
+        Step::Requested | Step::Unanswered => transport == Transport::Tcp,
+        Step::InFlight => transport != Transport::SharedMemory,
+        _ => true,
+    });
+    run(Site::Loopback(transport), outage, steps);
+    if transport == Transport::SharedMemory {
+        run(Site::Loopback(Transport::Queues), outage, [Step::InFlight]);
+    }
 }
 
 pub fn run(site: Site<'_>, outage: Outage, steps: impl IntoIterator<Item = Step>) {
@@ -204,15 +224,12 @@ impl<'a> Scene<'a> {
             Step::BeforeTheConnection => unreachable!("it comes first, when there is no proxy"),
             Step::NotProduced => clock.wait_until(|| proxy.has_seen(Kind::Pull)),
             Step::Announced => produce_until(Kind::Piece),
+            Step::Requested => produce_until(Kind::Write),
             Step::InFlight => {
-                // The sender's own thread serves a read over TCP, so the read stays in flight while that is stopped.
-                produce_until(Kind::Piece)?;
-                self.sender.stop();
-                let before = self.receiver.stats().reads;
-                proxy.release();
-                clock.wait_until(|| self.receiver.stats().reads > before)?;
-                clock.wait_until(|| self.sender.has_unread_bytes())
+                let route = (&mut self.sender, proxy, &mut self.receiver);
+                self.site.transport().stall_a_copy(seed, route, clock)
             }
+            Step::Unanswered => produce_until(Kind::Written),
             Step::Unconfirmed => produce_until(Kind::Done),
             Step::BetweenLeaves => {
                 self.sender.produce(seed, [0]);
@@ -222,15 +239,15 @@ impl<'a> Scene<'a> {
     }
 
     fn begin_the_outage(&mut self) {
-        let is_sender_stopped = self.step == Step::InFlight;
+        let stopped = (self.step == Step::InFlight).then(|| self.site.transport().passive_side());
         match self.outage {
             Outage::LinkCut => self.site.network().cut(),
             Outage::Killed(victim) => self.peer(victim).kill(),
-            Outage::Stopped(Side::Sender) if is_sender_stopped => {}
+            Outage::Stopped(victim) if stopped == Some(victim) => {}
             Outage::Stopped(victim) => self.peer(victim).stop(),
         }
-        if is_sender_stopped && self.runs(Side::Sender) {
-            self.sender.resume();
+        if let Some(side) = stopped.filter(|side| self.runs(*side)) {
+            self.peer(side).resume();
         }
     }
 
@@ -254,19 +271,25 @@ impl<'a> Scene<'a> {
         assert!(is_due, "{step:?}: {end:?}");
         let landed = if step == Step::BetweenLeaves { &[0][..] } else { &[] };
         assert_eq!(self.receiver.landed(self.seed), landed, "{step:?}");
-        if step == Step::InFlight && end == End::Deadline {
-            assert!(self.receiver.stats().held_back_bytes >= 8_000_000);
+        if matches!(step, Step::Requested | Step::InFlight) && end == End::Deadline {
+            self.assert_holds_back(Side::Receiver);
         }
     }
 
     /// Once this returns, the source has been overwritten.
     fn check_the_sender(&mut self) {
         assert_eq!(self.sender.end_of_offer(self.seed), End::Expired, "{:?}", self.step);
-        let may_still_read = self.outage != Outage::Killed(Side::Receiver)
-            && matches!(self.step, Step::Announced | Step::InFlight);
-        if may_still_read {
-            assert!(self.sender.stats().held_back_bytes >= 8_000_000, "{:?}", self.step);
+        let may_be_read = self.step == Step::Announced && self.site.transport() != Transport::Tcp;
+        if (may_be_read || self.step == Step::InFlight) && !matches!(self.outage, Outage::Killed(_))
+        {
+            self.assert_holds_back(Side::Sender);
         }
+    }
+
+    /// All of the first leaf, or over TCP at least one piece of it.
+    fn assert_holds_back(&mut self, side: Side) {
+        let least = if self.site.transport() == Transport::Tcp { 1_000_000 } else { 8_000_000 };
+        eventually(|| self.peer(side).stats().held_back_bytes >= least);
     }
 
     /// Afterwards the two sides, or a survivor and a newcomer, work together again.
@@ -294,7 +317,7 @@ impl<'a> Scene<'a> {
                 let landed = self.receiver.landed(seed);
                 match step {
                     Step::BetweenLeaves => assert_eq!(landed, [0]),
-                    // Its word that the read was done may have come in time.
+                    // Its word that the copy was done may have come in time.
                     Step::Unconfirmed => assert!(matches!(landed[..], [] | [0]), "{landed:?}"),
                     _ => assert!(landed.is_empty(), "{step:?}: {landed:?}"),
                 }

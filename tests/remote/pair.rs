@@ -75,10 +75,6 @@ impl Pair {
         Self { sender: target.endpoint(), receiver: target.endpoint() }
     }
 
-    pub fn is_discrete(&self) -> bool {
-        !self.sender.manager().device().info().host_addressable
-    }
-
     /// A buffer of the sender's with seeded bytes, and its value.
     pub fn source(&self, text: &str, seed: u64) -> (ShapedBuffer, OwnedLiteral) {
         let value = sample(text, seed);

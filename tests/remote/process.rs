@@ -10,8 +10,10 @@ use crate::pair::{MIXED, Pair, Target, end_of};
 use crate::peer::{End, NEVER, Peer};
 use crate::proxy::Proxy;
 use crate::sockets;
-use crate::support::{eventually, in_good_time, outcome, settle};
-use crate::wire::Kind;
+use crate::support::{PATIENCE, eventually, in_good_time, outcome, settle};
+use crate::timing::Allowance;
+use crate::transport::Transport;
+use crate::wire::Side;
 
 fn a_process_exits_in_silence_with_offers_and_pulls_standing() {
     let [mut first, mut second] = [(); 2].map(|()| Peer::local(&mut Peer::command()));
@@ -28,27 +30,38 @@ fn a_process_exits_in_silence_with_offers_and_pulls_standing() {
     assert!(!printed.contains("panicked"), "{printed}");
 }
 
-fn a_process_exits_with_a_read_in_flight() {
-    let over_tcp = || Peer::local(Peer::command().env("UCX_TLS", "tcp"));
-    let mut sender = over_tcp();
+fn a_receiver_exits_with_a_read_in_flight() {
+    exit_with_a_copy_in_flight(Transport::Queues);
+}
+
+fn a_sender_exits_with_a_write_in_flight() {
+    exit_with_a_copy_in_flight(Transport::Tcp);
+}
+
+/// The side that started the copy exits, while the other is stopped.
+fn exit_with_a_copy_in_flight(transport: Transport) {
+    let (mut passive, passive_sends) = (transport.peer(), transport.passive_side() == Side::Sender);
     for (seed, drops_everything) in [(1, false), (2, true)] {
-        let (mut receiver, ticket) = (over_tcp(), sender.offer(seed, "(u8[8000000])", NEVER));
-        let proxy = Proxy::on_loopback(ticket.address());
-        proxy.hold(&[Kind::Piece]);
+        let mut active = transport.peer();
+        let (sender, receiver) =
+            if passive_sends { (&mut passive, &mut active) } else { (&mut active, &mut passive) };
+        sender.send(receiver);
+        let ticket = sender.offer(seed, "(u8[8000000])", NEVER);
+        let (proxy, clock) = (Proxy::on_loopback(ticket.address()), Allowance(PATIENCE).start());
         receiver.pull(seed, &proxy.redirect(&ticket), NEVER);
-        sender.produce(seed, [0]);
-        eventually(|| proxy.has_seen(Kind::Piece));
-        sender.stop();
-        proxy.release();
-        eventually(|| receiver.stats().reads == 1);
-        let printed = receiver.exit(drops_everything);
+        transport.stall_a_copy(seed, (sender, &proxy, receiver), &clock).unwrap();
+        let printed = active.exit(drops_everything);
         assert!(!printed.contains("panicked"), "{printed}");
 
-        sender.resume();
-        sender.withdraw(seed);
-        assert_eq!(sender.end_of_offer(seed), End::Done);
+        passive.resume();
+        if passive_sends {
+            passive.withdraw(seed);
+            assert_eq!(passive.end_of_offer(seed), End::Done);
+        } else {
+            assert!(matches!(passive.end_of_pull(seed), End::Peer(_)));
+        }
     }
-    sender.assert_comes_to_rest();
+    passive.assert_comes_to_rest();
 }
 
 fn dropped_endpoints_finish_their_work_and_then_leave_nothing() {
@@ -120,7 +133,8 @@ fn a_forked_child_is_refused_and_disturbs_nothing() {
 
 crate::cases![ALONE: fn() =
     a_process_exits_in_silence_with_offers_and_pulls_standing,
-    a_process_exits_with_a_read_in_flight,
+    a_receiver_exits_with_a_read_in_flight,
+    a_sender_exits_with_a_write_in_flight,
     dropped_endpoints_finish_their_work_and_then_leave_nothing,
     a_forked_child_is_refused_and_disturbs_nothing,
 ];

@@ -29,7 +29,9 @@ struct State {
     held: Vec<Kind>,
     seen: Vec<Kind>,
     edit: Option<(Kind, Edit)>,
-    sockets: Vec<TcpStream>,
+    /// By the side that they lead to.
+    sockets: Vec<(Side, TcpStream)>,
+    hides_closes: bool,
 }
 
 impl Proxy {
@@ -80,10 +82,18 @@ impl Proxy {
         self.shared.lock().edit = Some((kind, Box::new(edit)));
     }
 
+    /// Closes the receiver's connection, and keeps that from the sender.
+    pub fn disconnect_the_receiver(&self) {
+        let mut state = self.shared.lock();
+        state.hides_closes = true;
+        let sockets = state.sockets.iter().filter(|(side, _)| *side == Side::Receiver);
+        sockets.for_each(|(_, socket)| _ = socket.shutdown(Shutdown::Both));
+    }
+
     /// Closes its connections, and drops the messages that it holds.
     pub fn disconnect(&self) {
         let sockets = std::mem::take(&mut self.shared.lock().sockets);
-        sockets.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+        sockets.iter().for_each(|(_, socket)| _ = socket.shutdown(Shutdown::Both));
         self.release();
     }
 }
@@ -105,11 +115,13 @@ impl Shared {
     fn forward(self: &Arc<Self>, from: &TcpStream, to: &TcpStream, side: Side) {
         let [mut from, mut to, kept] = [from, to, to].map(|it| it.try_clone().unwrap());
         to.set_nodelay(true).unwrap();
-        self.lock().sockets.push(kept);
+        self.lock().sockets.push((side.other(), kept));
         let this = Arc::clone(self);
         thread::spawn(move || {
             _ = this.pump(&mut from, &mut to, side);
-            _ = to.shutdown(Shutdown::Both);
+            if !this.lock().hides_closes {
+                _ = to.shutdown(Shutdown::Both);
+            }
         });
     }
 

@@ -1,10 +1,13 @@
 //! Reads, registrations and staging, by the endpoints' own counts.
 
+use std::time::Duration;
+
 use bufferry::{Literal, ShapedBuffer};
 use bufferry_remote::{EndpointOptions, EndpointStats, Terms};
 
 use crate::pair::{KIB, MIB, Pair, Target, assert_comes_to_rest, end_of};
 use crate::support::{eventually, in_good_time, outcome, sample, tuple_of};
+use crate::transport::Transport;
 
 /// How much a count grows during `work`, at the sender and at the receiver.
 fn growth(pair: &Pair, count: fn(EndpointStats) -> u64, work: impl FnOnce()) -> [u64; 2] {
@@ -13,6 +16,11 @@ fn growth(pair: &Pair, count: fn(EndpointStats) -> u64, work: impl FnOnce()) -> 
     work();
     sides.into_iter().for_each(assert_comes_to_rest);
     [0, 1].map(|side| count(sides[side].stats()) - before[side])
+}
+
+/// The slots of staging. Each is registered once, when it is first needed.
+fn slots(stats: EndpointStats) -> usize {
+    stats.staging_bytes / (2 * MIB)
 }
 
 fn a_thousand_small_leaves_travel_in_one_read(pair: &Pair) {
@@ -34,9 +42,8 @@ fn repeated_transfers_register_nothing_new(pair: &Pair) {
             outcome(&pull.unwrap()).and_then(|()| end_of(&offer)).unwrap();
         }
     };
-    // A slot of staging is registered when it is first needed, and two leaves may or may not need two at once.
-    let made = growth(pair, |stats| stats.registrations_made, again);
-    assert!(made.iter().all(|made| *made <= u64::from(pair.is_discrete())), "{made:?}");
+    let made = growth(pair, |stats| stats.registrations_made - slots(stats) as u64, again);
+    assert_eq!(made, [0, 0]);
     assert!(pair.read(&destination).unwrap() == value);
 }
 
@@ -45,8 +52,9 @@ crate::cases![ON_EACH_TARGET: fn(&Pair) =
     repeated_transfers_register_nothing_new,
 ];
 
+/// Those of buffers, at the sender and at the receiver.
 fn registrations(pair: &Pair) -> [usize; 2] {
-    [&pair.sender, &pair.receiver].map(|side| side.stats().registrations)
+    [&pair.sender, &pair.receiver].map(|side| side.stats()).map(|it| it.registrations - slots(it))
 }
 
 fn only_offered_blocks_are_registered_and_they_go_with_the_block() {
@@ -56,11 +64,14 @@ fn only_offered_blocks_are_registered_and_they_go_with_the_block() {
     assert_eq!(registrations(&pair), [0, 0]);
     let received = pair.send(source.view([1]).unwrap());
     assert!(pair.read(&received).unwrap() == value.subtree(&[1]).unwrap());
-    assert_eq!(registrations(&pair), [1, 1]);
-    assert_eq!([&pair.sender, &pair.receiver].map(|side| side.stats().bytes_staged), [0, 0]);
+    // Over TCP every byte lands in staging.
+    let is_direct = Transport::of_this_process() != Transport::Tcp;
+    assert_eq!(registrations(&pair), [1, is_direct.into()]);
+    let staged = [&pair.sender, &pair.receiver].map(|side| side.stats().bytes_staged);
+    assert_eq!(staged, [0, if is_direct { 0 } else { 5_000_000 }]);
 
     drop(source);
-    eventually(|| registrations(&pair) == [0, 1]);
+    eventually(|| registrations(&pair) == [0, is_direct.into()]);
     drop(received);
     eventually(|| registrations(&pair) == [0, 0]);
 }
@@ -90,8 +101,8 @@ fn thousands_of_fresh_blocks_come_from_one_sender() {
     let (old, old_value) = pair.source("u8[70000]", 2);
     pair.send(&old);
     let (late, mut producer) = pair.sender.manager().promise(old.shape()).unwrap();
-    let (long, forever) = (std::time::Duration::from_secs(600), Terms::default());
-    let offer = pair.sender.offer(&late, forever.lifetime(long)).unwrap();
+    let long = Duration::from_secs(600);
+    let offer = pair.sender.offer(&late, Terms::default().lifetime(long)).unwrap();
     let (spanning, _) = pair.receiver.pull(offer.ticket(), in_good_time() + long).unwrap();
 
     // They are kept, so that every block has an address of its own.

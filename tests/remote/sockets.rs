@@ -11,9 +11,10 @@ pub fn listeners(process: u32) -> Vec<SocketAddr> {
     rows(process, LISTENING).iter().map(|row| address(&row[1])).collect()
 }
 
-/// Whether bytes have come in on one of its connections that it has not read.
-pub fn has_unread_bytes(process: u32) -> bool {
-    rows(process, ESTABLISHED).iter().any(|row| !row[4].ends_with(":00000000"))
+/// The bytes that have come in on its connections, and that it has not read.
+pub fn unread_bytes(process: u32) -> usize {
+    let unread = |row: &Vec<String>| usize::from_str_radix(row[4].split_once(':').unwrap().1, 16);
+    rows(process, ESTABLISHED).iter().map(|row| unread(row).unwrap()).sum()
 }
 
 /// Its own rows of its namespace's tables, for the sockets in this state.

@@ -10,6 +10,7 @@ pub struct Allowance(pub Duration);
 pub struct Clock(Instant);
 
 /// The machine was too busy for an attempt to reach its step. That says nothing about the library.
+#[derive(Debug)]
 pub struct TooSlow;
 
 impl Allowance {

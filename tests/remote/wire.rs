@@ -65,6 +65,7 @@ impl Side {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Pull,
+    Write,
     Done,
     End,
     Hello,
@@ -72,17 +73,21 @@ pub enum Kind {
     Failed,
     Confirmed,
     Ended,
+    Written,
 }
 
 impl Kind {
     /// A message starts with small numbers, each of one byte: its kind, or that it is news, the pull, and the news's kind.
     pub fn of(message: &[u8], from: Side) -> Self {
         match (from, message) {
-            (Side::Receiver, [kind, ..]) => [Self::Pull, Self::Done, Self::End][usize::from(*kind)],
+            (Side::Receiver, [kind, ..]) => {
+                [Self::Pull, Self::Write, Self::Done, Self::End][usize::from(*kind)]
+            }
             (Side::Sender, [0, ..]) => Self::Hello,
             (Side::Sender, [1, ..=250, news, ..]) => {
                 [Self::Piece, Self::Failed, Self::Confirmed, Self::Ended][usize::from(*news)]
             }
+            (Side::Sender, [2, ..]) => Self::Written,
             _ => panic!("the {from:?} sent {message:?}"),
         }
     }

@@ -125,6 +125,11 @@ impl Child {
                 }
                 json!(End::from(end))
             }
+            Order::CatchUp => {
+                let nothing = self.endpoint().offer_all([], Terms::default()).unwrap();
+                nothing.withdraw();
+                json!(nothing.wait().unwrap())
+            }
             Order::Stats => {
                 let stats = self.endpoint().stats();
                 let (offers, pulls, reads) = (stats.offers, stats.pulls, stats.reads);

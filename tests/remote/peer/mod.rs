@@ -38,6 +38,7 @@ enum Order {
     Pull { seed: u64, ticket: Ticket, time: Duration },
     Landed { seed: u64 },
     EndOfPull { seed: u64 },
+    CatchUp,
     Stats,
     Shutdown,
     Exit { drops_everything: bool },
@@ -151,6 +152,11 @@ impl Peer {
         self.ask(Order::EndOfPull { seed })
     }
 
+    /// Returns once its endpoint's thread has finished what it was doing.
+    pub fn catch_up(&mut self) {
+        self.ask(Order::CatchUp)
+    }
+
     pub fn stats(&mut self) -> Stats {
         self.ask(Order::Stats)
     }
@@ -227,9 +233,9 @@ impl Peer {
         sockets::listeners(self.process.id())
     }
 
-    /// For a stopped sender over TCP, this says that a read of it is in flight.
-    pub fn has_unread_bytes(&self) -> bool {
-        sockets::has_unread_bytes(self.process.id())
+    /// Whether more has come in than control messages could account for.
+    pub fn has_unread_data(&self) -> bool {
+        sockets::unread_bytes(self.process.id()) > 10_000
     }
 }
 
