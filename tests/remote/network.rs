@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsRawFd;
-use std::process::{self, Command};
+use std::os::unix::process::CommandExt;
+use std::process::{self, Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, thread};
 
@@ -16,19 +17,25 @@ pub const VETH: &str = "link0";
 
 /// Dropping it removes the namespaces, and the link with them.
 pub struct Network {
-    /// Those that have been made, by [`Side`].
-    names: Vec<String>,
+    /// By [`Side`].
+    names: [String; 2],
+    /// Removes them when its input closes, so also if this program is killed.
+    sweeper: Child,
 }
 
 impl Network {
     pub fn new() -> Self {
         static NETWORKS: AtomicUsize = AtomicUsize::new(0);
         let number = NETWORKS.fetch_add(1, Ordering::Relaxed);
-        let mut this = Self { names: Vec::new() };
-        for side in ["sender", "receiver"] {
-            let name = format!("bufferry-{}-{number}-{side}", process::id());
+        let names = ["sender", "receiver"]
+            .map(|side| format!("bufferry-{}-{number}-{side}", process::id()));
+        let mut sweeper = Command::new("sh");
+        sweeper.args(["-c", r#"read line; ip netns delete "$0" && ip netns delete "$1""#]);
+        // In a group of its own, Ctrl-C does not reach it.
+        let sweeper = sweeper.args(&names).stdin(Stdio::piped()).process_group(0).spawn().unwrap();
+        let this = Self { names, sweeper };
+        for name in &this.names {
             ip(&format!("netns add {name}"));
-            this.names.push(name);
         }
         let other = this.name(Side::Receiver);
         this.ip(Side::Sender, &format!("link add {VETH} type veth peer name {VETH} netns {other}"));
@@ -100,10 +107,9 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        for name in &self.names {
-            let status = Command::new("ip").args(["netns", "delete", name]).status();
-            assert!(status.is_ok_and(|it| it.success()) || thread::panicking(), "{name} is left");
-        }
+        // Waiting closes its input.
+        let is_swept = self.sweeper.wait().is_ok_and(|status| status.success());
+        assert!(is_swept || thread::panicking(), "{:?} may be left", self.names);
     }
 }
 
