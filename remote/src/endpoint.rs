@@ -9,6 +9,7 @@ use bufferry::{
     BufferView, BufferViewMut, Device, Error, RemoteError, Result, Shape, ShapeIndex, ShapedBuffer,
     Transfer, TransferManager,
 };
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::receiver::{self, Destination};
 use crate::service::Service;
@@ -85,7 +86,7 @@ impl Endpoint {
     }
 
     fn offer_as(&self, shape: &Shape, views: &[BufferView<'_>], terms: Terms) -> Result<Offer> {
-        self.admit()?;
+        let _admitted = self.admit()?;
         views.iter().try_for_each(|view| self.check_device(view))?;
         shape.check_transferable()?;
         if terms.pulls == 0 {
@@ -101,7 +102,7 @@ impl Endpoint {
     /// the transfer, which may be dropped unread. Leaves that are missing at the deadline fail with
     /// [`RemoteError::Deadline`].
     pub fn pull(&self, ticket: &Ticket, deadline: Instant) -> Result<(ShapedBuffer, Transfer)> {
-        self.check_ticket(ticket)?;
+        let _admitted = self.admit_ticket(ticket)?;
         let mut buffer = receiver::allocate(&self.manager, ticket.shape(), deadline)?;
         let transfer = self.pull_into(ticket, &mut buffer, deadline)?;
         Ok((buffer, transfer))
@@ -133,7 +134,7 @@ impl Endpoint {
         deadline: Instant,
     ) -> Result<Transfer> {
         let (mut views, Handle { service, device }) = (Vec::from_iter(to), &*self.handle);
-        self.check_ticket(ticket)?;
+        let _admitted = self.admit_ticket(ticket)?;
         views.iter().try_for_each(|view| self.check_device(&view.as_view()))?;
         let destination = Destination::new(&self.manager, ticket, &mut views, deadline)?;
         Ok(receiver::pull(service, device, ticket, destination, deadline))
@@ -155,7 +156,7 @@ impl Endpoint {
         if self.handle.service.stop(deadline) { Ok(()) } else { Err(Error::TimedOut) }
     }
 
-    fn admit(&self) -> Result<()> {
+    fn admit(&self) -> Result<TaskTrackerToken> {
         self.handle.device.check()?;
         self.handle.service.admit()
     }
@@ -169,7 +170,7 @@ impl Endpoint {
         Err(Error::WrongDevice { what: "buffer", found, expected })
     }
 
-    fn check_ticket(&self, ticket: &Ticket) -> Result<()> {
+    fn admit_ticket(&self, ticket: &Ticket) -> Result<TaskTrackerToken> {
         let address = ticket.address();
         if self.handle.service.is_local && !address.ip().is_loopback() {
             return Err(Error::Remote(RemoteError::Ticket(format!(

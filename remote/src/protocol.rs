@@ -20,7 +20,9 @@
 
 use std::ffi::CString;
 use std::io;
+use std::net::Shutdown;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -40,6 +42,9 @@ const MAGIC: [u8; 4] = *b"BFRC";
 
 /// Room for the longest ticket.
 const LONGEST_MESSAGE: usize = crate::Ticket::MAX_BYTES + 1024;
+
+/// The most pieces of one pull that are announced and not confirmed.
+pub const MOST_PIECES: usize = 64;
 
 /// How many messages may wait to be written.
 pub const OUTBOX: usize = 1024;
@@ -164,6 +169,16 @@ pub fn nonsense(problem: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem.into())
 }
 
+/// Shuts a socket down when it is dropped. Closing it would not be enough, since a forked child has it too.
+#[derive(Debug)]
+pub struct Socket<S: AsFd>(pub S);
+
+impl<S: AsFd> Drop for Socket<S> {
+    fn drop(&mut self) {
+        _ = SockRef::from(&self.0).shutdown(Shutdown::Both);
+    }
+}
+
 /// Sets up a new connection, and gives the other side's version.
 pub async fn greet(stream: &mut TcpStream) -> io::Result<u32> {
     stream.set_nodelay(true)?;
@@ -183,7 +198,7 @@ pub async fn greet(stream: &mut TcpStream) -> io::Result<u32> {
 
 /// Writes what comes from `outbox` and gives what it reads to `handle`, until the connection fails.
 pub async fn converse<In: DeserializeOwned, Handled: Future<Output = io::Result<()>>>(
-    mut stream: TcpStream,
+    stream: &mut TcpStream,
     mut outbox: mpsc::Receiver<impl Serialize>,
     mut handle: impl FnMut(In) -> Handled,
 ) -> io::Error {

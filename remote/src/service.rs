@@ -10,10 +10,12 @@ use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::held_back::HeldBack;
 use crate::nixl::Agent;
 use crate::peer::Peers;
+use crate::protocol::Socket;
 use crate::receiver::Senders;
 use crate::registry::Registry;
 use crate::sender::{self, Offers};
@@ -112,7 +114,9 @@ impl Service {
     fn run(self: Arc<Self>, runtime: Runtime, listener: TcpListener) {
         let (listening, sweeping) = (Arc::clone(&self), Arc::clone(&self));
         runtime.spawn(
-            self.closing.clone().run_until_cancelled_owned(sender::listen(listening, listener)),
+            self.closing
+                .clone()
+                .run_until_cancelled_owned(sender::listen(listening, Socket(listener))),
         );
         runtime.spawn(async move { sweeping.registry.sweep().await });
         runtime.block_on(self.work.wait());
@@ -143,12 +147,14 @@ impl Service {
         async move { task.await.unwrap_or(Err(Error::Abandoned)) }
     }
 
-    /// Fails if it takes no new offer or pull.
-    pub fn admit(&self) -> Result<()> {
+    /// Fails if it takes no new offer or pull. Otherwise the thread stays while the token is kept.
+    pub fn admit(&self) -> Result<TaskTrackerToken> {
+        let token = self.work.token();
         if self.closing.is_cancelled() {
             return Err(Error::ShutDown);
         }
-        Ok(self.held_back.check()?)
+        self.held_back.check()?;
+        Ok(token)
     }
 
     /// Lets the thread leave when its work is done.

@@ -341,6 +341,8 @@ pub struct Request {
 
 impl Request {
     /// Says whether it has ended, and helps it along. NIXL has nothing to sleep on.
+    ///
+    /// A failure counts as an end on this side: UCX fails the whole connection, and with it each copy of the request.
     pub fn poll(&mut self) -> Poll<Result<()>> {
         if self.status == library::IN_PROGRESS {
             let request = self.request.0;

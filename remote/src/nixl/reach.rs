@@ -61,7 +61,10 @@ impl Reach {
             "MM_ERROR_HANDLING=y,NET_DEVICES={}",
             self.interface.as_deref().unwrap_or("lo")
         );
-        if !self.is_tcp() {
+        if self.is_tcp() {
+            // Otherwise connecting to one peer that does not answer would block every other call.
+            config += ",TCP_CONN_NB=y";
+        } else {
             // Whoever reaches a TCP port of UCX's can use any address of the process.
             config += ",TLS=^tcp";
         }

@@ -7,6 +7,7 @@ use bufferry::{
     BufferView, BufferViewMut, DynamicForm, Error, ExternalGroup, ExternalWrite, Result, Shape,
     ShapeIndex, ShapeMismatch, ShapedBuffer, Transfer, TransferManager, TransferOptions,
 };
+use futures_util::future::BoxFuture;
 
 use crate::Ticket;
 use crate::places::{Places, has_short_runs};
@@ -20,6 +21,8 @@ pub struct Destination {
     pub groups: Vec<Vec<ExternalGroup>>,
     /// From the temporary buffers.
     pub copies: Vec<Transfer>,
+    /// Each resolves once the earlier work on a copy's destination no longer waits for the user.
+    pub before_copies: Vec<BoxFuture<'static, Result<()>>>,
 }
 
 /// A subtree of one of the views.
@@ -44,8 +47,9 @@ impl Destination {
         // Only now is there memory for every leaf, which a forged shape might not have had.
         let plan = Plan::new(ticket.shape(), ticket.stretches());
         let groups = plan.groups.iter().map(|_| Vec::new()).collect();
-        let (places, writes, copies) = Default::default();
-        let (mut destination, mut leaf) = (Self { plan, places, writes, groups, copies }, 0);
+        let (places, writes, copies, before_copies) = Default::default();
+        let (mut destination, mut leaf) =
+            (Self { plan, places, writes, groups, copies, before_copies }, 0);
         for Target { view, index, temporary } in targets {
             let mut to = BufferViewMut::from(&mut views[view]).view_mut(&*index)?;
             let leaves = to.as_view().shape().leaf_count();
@@ -53,6 +57,7 @@ impl Destination {
                 None => destination.add(&mut to, leaf)?,
                 Some(mut temporary) => {
                     destination.add(&mut (&mut temporary).into(), leaf)?;
+                    destination.before_copies.push(Box::pin(to.recorded()));
                     destination.copies.push(manager.copy(&temporary).over(manager, to)?);
                 }
             }

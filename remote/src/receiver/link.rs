@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use bufferry::{Error, RemoteError};
 use tokio::net::TcpStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::lock;
 use crate::peer::Peer;
-use crate::protocol::{self, News, Reply, Request, VERSION, Written, nonsense};
+use crate::protocol::{self, News, Reply, Request, Socket, VERSION, Written, nonsense};
 use crate::service::Service;
 
 /// The senders that an endpoint is in touch with.
@@ -37,8 +37,8 @@ pub struct Sender {
 pub struct Link {
     address: SocketAddr,
     outbox: mpsc::Sender<Request>,
-    /// Each pull checks its news as it comes, and ends at the first that it does not expect.
-    pulls: Mutex<HashMap<u64, mpsc::UnboundedSender<News>>>,
+    pulls: Mutex<HashMap<u64, mpsc::Sender<News>>>,
+    has_lost_a_pull: Notify,
     /// The writes that have not been answered.
     writes: Mutex<HashMap<u64, oneshot::Sender<Written>>>,
     next_id: AtomicU64,
@@ -58,17 +58,28 @@ impl Session {
     pub fn new(
         service: &Arc<Service>,
         address: SocketAddr,
-    ) -> (Self, mpsc::UnboundedReceiver<News>) {
+        stretches: usize,
+    ) -> (Self, mpsc::Receiver<News>) {
         let mut links = lock(&service.senders.0);
         let link = Arc::clone(links.entry(address).or_insert_with(|| {
             let (outbox, requests) = mpsc::channel(protocol::OUTBOX);
-            let (pulls, writes, next_id, sender, failure) = Default::default();
-            let link = Arc::new(Link { address, outbox, pulls, writes, next_id, sender, failure });
+            let (pulls, has_lost_a_pull, writes, next_id, sender, failure) = Default::default();
+            let link = Arc::new(Link {
+                address,
+                outbox,
+                pulls,
+                has_lost_a_pull,
+                writes,
+                next_id,
+                sender,
+                failure,
+            });
             tokio::spawn(Arc::clone(&link).run(Arc::clone(service), requests));
             link
         }));
-        let (pull, (inbox, news)) =
-            (link.next_id.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
+        let pull = link.next_id.fetch_add(1, Ordering::Relaxed);
+        // The most that a sender can have to say: failures, pieces, confirmations and an ending.
+        let (inbox, news) = mpsc::channel(stretches + 2 * protocol::MOST_PIECES + 1);
         lock(&link.pulls).insert(pull, inbox);
         (Self { link, pull }, news)
     }
@@ -77,6 +88,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         lock(&self.link.pulls).remove(&self.pull);
+        self.link.has_lost_a_pull.notify_one();
         protocol::send_soon(&self.link.outbox, Request::End { pull: self.pull });
     }
 }
@@ -92,16 +104,34 @@ impl Link {
     }
 
     async fn converse(&self, service: &Service, requests: mpsc::Receiver<Request>) -> RemoteError {
-        let mut stream = match TcpStream::connect(self.address).await {
-            Ok(stream) => stream,
-            Err(error) => return self.problem(format!("cannot be reached: {error}")),
+        let connected = tokio::select! {
+            connected = self.connect() => connected,
+            // A later pull then starts afresh, and does not inherit this attempt's long pauses.
+            () = self.unwanted() => Err(self.problem("has not answered".into())),
         };
         let handle = |reply| std::future::ready(self.handle(service, reply));
-        let error = match protocol::greet(&mut stream).await {
-            Ok(VERSION) => protocol::converse(stream, requests, handle).await,
-            Ok(found) => return RemoteError::Version { found, supported: VERSION },
+        match connected {
+            Ok(mut stream) => self.lost(protocol::converse(&mut stream.0, requests, handle).await),
             Err(error) => error,
-        };
+        }
+    }
+
+    async fn connect(&self) -> Result<Socket<TcpStream>, RemoteError> {
+        let unreachable = |error| self.problem(format!("cannot be reached: {error}"));
+        let mut stream = Socket(TcpStream::connect(self.address).await.map_err(unreachable)?);
+        match protocol::greet(&mut stream.0).await.map_err(|error| self.lost(error))? {
+            VERSION => Ok(stream),
+            found => Err(RemoteError::Version { found, supported: VERSION }),
+        }
+    }
+
+    async fn unwanted(&self) {
+        while !lock(&self.pulls).is_empty() {
+            self.has_lost_a_pull.notified().await;
+        }
+    }
+
+    fn lost(&self, error: io::Error) -> RemoteError {
         self.problem(match error.kind() {
             io::ErrorKind::InvalidData => format!("broke the protocol: {error}"),
             _ if protocol::is_closed_by_peer(&error) => "has exited or closed its endpoint".into(),
@@ -124,8 +154,12 @@ impl Link {
             }
             Reply::About { pull, news } => {
                 // A pull that has just ended here may still be told more.
-                lock(&self.pulls).get(&pull).map(|inbox| inbox.send(news));
-                Ok(())
+                match lock(&self.pulls).get(&pull).map(|inbox| inbox.try_send(news)) {
+                    Some(Err(mpsc::error::TrySendError::Full(_))) => {
+                        Err(nonsense("it says too much"))
+                    }
+                    _ => Ok(()),
+                }
             }
         }
     }

@@ -42,35 +42,41 @@ pub fn pull(
 async fn run(
     service: &Arc<Service>,
     ticket: &Ticket,
-    Destination { plan, places, mut writes, groups, copies }: Destination,
+    Destination { plan, places, mut writes, groups, copies, before_copies }: Destination,
     deadline: Instant,
     work: &ExternalTransfer,
 ) -> Result<()> {
     let mut ledger = Ledger::new(&plan, groups);
-    let cancelled = || async {
-        work.cancelled().await;
-        // Before their sources fail, so that their destinations keep their values.
-        copies.iter().for_each(Transfer::cancel);
-        Err(Error::Cancelled)
+    let interrupted = || async {
+        tokio::select! {
+            biased;
+            () = work.cancelled() => {
+                // Before their sources fail, so that their destinations keep their values.
+                copies.iter().for_each(Transfer::cancel);
+                Error::Cancelled
+            }
+            () = service.closing.cancelled() => Error::ShutDown,
+            () = sleep_until(deadline.into()) => RemoteError::Deadline.into(),
+        }
     };
     let receiving = async {
         for write in &mut writes {
             write.writable().await?;
         }
+        for recorded in before_copies {
+            recorded.await?;
+        }
         receive(service, ticket, deadline, &places, &mut ledger).await
     };
     let stopped = tokio::select! {
         biased;
-        cancelled = cancelled() => cancelled,
-        () = service.closing.cancelled() => Err(Error::ShutDown),
-        () = sleep_until(deadline.into()) => Err(RemoteError::Deadline.into()),
+        error = interrupted() => Err(error),
         received = receiving => received,
     };
     // Whoever sees the outcome finds the memory free.
     drop((writes, places));
     ledger.close(stopped)?;
 
-    // All the data is here, so the deadline no longer matters.
     let copied = async {
         for copy in &copies {
             copy.event().clone().await?;
@@ -80,8 +86,7 @@ async fn run(
     tokio::select! {
         biased;
         copied = copied => copied,
-        cancelled = cancelled() => cancelled,
-        () = service.closing.cancelled() => Err(Error::ShutDown),
+        error = interrupted() => Err(error),
     }
 }
 
@@ -93,7 +98,7 @@ async fn receive(
     places: &Places,
     ledger: &mut Ledger<'_>,
 ) -> Result<()> {
-    let (session, mut inbox) = Session::new(service, ticket.address());
+    let (session, mut inbox) = Session::new(service, ticket.address(), ledger.plan.stretches.len());
     let session = &Arc::new(session);
     let (link, pull, plan) = (&session.link, session.pull, ledger.plan);
     let patience = deadline.saturating_duration_since(Instant::now());

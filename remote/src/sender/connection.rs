@@ -14,7 +14,7 @@ use super::serve::{self, Progress};
 use super::write::Write;
 use crate::lock;
 use crate::peer::Peer;
-use crate::protocol::{self, Ending, Identity, News, Reply, Request, nonsense};
+use crate::protocol::{self, Ending, Identity, News, Reply, Request, Socket, nonsense};
 use crate::service::Service;
 use crate::staging::Reserve;
 
@@ -36,10 +36,10 @@ pub struct Connection {
 }
 
 /// It never returns.
-pub async fn listen(service: Arc<Service>, listener: TcpListener) {
+pub async fn listen(service: Arc<Service>, listener: Socket<TcpListener>) {
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(converse(Arc::clone(&service), stream))),
+        match listener.0.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(converse(Arc::clone(&service), Socket(stream)))),
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a receiver");
                 // Most often there are no descriptors left, and trying again at once would spin.
@@ -49,8 +49,8 @@ pub async fn listen(service: Arc<Service>, listener: TcpListener) {
     }
 }
 
-async fn converse(service: Arc<Service>, mut stream: TcpStream) {
-    let greeting = timeout(GREETING_TIME, protocol::greet(&mut stream)).await;
+async fn converse(service: Arc<Service>, mut stream: Socket<TcpStream>) {
+    let greeting = timeout(GREETING_TIME, protocol::greet(&mut stream.0)).await;
     if !matches!(greeting, Ok(Ok(protocol::VERSION))) {
         return tracing::debug!(?greeting, "refused a connection");
     }
@@ -65,7 +65,8 @@ async fn converse(service: Arc<Service>, mut stream: TcpStream) {
         has_said_hello,
         was_closed_by_peer,
     });
-    let error = protocol::converse(stream, replies, |request| connection.handle(request)).await;
+    let error =
+        protocol::converse(&mut stream.0, replies, |request| connection.handle(request)).await;
     tracing::debug!(%error, "a receiver's connection ended");
     connection.was_closed_by_peer.store(protocol::is_closed_by_peer(&error), Ordering::Relaxed);
     lock(&connection.pulls).clear();
@@ -112,7 +113,7 @@ impl Connection {
                 .try_send(Reply::Hello { sender: Identity::of(agent), writes: agent.is_tcp() });
             hello.map_err(|_| nonsense("too many messages"))?;
         }
-        let (inbox, progress) = mpsc::channel(serve::MOST_PIECES + 1);
+        let (inbox, progress) = mpsc::channel(protocol::MOST_PIECES + 1);
         if lock(&self.pulls).insert(pull, inbox).is_some() {
             return Err(nonsense("a pull began twice"));
         }

@@ -17,16 +17,13 @@ use super::offer::Reader;
 use super::write::Write;
 use crate::nixl::Registration;
 use crate::plan::CHUNK;
-use crate::protocol::{Ending, News, Registered, Source};
+use crate::protocol::{Ending, MOST_PIECES, News, Registered, Source};
 use crate::staging::Slot;
 
 /// The bytes of one pull that may be announced and unread. It covers a millisecond of a 400 Gb/s link.
 const WINDOW: usize = 64 << 20;
 
-/// The most pieces in the window.
-pub const MOST_PIECES: usize = 64;
-
-/// The most of those that need a slot.
+/// The most pieces in the window that need a slot.
 const MOST_STAGED: usize = 8;
 
 /// The chunks of the longest piece, so that several are in flight.

@@ -38,7 +38,7 @@ pub(super) fn separate(memory: &mut [LeafMemory], chosen: Range<usize>) {
     }
 }
 
-/// Blocks that hold the `chosen` leaves and no other. The leaves themselves keep the blocks that they have.
+/// Blocks that hold the `chosen` leaves, in their order, and no other. The leaves themselves keep the blocks that they have.
 pub(super) fn blocks_of(memory: &[LeafMemory], chosen: Range<usize>) -> Blocks {
     let mut blocks = Blocks::new();
     if chosen.len() == memory.len() {
@@ -52,7 +52,11 @@ pub(super) fn blocks_of(memory: &[LeafMemory], chosen: Range<usize>) -> Blocks {
             blocks.extend(leaf.block.clone());
             continue;
         };
-        if settled.is_some_and(|settled| holds(settled, leaf)) {
+        if let Some(slab) = settled.filter(|settled| holds(settled, leaf)) {
+            // It comes again after a leaf that lies elsewhere, to keep the order of the leaves.
+            if !blocks.last().is_some_and(|last| Arc::ptr_eq(last, slab)) {
+                blocks.push(Arc::clone(slab));
+            }
             continue;
         }
         loop {
