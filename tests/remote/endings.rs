@@ -8,7 +8,7 @@ use bufferry::{Device, DeviceOptions, Error, FaultKind, RemoteError, TransferMan
 use bufferry_remote::{Endpoint, Terms};
 
 use crate::half_way::HalfWay;
-use crate::pair::{MIXED, Pair, Target, end_of};
+use crate::pair::{MIXED, Pair, Target, end_of, holding};
 use crate::support::{assert_waiting, in_good_time, outcome, refused, sample, shape, soon};
 
 fn a_withdrawal_refuses_new_pulls_and_lets_others_finish(pair: &Pair) {
@@ -126,7 +126,22 @@ fn dropped_handles_end_nothing(pair: &Pair) {
     ended.wait_deadline(in_good_time()).unwrap();
 }
 
+fn a_held_destination_costs_the_deadline_and_not_the_offer(pair: &Pair) {
+    // The second goes through a temporary buffer.
+    for layout in ["f32[8,8]{1,0}", "f32[8,8]{0,1}"] {
+        let (source, value) = pair.source("f32[8,8]", 1);
+        let mut to = holding(pair.receiver.manager(), &shape(layout), &sample("f32[8,8]", 2));
+        let (export, offer) = (to.as_view().export().unwrap(), pair.offer(&source));
+        let pull = pair.receiver.pull_into(offer.ticket(), &mut to, soon()).unwrap();
+        refused!(outcome(&pull), Error::Remote(RemoteError::Deadline));
+        drop(export);
+        refused!(pair.read(&to), Error::Remote(RemoteError::Deadline));
+        assert!(pair.fetch(&offer).unwrap() == value);
+    }
+}
+
 crate::cases![ON_EACH_TARGET: fn(&Pair) =
+    a_held_destination_costs_the_deadline_and_not_the_offer,
     a_withdrawal_refuses_new_pulls_and_lets_others_finish,
     an_unlimited_offer_stands_until_its_event_is_cancelled,
     an_expiry_frees_the_source_and_refuses_pulls,

@@ -4,6 +4,7 @@ use crate::network::{Network, VETH};
 use crate::outages::{self, Outage, Site, Step};
 use crate::pair::MIXED;
 use crate::peer::{End, NEVER, Peer};
+use crate::support::{eventually, settle};
 use crate::wire::Side;
 
 pub fn survive(outage: Outage, step: Step) {
@@ -58,7 +59,23 @@ fn an_endpoint_with_no_interface_named_would_rather_not_open() {
     assert!(refusal.contains("interface"), "{refusal}");
 }
 
+/// Its control connection works, so the sender tries to connect NIXL to it.
+fn a_receiver_behind_a_firewall_holds_up_no_other() {
+    let network = Network::new();
+    let [mut sender, mut walled, mut healthy] = [Side::Sender, Side::Receiver, Side::Receiver]
+        .map(|side| Site::Between(&network).peer(side));
+    walled.listeners().iter().for_each(|it| network.silence(Side::Receiver, it.port()));
+    walled.pull(1, &sender.offer(1, "(u8[8000000])", NEVER), NEVER);
+    sender.produce(1, [0]);
+    eventually(|| walled.stats().reads > 0);
+    settle();
+    sender.send(&mut healthy);
+    // Had the sender been stuck until its connection failed, this pull would have ended by now.
+    assert_eq!(walled.stats().pulls, 1);
+}
+
 crate::cases![ALONE: fn() =
+    a_receiver_behind_a_firewall_holds_up_no_other,
     a_tree_crosses_the_link,
     a_named_interface_is_the_only_one_listened_on,
     an_endpoint_with_no_interface_named_stays_off_the_link,

@@ -78,6 +78,11 @@ impl Network {
         self.wait_for_the_link();
     }
 
+    /// Drops all that one side sends from a port, as a firewall would.
+    pub fn silence(&self, side: Side, port: u16) {
+        self.ip(side, &format!("rule add ipproto tcp sport {port} blackhole"));
+    }
+
     /// What has come in over the link.
     pub fn bytes_received(&self, side: Side) -> u64 {
         let links = self.ip(side, &format!("-json -statistics link show {VETH}"));

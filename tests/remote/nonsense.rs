@@ -275,7 +275,21 @@ fn a_receiver_that_sits_on_all_staging_starves_no_other() {
     pair.sender.shutdown(in_good_time()).unwrap();
 }
 
+fn a_sender_that_never_greets_is_left_once_no_pull_waits_for_it() {
+    let (pair, listener) = (Pair::on(Target::Host), TcpListener::bind("127.0.0.1:0").unwrap());
+    let offer = pair.offer(&pair.source("u8[4]", 1).0);
+    let ticket = wire::redirected(offer.ticket(), listener.local_addr().unwrap());
+    let (_, pull) = pair.receiver.pull(&ticket, in_good_time()).unwrap();
+    let (mut connection, _) = listener.accept().unwrap();
+    connection.set_read_timeout(Some(PATIENCE)).unwrap();
+    connection.read_exact(&mut [0; GREETING_BYTES]).unwrap();
+    pull.cancel();
+    assert_eq!(connection.read(&mut [0]).unwrap(), 0);
+    offer.withdraw();
+}
+
 crate::cases![ALONE: fn() =
+    a_sender_that_never_greets_is_left_once_no_pull_waits_for_it,
     a_silent_sender_costs_only_the_deadline,
     a_server_of_another_kind_or_version_is_named_as_such,
     a_senders_nonsense_fails_only_its_own_pull,

@@ -1,6 +1,9 @@
 //! Exits, forks, and the end of an endpoint that nobody holds.
 
-use bufferry::{DeviceError, Error};
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+
+use bufferry::{DeviceError, Error, RemoteError};
 use bufferry_remote::{Endpoint, Terms};
 use bufferry_tests::process::Usage;
 use stand_in::rerun;
@@ -10,7 +13,7 @@ use crate::pair::{MIXED, Pair, Target, end_of};
 use crate::peer::{End, NEVER, Peer};
 use crate::proxy::Proxy;
 use crate::sockets;
-use crate::support::{PATIENCE, eventually, in_good_time, outcome, settle};
+use crate::support::{PATIENCE, eventually, in_good_time, outcome, refused, settle};
 use crate::timing::Allowance;
 use crate::transport::Transport;
 use crate::wire::Side;
@@ -131,7 +134,36 @@ fn a_forked_child_is_refused_and_disturbs_nothing() {
     );
 }
 
+fn a_shutdown_is_heard_although_a_forked_child_has_the_sockets() {
+    rerun(
+        |_| {},
+        || {
+            let pair = Pair::on(Target::Host);
+            pair.assert_works();
+            let offer = pair.offer(&pair.source(MIXED, 1).0);
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            // SAFETY: the child only waits until its parent's end is closed, and then ends without unwinding.
+            let child = unsafe { libc::fork() };
+            if child == 0 {
+                drop(ours);
+                _ = (&theirs).read(&mut [0]);
+                // SAFETY: as above.
+                unsafe { libc::_exit(0) };
+            }
+            pair.sender.shutdown(in_good_time()).unwrap();
+            // The first may find the old connection, and the second then finds the listener.
+            for _ in 0..2 {
+                refused!(pair.fetch(&offer), Error::Remote(RemoteError::Peer { .. }));
+            }
+            drop(ours);
+            // SAFETY: it is our child, and its status is not wanted.
+            assert_eq!(unsafe { libc::waitpid(child, std::ptr::null_mut(), 0) }, child);
+        },
+    );
+}
+
 crate::cases![ALONE: fn() =
+    a_shutdown_is_heard_although_a_forked_child_has_the_sockets,
     a_process_exits_in_silence_with_offers_and_pulls_standing,
     a_receiver_exits_with_a_read_in_flight,
     a_sender_exits_with_a_write_in_flight,

@@ -75,6 +75,33 @@ fn seeded_trees_go_into_other_layouts(pair: &Pair) {
     }
 }
 
+/// Small leaves share a slab across the large ones between them, and a subtree has only a part of that.
+fn seeded_subtrees_of_mixed_sizes_arrive(pair: &Pair) {
+    let seeded = &mut Rng::with_seed(7);
+    for round in 0..12 {
+        let mut lengths = vec![4, 300 * KIB, 4];
+        lengths
+            .extend((0..round).map(|_| seeded.choice([0, 4, 300, 70 * KIB, 300 * KIB]).unwrap()));
+        if round > 0 {
+            seeded.shuffle(&mut lengths);
+        }
+        let layer = Vec::from_iter(lengths.iter().map(|len| format!("u8[{len}]"))).join(", ");
+        let (text, from, to) = (tuple_of(3, &format!("({layer})")), round % 3, round / 3 % 3);
+        let ((source, value), old) = (pair.source(&text, 1), sample(&text, 2));
+        let mut destination = pair.receiver.manager().to_device(&old).unwrap();
+        let (offer, part) = (pair.offer(source.view([from]).unwrap()), destination.view_mut([to]));
+        let pull = pair.receiver.pull_into(offer.ticket(), part.unwrap(), in_good_time()).unwrap();
+        outcome(&pull).and_then(|()| end_of(&offer)).unwrap();
+        for layer in 0..3 {
+            let wanted = if layer == to { value.subtree(&[from]) } else { old.subtree(&[layer]) };
+            assert!(
+                pair.read(destination.view([layer]).unwrap()).unwrap() == wanted.unwrap(),
+                "{text}"
+            );
+        }
+    }
+}
+
 fn with_form(manager: &TransferManager, form: DynamicForm) -> TransferManager {
     let options = TransferOptions::default().dynamic_form(form);
     TransferManager::with_options(manager.device().clone(), options).unwrap()
@@ -215,6 +242,7 @@ fn what_cannot_be_offered_or_written_is_refused(pair: &Pair) {
 crate::cases![ON_EACH_TARGET: fn(&Pair) =
     seeded_trees_keep_their_values_and_layouts,
     seeded_trees_go_into_other_layouts,
+    seeded_subtrees_of_mixed_sizes_arrive,
     dynamic_arrays_cross_between_both_forms,
     host_memory_spaces_meet_each_other,
     values_without_bytes_end_on_both_sides,
