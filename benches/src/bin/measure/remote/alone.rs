@@ -1,4 +1,4 @@
-//! NIXL without bufferry: one read, between buffers that were registered beforehand.
+//! NIXL without bufferry: one request, between buffers that were registered beforehand.
 
 use std::ffi::CString;
 use std::sync::Arc;
@@ -79,31 +79,36 @@ impl Reader {
         Ok(Ok(Self { peer, from, to }))
     }
 
-    pub fn read(&self, (_, pause): Polling) -> Result<()> {
+    /// A write gives the sender the bytes that were read from it, so it comes after a read.
+    pub fn copy(&self, direction: Direction, (_, pause): Polling) -> Result<()> {
         let (from, to, start) = (self.from, self.to.registration.memory(), Instant::now());
         let whole = Segment { local: to.address, remote: from.address, len: to.len };
-        // SAFETY: the destination is registered and ours. This waits for the read's end, or else closes the agent.
-        let mut read = unsafe {
-            self.to.agent.start(Direction::Read, &self.peer, (to.space, from.space), &[whole])?
+        // SAFETY: the destination is registered and ours. This waits for the request's end, or else closes the agent.
+        let mut request = unsafe {
+            self.to.agent.start(direction, &self.peer, (to.space, from.space), &[whole])?
         };
         while start.elapsed() < PATIENCE {
-            match read.poll() {
+            match request.poll() {
                 Poll::Ready(outcome) => return Ok(outcome?),
                 Poll::Pending => pause(),
             }
         }
         self.to.agent.close();
-        bail!("NIXL's read has not ended after {PATIENCE:?}")
+        bail!("NIXL's request has not ended after {PATIENCE:?}")
     }
 
-    /// Tries each in turn. These reads are no samples, since the best of several would flatter it.
-    pub fn fastest_polling(&self) -> Result<Polling> {
-        self.read(POLLINGS[0])?;
+    pub fn is_tcp(&self) -> bool {
+        self.to.agent.is_tcp()
+    }
+
+    /// Tries each in turn. These copies are no samples, since the best of several would flatter it.
+    pub fn fastest_polling(&self, direction: Direction) -> Result<Polling> {
+        self.copy(Direction::Read, POLLINGS[0])?;
         let mut totals = [Duration::ZERO; POLLINGS.len()];
         for _ in 0..TRIALS {
             for (polling, total) in POLLINGS.into_iter().zip(&mut totals) {
                 let start = Instant::now();
-                self.read(polling)?;
+                self.copy(direction, polling)?;
                 *total += start.elapsed();
             }
         }

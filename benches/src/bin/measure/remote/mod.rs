@@ -10,6 +10,7 @@ use anyhow::Result;
 use bufferry::{Error, RemoteError, Shape, ShapedBuffer, TransferManager};
 use bufferry_benches::HostTree;
 use bufferry_benches::shapes::{vector, vectors};
+use bufferry_remote::nixl::Direction;
 use bufferry_remote::{Endpoint, Ticket};
 
 use self::alone::Reader;
@@ -88,8 +89,13 @@ fn large(receiver: &mut Receiver, options: &Options) -> Result<()> {
     race.keep_every_round();
     let (fact, goals) = match &alone {
         Ok(reader) => {
-            let polling = reader.fastest_polling()?;
-            race.add("nixl_alone", move |_| reader.read(polling));
+            let polling = reader.fastest_polling(Direction::Read)?;
+            race.add("nixl_alone", move |_| reader.copy(Direction::Read, polling));
+            // There a write is NIXL's faster way, and the one that bufferry takes.
+            if reader.is_tcp() {
+                let polling = reader.fastest_polling(Direction::Write)?;
+                race.add("nixl_alone_writing", move |_| reader.copy(Direction::Write, polling));
+            }
             (format!("polled with {}", polling.0), &[Goal::Speed("nixl_alone", 0.9)][..])
         }
         Err(refusal) => (format!("is left out, and bufferry stages: {refusal}"), &[][..]),
