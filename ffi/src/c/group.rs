@@ -98,13 +98,13 @@ pub(super) unsafe fn views_to_write<'a>(
     let to = unsafe {
         views(shards, count, name, |buffer, part| part.of_mut(BufferViewMut::shared(&buffer.0)))
     }?;
-    for (later, shard) in to.iter().map(BufferViewMut::as_view).enumerate() {
-        if let Some(earlier) = to[..later].iter().position(|it| it.as_view().overlaps(&shard)) {
-            return Err(Failure::invalid(format_args!(
-                "`{name}[{earlier}]` and `{name}[{later}]` overlap, which a destination's may not"
-            )));
-        }
+    let views = Vec::from_iter(to.iter().map(BufferViewMut::as_view));
+    if let Some([earlier, later]) = BufferView::find_overlap(&views) {
+        return Err(Failure::invalid(format_args!(
+            "`{name}[{earlier}]` and `{name}[{later}]` overlap, which a destination's may not"
+        )));
     }
+    drop(views);
     Ok(to)
 }
 

@@ -177,6 +177,12 @@ static void one_ticket_names_parts_of_several_buffers(void) {
     BufferryShard overlapping[] = {to[0], {arena, PART(SLICE(0, 3, 4))}};
     INVALID(bufferry_pull_into_all(endpoint, ticket, overlapping, 2, BUFFERRY_FOREVER, &done),
             "`parts[0]` and `parts[1]` overlap");
+    BufferryShard mixed[] = {to[1], {keys, NULL}, to[0], {values, NULL}, overlapping[1]};
+    INVALID(bufferry_pull_into_all(endpoint, ticket, mixed, 5, BUFFERRY_FOREVER, &done),
+            "`parts[2]` and `parts[4]` overlap");
+    BufferryShard whole[] = {{arena, PART(SLICE(0, 1, 1))}, {keys, NULL}, {arena, NULL}, to[1]};
+    INVALID(bufferry_pull_into_all(endpoint, ticket, whole, 4, BUFFERRY_FOREVER, &done),
+            "`parts[2]` and `parts[3]` overlap");
     INVALID(bufferry_pull_into_all(endpoint, ticket, to, 1, BUFFERRY_FOREVER, &done), "2 leaves");
     NULL_ARGUMENT(bufferry_pull_into_all(endpoint, ticket, NULL, 2, BUFFERRY_FOREVER, &done), "parts");
     OK(bufferry_pull_into_all(endpoint, ticket, to, 2, BUFFERRY_FOREVER, &done));

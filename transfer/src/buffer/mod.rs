@@ -6,6 +6,7 @@ mod external;
 mod fixed;
 mod hazards;
 mod import;
+mod overlap;
 mod region;
 mod slab;
 mod table;
