@@ -167,6 +167,8 @@ class Transfers(Case):
             bufferry.to_device({"a": np.zeros(2), "b": np.zeros(3)}, out=out)
         self.assertRaisesRegex(ValueError, r"nothing at \['c'\]", bufferry.to_device, {"a": 1.0, "c": 1.0}, out=out)
         self.assertRaisesRegex(ValueError, "out has 2 arrays", bufferry.to_device, {"a": 1.0}, out=out)
+        self.assertRaisesRegex(ValueError, "a key needs a mapping", bufferry.to_device, {-1: 1.0, 1: 1.0}, out=[*out.values()])
+        self.assertRaisesRegex(ValueError, "needs a list or a tuple", bufferry.from_device, [out["a"]], out={0: np.zeros(2)})
         block = np.zeros((2, 3))
         bufferry.from_device(out, out={"b": block[:, 2], "a": block[::-1, 0]})
         self.assertSame(block, np.array([[2.0, 0, 1], [2, 0, 1]]))

@@ -35,6 +35,25 @@ pub enum Key<'a, 'py> {
     Name(&'a Object<'py>),
 }
 
+/// What `out` has in some place, or else the end of a sentence that says why it has nothing.
+type Found<'py> = std::result::Result<Object<'py>, &'static str>;
+
+impl<'py> Key<'_, 'py> {
+    /// Only a container of the key's own kind counts, since an array or a list takes other subscripts too.
+    fn child_of(&self, parent: &Object<'py>) -> PyResult<Found<'py>> {
+        Ok(match self {
+            Self::Position(_) if !is_sequence(parent) => {
+                Err(": a position needs a list or a tuple")
+            }
+            Self::Position(position) if *position < parent.len()? => Ok(parent.get_item(position)?),
+            Self::Name(_) if parent.cast::<PyMapping>().is_err() => Err(": a key needs a mapping"),
+            // A `defaultdict` would make up what it lacks.
+            Self::Name(name) if parent.contains(name)? => Ok(parent.get_item(name)?),
+            _ => Err(""),
+        })
+    }
+}
+
 impl<'py> Tree<'py> {
     pub fn new(tree: &Object<'py>) -> Result<Self> {
         let mut leaves = Vec::new();
@@ -77,25 +96,15 @@ impl<'py> Tree<'py> {
 
     /// The leaves of `other`, which must be arranged as ours are. Keys may come in another order.
     pub fn leaves_of(&self, other: &Object<'py>) -> Result<Vec<Object<'py>>> {
-        let count = Self::new(other)?.leaves.len();
-        let mut found = Vec::with_capacity(count);
-        self.for_each_path(|path| {
-            let leaf = path.iter().try_fold(other.clone(), |parent, key| match key {
-                _ if is_array(&parent) => None,
-                Key::Position(position) => parent.get_item(position).ok(),
-                Key::Name(name) => parent.get_item(name).ok(),
-            });
-            found.push(leaf.ok_or_else(|| {
-                Failure::invalid(format!("out has nothing at {}", subscripts(path)))
-            }));
-        });
-        if count != found.len() {
+        let (count, wanted) = (Self::new(other)?.leaves.len(), self.leaves.len());
+        if count != wanted {
             return Err(Failure::invalid(format!(
-                "out has {count} arrays, but the tree has {}",
-                found.len()
+                "out has {count} arrays, but the tree has {wanted}"
             )));
         }
-        found.into_iter().collect()
+        let mut found = Vec::with_capacity(count);
+        self.root.find(Ok(other.clone()), &mut Vec::new(), &mut found)?;
+        Ok(found)
     }
 
     /// The same containers around other leaves, of which there are as many.
@@ -117,6 +126,10 @@ fn is_array(object: &Object<'_>) -> bool {
     object.is_instance_of::<PyUntypedArray>() || object.is_exact_instance_of::<Array>()
 }
 
+fn is_sequence(object: &Object<'_>) -> bool {
+    object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()
+}
+
 impl<'py> Node<'py> {
     fn new(object: Object<'py>, leaves: &mut Vec<Object<'py>>, depth: usize) -> Result<Self> {
         if depth > MOST_DEPTH {
@@ -129,7 +142,7 @@ impl<'py> Node<'py> {
             // The common leaf is spared the slow question whether it is a mapping.
         } else if object.is_none() {
             return Ok(Self::None);
-        } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+        } else if is_sequence(&object) {
             let children = object.try_iter()?.map(|item| child(item?)).collect::<Result<_>>()?;
             return Ok(Self::Sequence(object, children));
         } else if let Ok(mapping) = object.cast::<PyMapping>() {
@@ -142,20 +155,49 @@ impl<'py> Node<'py> {
         Ok(Self::Leaf)
     }
 
-    fn walk<'a>(&'a self, path: &mut Vec<Key<'a, 'py>>, visit: &mut dyn FnMut(&[Key<'a, 'py>])) {
-        let children: Vec<_> = match self {
-            Self::Leaf => return visit(path),
-            Self::None => return,
+    fn children<'a>(&'a self) -> Vec<(Key<'a, 'py>, &'a Self)> {
+        match self {
+            Self::Leaf | Self::None => Vec::new(),
             Self::Sequence(_, children) => (0..).map(Key::Position).zip(children).collect(),
             Self::Mapping(_, entries) => {
                 entries.iter().map(|(key, child)| (Key::Name(key), child)).collect()
             }
-        };
-        for (key, child) in children {
+        }
+    }
+
+    fn walk<'a>(&'a self, path: &mut Vec<Key<'a, 'py>>, visit: &mut dyn FnMut(&[Key<'a, 'py>])) {
+        if let Self::Leaf = self {
+            return visit(path);
+        }
+        for (key, child) in self.children() {
             path.push(key);
             child.walk(path, visit);
             path.pop();
         }
+    }
+
+    /// Adds what `other` has in place of each leaf, and stops at the first that it lacks. It may lack a branch with none.
+    fn find<'a>(
+        &'a self,
+        other: Found<'py>,
+        path: &mut Vec<Key<'a, 'py>>,
+        found: &mut Vec<Object<'py>>,
+    ) -> Result<()> {
+        if let Self::Leaf = self {
+            let missing = |why| format!("out has nothing at {}{why}", subscripts(path));
+            found.push(other.map_err(|why| Failure::invalid(missing(why)))?);
+            return Ok(());
+        }
+        for (key, child) in self.children() {
+            let theirs = match &other {
+                Ok(parent) => key.child_of(parent)?,
+                Err(why) => Err(*why),
+            };
+            path.push(key);
+            child.find(theirs, path, found)?;
+            path.pop();
+        }
+        Ok(())
     }
 
     fn rebuild(
