@@ -1,4 +1,6 @@
 """Offers and pulls, within a process and between two."""
+import collections
+import contextlib
 import gc
 import os
 import subprocess
@@ -201,6 +203,107 @@ class OneProcess(Case):
         self.assertRaisesRegex(bufferry.IOFailedError, "no-such-one", bufferry.Endpoint, interface="no-such-one")
 
 
+class Destinations(Case):
+    @classmethod
+    def setUpClass(cls):
+        cls.endpoint = endpoint_for(cls.addClassCleanup)
+
+    def ticket_for(self, tree):
+        return self.endpoint.offer(tree, pulls=None, lifetime=600).ticket
+
+    def test_overlaps_are_refused_whoever_owns_the_memory(self):
+        ticket, plain, ours = self.ticket_for([np.ones(4)] * 3), np.zeros(12), bufferry.zeros(12, np.float64)
+        for one, other in (plain, plain), (ours, ours), (bufferry.from_dlpack(plain), plain):
+            self.assertRaisesRegex(bufferry.InvalidArgumentError, r"at \[2\]: it shares bytes",
+                                   self.endpoint.pull_into, ticket, [one[2:6], np.zeros(4), other[:4]])
+        even = bufferry.from_dlpack(plain)[:8:2]
+        for other in even, plain[6:10]:
+            self.assertRaisesRegex(bufferry.InvalidArgumentError, "shares bytes",
+                                   self.endpoint.pull_into, ticket, [even, np.zeros(4), other])
+        self.assertFalse(plain.any() or np.asarray(ours).any())
+        self.endpoint.pull_into(ticket, [even, bufferry.from_dlpack(plain)[1:8:2], plain[8:]])
+        self.assertTrue(plain.all())
+
+    def test_the_last_of_tied_arrays_wins(self):
+        size = 1 << 21
+        ticket = self.ticket_for([np.full(size, value, np.float32) for value in (1, 2, 3, 4)])
+        for make, non_blocking in (np.zeros, False), (bufferry.zeros, False), (bufferry.zeros, True):
+            for _ in range(5):
+                tied, other = make(size, np.float32), make(size, np.float32)
+                self.endpoint.pull_into(ticket, [tied, other, tied[:], tied], non_blocking=non_blocking)
+                self.assertEqual((np.unique(tied).tolist(), np.unique(other).tolist()), ([4], [2]))
+        imports = [bufferry.from_dlpack(array) for array in [np.zeros(size, np.float32)] * 4]
+        self.assertRaisesRegex(bufferry.InvalidArgumentError, "only a blocking pull",
+                               self.endpoint.pull_into, ticket, imports, non_blocking=True)
+
+    def test_thousands_of_rows_are_told_apart(self):
+        source = numbers((4000, 8))
+        ticket, cache = self.ticket_for(list(source)), bufferry.zeros(source.shape, np.float32)
+        rows = list(cache)[::-1]
+        self.assertRaisesRegex(bufferry.InvalidArgumentError, r"at \[3999\]: it shares bytes",
+                               self.endpoint.pull_into, ticket, [*rows[:-1], cache[2000:2008, 3]])
+        self.endpoint.pull_into(ticket, rows)
+        self.assertSame(cache, source[::-1])
+
+    def test_out_needs_containers_of_the_same_kind(self):
+        one, two, made_up = np.zeros(4), np.zeros(4), collections.defaultdict(lambda: np.zeros(4), b=np.zeros(4))
+        for problem, tree, out in [("a position needs a list", [np.ones(1)], memoryview(one)),
+                                   ("a position needs a list", [np.ones(4)], {0: one}),
+                                   ("a key needs a mapping", {-1: np.ones(4), 1: np.ones(4)}, [one, two]),
+                                   (r"nothing at \['a'\]$", {"a": np.ones(4)}, made_up)]:
+            self.assertRaisesRegex(bufferry.InvalidArgumentError, problem, self.endpoint.pull_into, self.ticket_for(tree), out)
+        self.assertEqual(list(made_up), ["b"])
+        self.endpoint.pull_into(self.ticket_for([np.ones(4), {"unused": None}]), (one,))
+        self.assertTrue(one.all())
+
+    def test_after_a_failed_pull_our_arrays_raise_and_others_keep_their_values(self):
+        offer = self.endpoint.offer([numbers(4)] * 4)
+        offer.withdraw()
+        offer.wait(60)
+        cache, elsewhere = bufferry.zeros((4, 4), np.float32), bufferry.zeros(4, np.float32, manager=bufferry.Manager("host"))
+        ours, plain = [bufferry.zeros((4, 4), np.float32)[1], cache[:, 1], elsewhere], np.full(4, 9, np.float32)
+        self.assertRaises(bufferry.ExpiredError, self.endpoint.pull_into, offer.ticket, [*ours, plain])
+        for array in ours:
+            self.assertRaises(bufferry.ExpiredError, bufferry.from_device, array)
+        self.assertSame(cache[:, 2], np.zeros(4, np.float32))
+        self.assertSame(plain, np.full(4, 9, np.float32))
+
+    def test_a_timeout_or_ctrl_c_cancels_every_copy_to_other_libraries(self):
+        ticket, plain = self.ticket_for([np.ones(4)] * 2), np.zeros((2, 4))
+        out = [bufferry.from_dlpack(row) for row in plain]
+        with held(out[0]), held(out[1]):
+            self.assertRaises(bufferry.DeadlineError, self.endpoint.pull_into, ticket, out, timeout=0.2)
+            self.assertInterrupted(self.endpoint.pull_into, ticket, out, timeout=None)
+        bufferry.block_until_ready(out)
+        self.assertFalse(plain.any())
+
+    def test_ctrl_c_cancels_every_copy_to_our_arrays(self):
+        ticket, cache = self.ticket_for([np.ones(4)] * 2), bufferry.zeros((4, 4), np.float64)
+        with held(cache):
+            self.assertInterrupted(self.endpoint.pull_into, ticket, [cache[:, 0], cache[:, 2]], timeout=None)
+        self.assertSame(cache, np.zeros((4, 4)))
+
+    def test_a_timeout_behind_earlier_work_leaves_no_old_values_to_read(self):
+        for key in 1, np.s_[:, 1]:
+            cache = bufferry.zeros((4, 4), np.float64)
+            with held(cache):
+                self.assertRaises(bufferry.DeadlineError, self.endpoint.pull_into, self.ticket_for(np.ones(4)), cache[key], timeout=0.2)
+            with contextlib.suppress(bufferry.DeadlineError):
+                self.assertSame(cache[key], np.ones(4))
+
+    def test_a_timeout_ends_each_wait_for_memory(self):
+        endpoint = endpoint_for(self.addCleanup, bufferry.Manager(memory_limit=10 << 20))
+        cache, source = bufferry.zeros((1 << 19, 2, 2), np.float32, manager=endpoint.manager), numbers((1 << 19, 1, 2))
+        ticket = self.ticket_for(source)
+        for pull in (lambda **timeout: endpoint.pull(ticket, **timeout),
+                     lambda **timeout: endpoint.pull_into(ticket, source.copy(), **timeout),
+                     lambda **timeout: endpoint.pull_into(ticket, cache[:, :1], **timeout)):
+            self.assertRaises(bufferry.DeadlineError, pull, timeout=0)
+            self.assertRaises(bufferry.OutOfMemoryError, pull, timeout=None)
+        self.assertRaises(bufferry.OutOfMemoryError, endpoint.offer, cache[:, :1])
+        self.assertFalse(np.asarray(cache).any())
+
+
 class Frameworks(Case):
     def round_trip(self, like, tree):
         """The endpoint, and the tree as it arrives. The offer must have taken no memory of the manager's."""
@@ -233,6 +336,21 @@ class Frameworks(Case):
         endpoint.pull_into(endpoint.offer(pulled).ticket, served.state_dict())
         for got in pulled, served.state_dict():
             torch.testing.assert_close(dict(got), dict(trained.state_dict()), rtol=0, atol=0)
+
+    def test_torch_with_tied_weights(self):
+        torch, endpoint = needs("torch"), endpoint_for(self.addCleanup, bufferry.Manager("host"))
+        trained, served = (torch.nn.Sequential(*[torch.nn.Linear(256, 256)] * 2) for _ in range(2))
+        endpoint.pull_into(endpoint.offer(trained.state_dict()).ticket, served.state_dict())
+        torch.testing.assert_close(served.state_dict(), trained.state_dict(), rtol=0, atol=0)
+        self.assertRaisesRegex(bufferry.InvalidArgumentError, "a position needs a list",
+                               endpoint.pull_into, endpoint.offer([torch.ones(4)]).ticket, torch.zeros(3, 4))
+
+    def test_a_copy_on_offer_outlives_the_storage_of_its_tensor(self):
+        torch, endpoint = needs("torch"), endpoint_for(self.addCleanup)
+        tensor = torch.tensor(numbers(LARGE))
+        offer = endpoint.offer(bufferry.to_device(tensor, manager=endpoint.manager))
+        tensor.zero_().untyped_storage().resize_(0)
+        self.assertSame(endpoint.pull(offer.ticket), numbers(LARGE))
 
 
 class TwoProcesses(Case):

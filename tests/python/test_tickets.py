@@ -3,7 +3,9 @@ import collections
 import json
 import pickle
 import struct
+import tempfile
 import zlib
+from pathlib import Path
 
 import bufferry
 import numpy as np
@@ -116,6 +118,27 @@ np.testing.assert_raises_regex(bufferry.UnsupportedError, "fixed shape", ours.pu
             self.assertRaisesRegex(bufferry.BadTicketError, problem, Ticket.from_bytes, wrapped(structure, plain))
         self.assertRaises(bufferry.BadTicketError, Ticket.from_bytes, sealed(b"BFPY" + struct.pack("<II", 1, 99)))
         self.assertRaisesRegex(bufferry.UnsupportedError, "2", Ticket.from_bytes, wrapped([], plain, version=2))
+
+    def test_a_long_key_over_many_arrays_takes_little_memory(self):
+        data = wrapped([{"dict": ["k" * 500_000]}, {"list": 2000}, *["array"] * 2000], bytes(self.ticket_for((1,) * 2000)))
+        path = Path(self.enterContext(tempfile.TemporaryDirectory())) / "ticket"
+        path.write_bytes(data)
+        growth = self.output_of(f"""
+import pathlib, bufferry, numpy as np
+def peak():
+    return int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+endpoint, ticket = bufferry.Endpoint(), bufferry.Ticket.from_bytes(pathlib.Path({str(path)!r}).read_bytes())
+before = peak()
+for problem, count in ("out has 1 arrays", 1), ("nothing at", 2000):
+    np.testing.assert_raises_regex(ValueError, problem, endpoint.pull_into, ticket, dict(w=[np.zeros(1)] * count))
+print((peak() - before) >> 10)
+""")
+        self.assertLess(int(growth), 100, "MiB, where a path for each array takes 1,000")
+
+    def test_equal_leaves_share_their_description(self):
+        first, second = Ticket.from_bytes(bytes(self.ticket_for([np.zeros((1,) * 30)] * 2))).shape
+        self.assertEqual(first, (1,) * 30)
+        self.assertIs(first, second)
 
     def test_a_forged_secret_gets_nothing_and_the_real_one_still_works(self):
         ticket = self.ticket_for(numbers(3))

@@ -142,11 +142,6 @@ impl Array {
         self.leaf.check_loans(buffer, self.part.as_deref(), is_write)
     }
 
-    /// Whether it shares a byte with another array of the same leaf.
-    pub fn overlaps(&self, other: &Self) -> Result<bool> {
-        self.leaf.overlap(&*self.leaf.storage.lock()?, self.part.as_deref(), other.part.as_deref())
-    }
-
     /// [`view_of`](Self::view_of), for work that will wait for the data.
     pub fn to_read<'a>(&self, buffer: &'a ShapedBuffer) -> Result<BufferView<'a>> {
         self.check_loans(buffer, false)?;

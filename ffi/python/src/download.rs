@@ -1,7 +1,6 @@
 //! `from_device`.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use bufferry::{BufferView, Transfer, TransferManager};
 use numpy::npyffi::NPY_ARRAY_WRITEABLE;
@@ -14,9 +13,6 @@ use crate::error::{Failure, Result};
 use crate::host::{self, HostArray, HostValue, Kept};
 use crate::tree::Tree;
 use crate::{copy, dtype, wait};
-
-/// How long a cancelled download may take to stop.
-const LAST_PIECES: Duration = Duration::from_secs(1);
 
 #[pyfunction]
 #[pyo3(signature = (tree, *, out = None))]
@@ -149,14 +145,7 @@ impl Downloads<'_> {
 
 impl Drop for Downloads<'_> {
     fn drop(&mut self) {
-        self.started.iter().for_each(|(transfer, _)| transfer.cancel());
-        // Their last pieces must not land in the caller's arrays after it has been told of the error.
-        let (downloads, deadline) = (&self.started, Instant::now() + LAST_PIECES);
-        if !downloads.is_empty() {
-            self.py.detach(|| {
-                downloads.iter().for_each(|(transfer, _)| _ = transfer.wait_deadline(deadline))
-            });
-        }
+        wait::stop(self.py, self.started.iter().map(|(transfer, _)| transfer));
     }
 }
 

@@ -120,7 +120,7 @@ impl Leaf {
     }
 
     /// Whether two of its parts share a byte. `None` is all of it.
-    pub fn overlap(
+    fn overlap(
         &self,
         buffer: &ShapedBuffer,
         one: Option<&Part>,

@@ -1,6 +1,7 @@
 //! Waits that release Python's lock and answer Ctrl-C.
 
 use std::pin::pin;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use bufferry::{DefinitionEvent, Error, Transfer, TransferManager};
@@ -13,9 +14,18 @@ use crate::error::{Failure, OutOfMemoryError, Result};
 const SLICE: Duration = Duration::from_millis(50);
 /// The library's own default, which would start anew with each slice.
 const ALLOCATION_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a call that takes locks stays away before it asks for memory again.
+const PAUSE: Duration = Duration::from_millis(5);
+/// How long a cancelled transfer may take to stop.
+const LAST_PIECES: Duration = Duration::from_secs(1);
 
 pub fn end_of_slice() -> Instant {
     Instant::now() + SLICE
+}
+
+/// A deadline that allows no real wait. One that had passed would report a pool that is full for good as a timeout too.
+pub fn at_once() -> Instant {
+    Instant::now() + Duration::from_millis(1)
 }
 
 /// The deadline for a `timeout` in seconds.
@@ -56,16 +66,38 @@ pub fn for_memory<T: Send>(
     manager: &TransferManager,
     mut allocate: impl FnMut(&TransferManager) -> Result<T> + Send,
 ) -> Result<T> {
-    for_memory_until(py, |end| allocate(&manager.with_deadline(end)))
+    for_memory_until(py, None, |end| allocate(&manager.with_deadline(end)))
 }
 
-/// [`for_memory`] for a call that takes the slice's deadline itself.
+/// [`for_memory_until`] for a call that allocates under a storage's lock. It does so with the deadline
+/// [`at_once`], and the wait is here, outside the lock.
+pub fn for_memory_unlocked<T: Send>(
+    py: Python<'_>,
+    deadline: Option<Instant>,
+    mut attempt: impl FnMut() -> Result<T> + Send,
+) -> Result<T> {
+    for_memory_until(py, deadline, |end| {
+        loop {
+            match attempt() {
+                Err(failure) if failure.is_timeout() && Instant::now() < end => {
+                    thread::sleep(PAUSE.min(end.saturating_duration_since(Instant::now())));
+                }
+                result => return result,
+            }
+        }
+    })
+}
+
+/// [`for_memory`] for a call that takes the slice's deadline itself. It times out at `deadline`, if that comes first.
 pub fn for_memory_until<T: Send>(
     py: Python<'_>,
+    deadline: Option<Instant>,
     attempt: impl FnMut(Instant) -> Result<T> + Send,
 ) -> Result<T> {
-    in_slices(py, Some(Instant::now() + ALLOCATION_PATIENCE), attempt).map_err(|failure| {
-        if !failure.is_timeout() {
+    let patience = Instant::now() + ALLOCATION_PATIENCE;
+    let deadline = deadline.filter(|deadline| *deadline <= patience);
+    in_slices(py, deadline.or(Some(patience)), attempt).map_err(|failure| {
+        if !failure.is_timeout() || deadline.is_some() {
             return failure;
         }
         let seconds = ALLOCATION_PATIENCE.as_secs();
@@ -96,6 +128,15 @@ pub fn until_recorded(py: Python<'_>, event: &DefinitionEvent) -> Result<()> {
 /// Waits for a call's own transfer, and cancels it if the call is interrupted.
 pub fn finish(py: Python<'_>, transfer: &Transfer) -> Result<()> {
     for_outcome(py, transfer.event(), None).inspect_err(|_| transfer.cancel())
+}
+
+/// Cancels transfers into the caller's arrays, whose last pieces must not land after it has been told of an error.
+pub fn stop<'a>(py: Python<'_>, transfers: impl IntoIterator<Item = &'a Transfer>) {
+    let (transfers, deadline) = (Vec::from_iter(transfers), Instant::now() + LAST_PIECES);
+    transfers.iter().for_each(|transfer| transfer.cancel());
+    if !transfers.is_empty() {
+        py.detach(|| transfers.iter().for_each(|transfer| _ = transfer.wait_deadline(deadline)));
+    }
 }
 
 pub fn for_future<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> Result<T> {

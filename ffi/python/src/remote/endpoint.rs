@@ -16,7 +16,7 @@ use crate::like::Framework;
 use crate::manager::{Manager, Shared};
 use crate::wait;
 
-/// What stands for no limit, since every offer and every pull has one.
+/// What stands for no limit, since every pull has one.
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 /// How many seconds the end of a `with` block waits for NIXL's last reads.
 const LAST_READS: f64 = 2.0;
@@ -71,8 +71,8 @@ impl Endpoint {
         if lifetime <= 0.0 || lifetime.is_nan() {
             return Err(Failure::invalid(format!("a lifetime is over 0 seconds, not {lifetime}")));
         }
-        let terms =
-            Terms::default().lifetime(Duration::from_secs_f64(lifetime.min(CENTURY.as_secs_f64())));
+        let lifetime = Duration::try_from_secs_f64(lifetime).unwrap_or(Duration::MAX);
+        let terms = Terms::default().lifetime(lifetime);
         let terms = pulls.map_or(terms.unlimited_pulls(), |pulls| terms.pulls(pulls));
         offer::offer(self.usable()?, self.manager.bind(tree.py()), tree, terms)
     }

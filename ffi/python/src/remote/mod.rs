@@ -3,6 +3,7 @@
 mod endpoint;
 mod offer;
 mod pull;
+mod sharing;
 mod structure;
 mod ticket;
 

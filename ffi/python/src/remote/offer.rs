@@ -82,11 +82,11 @@ pub fn offer(
     pending.finish(py, false)?;
 
     let is_leaf = tree.is_leaf();
-    let standing = wait::for_memory_until(py, |end| {
-        let endpoint = endpoint.with_deadline(end);
+    let standing = wait::for_memory_unlocked(py, None, || {
         let locked = Locked::new(arrays.iter().chain(&given).map(|array| &*array.leaf))?;
         let views = arrays.iter().map(|array| array.to_read(locked.buffer(&array.leaf)));
         let mut views = views.collect::<Result<Vec<_>>>()?;
+        let endpoint = endpoint.with_deadline(wait::at_once());
         let offer = match is_leaf {
             true => endpoint.offer(views.remove(0), terms),
             false => endpoint.offer_all(views, terms),

@@ -4,9 +4,12 @@
 //! version, the length of its structure, that structure as JSON, Rust's ticket, and a CRC-32 of all before it. The
 //! numbers are little-endian and have 32 bits.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::hash::{Hash, Hasher};
+use std::ptr;
 
-use bufferry::{ArrayShape, RemoteError};
+use bufferry::{ArrayShape, RemoteError, Shape};
 use bufferry_remote as remote;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyEllipsis, PyMemoryView, PyTuple, PyType};
@@ -58,10 +61,22 @@ impl Ticket {
     }
 
     /// Its arrays in order, as plain row-major ones whatever the sender's layouts.
-    pub fn arrays(&self) -> Result<Vec<ArrayShape>> {
+    pub fn arrays(&self) -> Result<Vec<Shape>> {
+        self.map_arrays(|array| {
+            Ok(Shape::array(array.element_type(), array.dimensions())?.to_device_shape())
+        })
+    }
+
+    /// Leaves that are one shape share a result, since a few bytes of ticket can repeat a long one a million times.
+    fn map_arrays<T: Clone>(&self, of: impl Fn(&ArrayShape) -> Result<T>) -> Result<Vec<T>> {
         check_static_arrays(self.inner.shape())?;
+        let mut known = HashMap::<_, T>::new();
         let arrays = self.inner.shape().leaves().iter().filter_map(|leaf| leaf.as_array());
-        arrays.map(|array| Ok(ArrayShape::new(array.element_type(), array.dimensions())?)).collect()
+        let results = arrays.map(|array| match known.entry(ptr::from_ref(array)) {
+            Entry::Occupied(result) => Ok(result.get().clone()),
+            Entry::Vacant(place) => Ok(place.insert(of(array)?).clone()),
+        });
+        results.collect()
     }
 
     /// Its containers, with a placeholder for each array.
@@ -75,7 +90,7 @@ impl Ticket {
         py: Python<'py>,
         of: impl Fn(&ArrayShape) -> Result<Bound<'py, PyAny>>,
     ) -> Result<Bound<'py, PyAny>> {
-        self.structure.around(py, self.arrays()?.iter().map(of).collect::<Result<_>>()?)
+        self.structure.around(py, self.map_arrays(of)?)
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
