@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use bufferry::{Address, Block, BufferView};
 
+use crate::plan::{LARGE_LEAF, Plan};
+
 /// A read of a shorter run costs more than gathering it on the device first.
 const SHORTEST_RUN: usize = 4096;
 
@@ -70,9 +72,13 @@ impl Places {
         &self.blocks[run.block]
     }
 
-    /// The block of the leaf that has these offsets.
-    pub fn block_at(&self, bytes: Range<usize>) -> Option<&Arc<Block>> {
-        self.runs(bytes).next().map(|run| self.block(&run))
+    /// The block that NIXL can use for a piece as it lies: that of a large leaf, or one in which enough small leaves lie
+    /// just as they do in the plan. Other pieces are staged.
+    pub fn direct_block(&self, plan: &Plan, chunks: &Range<usize>) -> Option<&Arc<Block>> {
+        let bytes = plan.bytes(chunks);
+        let first = self.runs(bytes.clone()).next()?;
+        let is_one_long_run = first.len == bytes.len() && first.len >= LARGE_LEAF;
+        (plan.chunks[chunks.start].is_of_large_leaf || is_one_long_run).then(|| self.block(&first))
     }
 }
 

@@ -10,8 +10,8 @@ use bufferry::{Shape, ShapedBuffer};
 /// A GPU's slabs have their leaves this far apart, so small neighbours are one copy with their padding.
 const ALIGNMENT: usize = 256;
 
-/// A leaf of this size is worth a registration and a read of its own. Smaller ones are packed into staging.
-const LARGE_LEAF: usize = 64 << 10;
+/// A leaf of this size is worth a registration and a read of its own. Smaller ones travel together.
+pub const LARGE_LEAF: usize = 64 << 10;
 
 /// The longest chunk, and the size of a slot of staging.
 pub const CHUNK: usize = 2 << 20;

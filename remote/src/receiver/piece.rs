@@ -23,7 +23,8 @@ pub struct Piece<'a> {
     pub places: &'a Places,
     pub first_chunk: usize,
     pub bytes: Range<usize>,
-    pub is_of_large_leaf: bool,
+    /// The destination's block, unless the piece must be staged.
+    pub direct_block: Option<&'a Arc<Block>>,
     /// Its runs are as long as `bytes`.
     pub source: Source,
     /// Those of the groups that it is for.
@@ -38,8 +39,7 @@ impl Piece<'_> {
         if sender_writes && self.bytes.len() > CHUNK {
             return Err(link.broke_protocol("a piece does not fit a slot"));
         }
-        let may_be_direct = self.is_of_large_leaf && !sender_writes;
-        let block = self.places.block_at(self.bytes.clone()).filter(|_| may_be_direct);
+        let block = self.direct_block.filter(|_| !sender_writes);
         let direct = block.and_then(|block| Some((block, registry.register(block).ok()?)));
         match direct {
             Some((block, registration)) => {

@@ -126,14 +126,14 @@ async fn receive(
                     return Err(link.broke_protocol("a piece does not fit the offer"));
                 }
                 let (bytes, holds) = (plan.bytes(&chunks), ledger.touch(&chunks));
-                let is_of_large_leaf = plan.chunks[chunks.start].is_of_large_leaf;
+                let direct_block = places.direct_block(plan, &chunks);
                 let piece = source.map(|source| Piece {
                     service,
                     session,
                     places,
                     first_chunk: chunks.start,
                     bytes,
-                    is_of_large_leaf,
+                    direct_block,
                     source,
                     holds,
                 });

@@ -229,19 +229,18 @@ impl Serving<'_> {
     /// The first chunks of `ready`, and where the receiver finds them if they need no staging.
     fn next_piece(&self, ready: &Range<usize>) -> (Range<usize>, Option<Leased>) {
         let (plan, places) = (&self.reader.offered.plan, &self.reader.offered.places);
-        let Range { start, end } = plan.first_piece(ready);
-        if !plan.chunks[start].is_of_large_leaf {
-            return (start..end, None);
-        }
-        let service = &self.connection.service;
-        let longest = if service.agent.is_tcp() { 1 } else { LONGEST_PIECE };
-        let chunks = start..end.min(start + longest);
-        let direct = places.block_at(plan.bytes(&chunks)).and_then(|block| {
+        let (service, longest) = (&self.connection.service, plan.first_piece(ready));
+        let limit = |chunks: usize| match plan.chunks[longest.start].is_of_large_leaf {
+            true => longest.start..longest.end.min(longest.start + chunks),
+            false => longest.clone(),
+        };
+        let chunks = limit(if service.agent.is_tcp() { 1 } else { LONGEST_PIECE });
+        let direct = places.direct_block(plan, &chunks).and_then(|block| {
             let registration = service.registry.register(block).ok()?;
             let runs = places.runs(plan.bytes(&chunks)).map(|run| (run.address.0, run.len));
             Some(Leased::new(block, &registration, runs.collect()))
         });
-        (if direct.is_some() { chunks } else { start..start + 1 }, direct)
+        (if direct.is_some() { chunks } else { limit(1) }, direct)
     }
 
     async fn announce(&mut self, chunks: Range<usize>, weight: usize, memory: Option<Leased>) {
