@@ -158,7 +158,7 @@ class OneProcess(Case):
 
     def test_a_dropped_offer_stands_and_keeps_its_arrays(self):
         source, array = numbers(LARGE), bufferry.to_device(numbers(LARGE))
-        ticket, alive = self.sender.offer([source, array]).ticket, weakref.ref(source)
+        ticket, alive = self.sender.offer([bufferry.from_dlpack(source), array]).ticket, weakref.ref(source)
         self.assertRaises(bufferry.InvalidStateError, array.__setitem__, ..., 0)
         del source, array
         gc.collect()
@@ -306,11 +306,17 @@ class Destinations(Case):
 
 class Frameworks(Case):
     def round_trip(self, like, tree):
-        """The endpoint, and the tree as it arrives. The offer must have taken no memory of the manager's."""
+        """The endpoint, and the tree as it arrives. An offer of imports must take no memory of the manager's."""
         endpoint = endpoint_for(self.addCleanup, manager_for(like))
-        offer = endpoint.offer(tree)
+        offer = endpoint.offer({name: bufferry.from_dlpack(x, manager=endpoint.manager) for name, x in tree.items()})
         self.assertEqual(bufferry.stats(endpoint.manager)["memory"]["peak_in_use"], 0)
         return endpoint, endpoint.pull(offer.ticket, like=like)
+
+    def test_another_librarys_array_may_change_once_it_is_offered(self):
+        endpoint, source = endpoint_for(self.addCleanup), numbers(LARGE)
+        offer = endpoint.offer(source)
+        source[...] = 0
+        self.assertSame(endpoint.pull(offer.ticket), numbers(LARGE))
 
     def test_numpy(self):
         frozen = np.frombuffer(numbers(LARGE).tobytes(), np.float32)
@@ -345,10 +351,10 @@ class Frameworks(Case):
         self.assertRaisesRegex(bufferry.InvalidArgumentError, "a position needs a list",
                                endpoint.pull_into, endpoint.offer([torch.ones(4)]).ticket, torch.zeros(3, 4))
 
-    def test_a_copy_on_offer_outlives_the_storage_of_its_tensor(self):
+    def test_an_offer_outlives_the_storage_of_its_tensor(self):
         torch, endpoint = needs("torch"), endpoint_for(self.addCleanup)
         tensor = torch.tensor(numbers(LARGE))
-        offer = endpoint.offer(bufferry.to_device(tensor, manager=endpoint.manager))
+        offer = endpoint.offer(tensor)
         tensor.zero_().untyped_storage().resize_(0)
         self.assertSame(endpoint.pull(offer.ticket), numbers(LARGE))
 

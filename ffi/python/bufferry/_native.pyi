@@ -189,7 +189,7 @@ class Endpoint:
     def offer(self, tree: Any, *, pulls: int | None = 1, lifetime: float = 60.0) -> Offer:
         """Lets that many pulls, or with `None` any number, read a tree of arrays within `lifetime` seconds.
 
-        The data need not exist yet. Leave the arrays unchanged until the offer has ended.
+        The data need not exist yet. `Array`s cannot be written until the offer has ended, and other arrays are copied.
         """
     def pull(
         self, ticket: Ticket, *, timeout: float | None = 60.0, like: _Like | None = None, non_blocking: bool = False

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bufferry::{Checkpoint, Load, Save, Selection, ShapedBuffer, StoredTensor};
+use bufferry::{Checkpoint, Load, MemoryKind, Save, Selection, ShapedBuffer, StoredTensor};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString};
@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyMapping, PyString};
 use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::{Failure, Result};
-use crate::host::check_static_arrays;
+use crate::host::{HostArray, HostValue, Kept, check_static_arrays};
 use crate::like::Framework;
 use crate::manager::{Manager, Shared};
 use crate::source::Input;
@@ -89,7 +89,7 @@ pub fn save(
     }
     let (host, mut borrowed) = (Shared::Host.get(py)?, Vec::new());
     let arrays = tree.try_map(|leaf| match Input::of(leaf, &host)? {
-        Input::Host(array) => upload::shared_if_possible(&host, array, &mut borrowed),
+        Input::Host(array) => share(&host, array, &mut borrowed),
         Input::Array(array) => copy::squeezed(py, &array),
     })?;
     let names = names(&tree)?;
@@ -130,4 +130,31 @@ fn names(tree: &Tree<'_>) -> Result<Vec<String>> {
     let mut names = Vec::new();
     tree.for_each_path(|path| names.push(path.iter().map(part).collect::<PyResult<Vec<_>>>()));
     Ok(names.into_iter().map(|parts| Ok(parts?.join("."))).collect::<PyResult<_>>()?)
+}
+
+/// A host array as a read-only one of ours. Only one that has gaps, or another order, is copied.
+fn share(host: &Bound<'_, Manager>, array: HostArray, borrowed: &mut Vec<Kept>) -> Result<Array> {
+    let (py, transfers, shape) = (host.py(), &host.get().0, array.array());
+    // An upload also checks that sub-byte elements are in range.
+    let start = array
+        .dense_start()
+        .filter(|_| shape.element_count() > 0 && shape.element_type().bit_width() >= 8);
+    let value = HostValue::array(array);
+    let Some(start) = start else {
+        return Ok(Array::new(
+            host,
+            upload::upload_new(py, transfers, &value, Cast::default(), false)?,
+        ));
+    };
+    let kept = value.keep(py);
+    borrowed.push(kept.clone());
+    // SAFETY: `kept` holds the memory, and the buffer is frozen before anything sees it.
+    let block = unsafe {
+        transfers.device().import_memory(MemoryKind::Device, start, value.bytes(), move |outcome| {
+            kept.release(&outcome)
+        })
+    }?;
+    let mut buffer = transfers.import(&value.shape, [block], None)?;
+    buffer.freeze();
+    Ok(Array::new(host, buffer))
 }

@@ -1,12 +1,12 @@
 //! `to_device`.
 
-use bufferry::{ArrayShape, MemoryKind, Shape, ShapedBuffer, Source, TransferManager};
+use bufferry::{ArrayShape, Shape, ShapedBuffer, Source, TransferManager};
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::{Failure, Result};
-use crate::host::{HostArray, HostValue, Kept};
+use crate::host::HostValue;
 use crate::like::Framework;
 use crate::manager::Manager;
 use crate::pending::Pending;
@@ -40,14 +40,35 @@ pub fn to_device<'py>(
     let (like, cast) = (Framework::parse(like)?, Cast::parse(cast)?);
     let manager = Framework::manager(like, py, manager)?;
 
+    let arrays = to_arrays(&tree, &manager, cast, non_blocking, |_| None)?;
+    tree.rebuild(
+        py,
+        Framework::give_all(like, py, arrays, |leaf, failure| tree.blame(leaf, failure))?,
+    )
+}
+
+/// A copy of each leaf on the manager's device. `in_place` may give a stand-in for the copy of a `bufferry.Array`.
+pub fn to_arrays(
+    tree: &Tree<'_>,
+    manager: &Bound<'_, Manager>,
+    cast: Cast,
+    non_blocking: bool,
+    mut in_place: impl FnMut(&Array) -> Option<Array>,
+) -> Result<impl Iterator<Item = Array>> {
+    let py = manager.py();
     let (mut hosts, mut pending) = (Vec::with_capacity(tree.leaves.len()), Pending::default());
-    let copies = tree.try_map(|leaf| match Input::of(leaf, &manager)? {
+    let copies = tree.try_map(|leaf| match Input::of(leaf, manager)? {
         Input::Host(host) => {
             hosts.push(host);
             Ok(None)
         }
         Input::Array(array) => {
-            let (copy, transfer) = copy::to_new(&array, &manager, cast)?;
+            if leaf.is_exact_instance_of::<Array>()
+                && let Some(array) = in_place(&array)
+            {
+                return Ok(Some(array));
+            }
+            let (copy, transfer) = copy::to_new(&array, manager, cast)?;
             pending.add_copy(&array, transfer);
             Ok(Some(copy))
         }
@@ -57,12 +78,8 @@ pub fn to_device<'py>(
         .transpose()?;
     pending.finish(py, non_blocking)?;
 
-    let mut uploaded = buffer.into_iter().flat_map(|buffer| Array::all_of(&manager, buffer));
-    let arrays = copies.into_iter().filter_map(|copy| copy.or_else(|| uploaded.next()));
-    tree.rebuild(
-        py,
-        Framework::give_all(like, py, arrays, |leaf, failure| tree.blame(leaf, failure))?,
-    )
+    let mut uploaded = buffer.into_iter().flat_map(|buffer| Array::all_of(manager, buffer));
+    Ok(copies.into_iter().filter_map(move |copy| copy.or_else(|| uploaded.next())))
 }
 
 /// One transfer into new memory.
@@ -95,35 +112,6 @@ pub fn upload_new(
     })?;
     pending.finish(py, non_blocking)?;
     Ok(buffer)
-}
-
-/// A host array as a read-only one of ours. It is copied only for a GPU, or if it has gaps or another order.
-pub fn shared_if_possible(
-    manager: &Bound<'_, Manager>,
-    array: HostArray,
-    borrowed: &mut Vec<Kept>,
-) -> Result<Array> {
-    let (py, transfers, shape) = (manager.py(), &manager.get().0, array.array());
-    // An upload also checks that sub-byte elements are in range.
-    let start = array
-        .dense_start()
-        .filter(|_| !manager.get().is_cuda())
-        .filter(|_| shape.element_count() > 0 && shape.element_type().bit_width() >= 8);
-    let value = HostValue::array(array);
-    let Some(start) = start else {
-        return Ok(Array::new(manager, upload_new(py, transfers, &value, Cast::default(), false)?));
-    };
-    let kept = value.keep(py);
-    borrowed.push(kept.clone());
-    // SAFETY: `kept` holds the memory, and the buffer is frozen before anything sees it.
-    let block = unsafe {
-        transfers.device().import_memory(MemoryKind::Device, start, value.bytes(), move |outcome| {
-            kept.release(&outcome)
-        })
-    }?;
-    let mut buffer = transfers.import(&value.shape, [block], None)?;
-    buffer.freeze();
-    Ok(Array::new(manager, buffer))
 }
 
 /// The quick way for a small value. `None` if it is large, or had to wait for longer than a signal may.

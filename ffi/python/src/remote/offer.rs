@@ -12,11 +12,9 @@ use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::Result;
 use crate::manager::Manager;
-use crate::pending::Pending;
-use crate::source::Input;
 use crate::storage::{Borrower, Locked};
 use crate::tree::Tree;
-use crate::{copy, upload, wait};
+use crate::{upload, wait};
 
 #[pyclass(frozen, module = "bufferry")]
 pub struct Offer {
@@ -70,16 +68,14 @@ pub fn offer(
     // Before there is an offer that nobody could pull.
     ticket::json(&structure)?;
 
-    let (mut given, mut pending) = (Vec::new(), Pending::default());
-    let arrays = tree.try_map(|leaf| match Input::of(leaf, manager)? {
-        Input::Host(array) => upload::shared_if_possible(manager, array, &mut Vec::new()),
-        Input::Array(array) => {
-            let offered = within_reach(&array, manager, &mut pending);
-            given.push(array);
-            offered
-        }
-    })?;
-    pending.finish(py, false)?;
+    // Another library's array is copied, since nothing could keep it from being changed or freed while it is on offer.
+    let mut given = Vec::new();
+    let in_place = |array: &Array| {
+        given.push(array.clone());
+        array.squeezed().filter(|array| array.is_on(manager.get()))
+    };
+    let arrays =
+        Vec::from_iter(upload::to_arrays(&tree, manager, Cast::default(), false, in_place)?);
 
     let is_leaf = tree.is_leaf();
     let standing = wait::for_memory_unlocked(py, None, || {
@@ -104,18 +100,4 @@ pub fn offer(
 
     let ticket = Ticket { inner: standing.offer.ticket().clone(), structure };
     Ok(Offer { ticket: Py::new(py, ticket)?, manager: manager.clone().unbind(), standing })
-}
-
-/// The array, or else a copy: on the manager's device, and with a view that has just its own dimensions.
-fn within_reach(
-    array: &Array,
-    manager: &Bound<'_, Manager>,
-    pending: &mut Pending,
-) -> Result<Array> {
-    if let Some(array) = array.squeezed().filter(|array| array.is_on(manager.get())) {
-        return Ok(array);
-    }
-    let (copy, transfer) = copy::to_new(array, manager, Cast::default())?;
-    pending.add_copy(array, transfer);
-    Ok(copy)
 }
