@@ -138,7 +138,11 @@ fn remote_is_held_to_nixl_alone_and_to_one_leaf() {
         return eprintln!("skipped: BUFFERRY_NIXL is not set");
     }
     let rows = parse(remote().output().unwrap());
-    assert_eq!(variants(&rows, "remote 256MiB"), ["nixl_alone", "bufferry", "bufferry_new_memory"]);
+    let mut wanted = vec!["nixl_alone", "bufferry", "bufferry_new_memory"];
+    if std::env::var_os("UCX_TLS").is_some_and(|transports| transports == "tcp") {
+        wanted.insert(1, "nixl_alone_writing");
+    }
+    assert_eq!(variants(&rows, "remote 256MiB"), wanted);
     let goals = ["0.9 times the speed of nixl_alone", "2 times the time of one_leaf"];
     assert_eq!(goals.map(|goal| answers(&rows, goal).len()), [1, 2]);
 }

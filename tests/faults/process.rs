@@ -10,6 +10,7 @@ use bufferry::testing::Call;
 use bufferry::{
     Device, DeviceError, Error, FaultKind, Literal, Platform, Priority, Source, TransferManager,
 };
+use bufferry_tests::process::in_fork;
 use stand_in::{StandIn, rerun};
 
 use crate::rig::*;
@@ -91,20 +92,6 @@ fn nothing_aborts_when_every_release_fails_during_an_unwind() {
             }
         },
     );
-}
-
-/// Runs `body` in a fork of this process.
-fn in_fork(body: impl FnOnce() -> bool) {
-    // SAFETY: the child only runs `body`, under an alarm, and then ends without unwinding.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::alarm(60);
-            libc::_exit(i32::from(!body()));
-        }
-        let mut status = -1;
-        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
-    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use bufferry::{DeviceError, Error, RemoteError};
 use bufferry_remote::{Endpoint, Terms};
-use bufferry_tests::process::Usage;
+use bufferry_tests::process::{Usage, in_fork};
 use stand_in::rerun;
 
 use crate::half_way::HalfWay;
@@ -85,20 +85,6 @@ fn dropped_endpoints_finish_their_work_and_then_leave_nothing() {
             eventually(|| Usage::now().threads <= threads);
         },
     );
-}
-
-/// Runs `body` in a fork of this process.
-fn in_fork(body: impl FnOnce() -> bool) {
-    // SAFETY: the child only runs `body`, under an alarm, and then ends without unwinding.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::alarm(60);
-            libc::_exit(i32::from(!body()));
-        }
-        let mut status = -1;
-        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
-    }
 }
 
 fn a_forked_child_is_refused_and_disturbs_nothing() {
