@@ -61,6 +61,8 @@ struct Pinned {
 pub struct Slot {
     /// A peer may write it.
     pub is_lent: bool,
+    /// Follows the device's copies of it.
+    copied: Option<Event>,
     memory: Pinned,
     staging: Arc<Staging>,
     _permit: OwnedSemaphorePermit,
@@ -82,7 +84,7 @@ impl Staging {
         let _permit = permit.expect("the semaphores are never closed");
         let free = lock(&self.free).pop();
         let memory = free.map_or_else(|| self.allocate(registry), Ok)?;
-        Ok(Slot { is_lent: false, memory, staging: Arc::clone(self), _permit })
+        Ok(Slot { is_lent: false, copied: None, memory, staging: Arc::clone(self), _permit })
     }
 
     /// Not from a pool, which could not retire it.
@@ -154,7 +156,7 @@ impl Slot {
     /// # Safety
     /// The caller may read those bytes, or for [`Direction::In`] write them. It keeps that right, and the slot, until
     /// [`Copying::wait`] returns.
-    pub unsafe fn copy(&self, places: &Places, bytes: Range<usize>) -> Copying {
+    pub unsafe fn copy(&mut self, places: &Places, bytes: Range<usize>) -> Copying {
         assert!(bytes.len() <= CHUNK);
         let (staging, slot) = (&self.staging, &self.memory.block);
         let (mut ops, mut blocks) = (Vec::new(), vec![slot]);
@@ -187,14 +189,18 @@ impl Slot {
         };
         // If the device is lost, the wait ends although the copies may not have.
         event.iter().for_each(|event| blocks.iter().for_each(|block| block.note_use(event)));
+        self.copied.clone_from(&event);
         Copying { event, issued }
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        // A lost device may still use it too.
-        if !self.is_lent && self.staging.device.check().is_ok() {
+        // The device is lost, and may still use it. The block knows that, and leaks it.
+        if self.copied.as_ref().is_some_and(|copied| !copied.is_reached()) {
+            return;
+        }
+        if !self.is_lent {
             return lock(&self.staging.free).push(self.memory.clone());
         }
         // SAFETY: nothing here reads or writes it again.

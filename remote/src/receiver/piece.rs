@@ -63,7 +63,7 @@ impl Piece<'_> {
     async fn stage(&self, bytes: Range<usize>) -> Result<()> {
         let (service, sender) = (self.service, self.session.link.sender()?);
         let slot = service.incoming.take(&sender.peer.reserve, &service.registry).await?;
-        let slot = if sender.writes {
+        let mut slot = if sender.writes {
             self.have_written(slot).await?
         } else {
             let (block, memory) = (Arc::clone(slot.block()), slot.registration().memory());

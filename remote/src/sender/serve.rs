@@ -258,7 +258,7 @@ impl Serving<'_> {
 /// A slot that holds these bytes of the offer, which have been produced.
 async fn stage(connection: &Connection, reader: &Reader, bytes: Range<usize>) -> Result<Slot> {
     let service = &connection.service;
-    let slot = service.outgoing.take(&connection.reserve, &service.registry).await?;
+    let mut slot = service.outgoing.take(&connection.reserve, &service.registry).await?;
     service.counters.bytes_staged.add(bytes.len());
     // SAFETY: a reader keeps writers away, and the wait below owns one and the slot.
     let copying = unsafe { slot.copy(&reader.offered.places, bytes) };
