@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::time::Duration;
 use std::{env, thread};
@@ -81,7 +82,8 @@ impl Peer {
         ours.set_read_timeout(Some(2 * PATIENCE)).unwrap();
         command.arg(ROLE).stdin(OwnedFd::from(theirs));
         command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
-        let process = command.spawn().unwrap();
+        // A shell that lets go of this program's group would continue a peer that a case has stopped.
+        let process = command.process_group(0).spawn().unwrap();
         // The command holds the child's end of the socket, which would hide the child's death.
         command.stdin(std::process::Stdio::null());
         Self { process, orders: BufReader::new(ours), log }
