@@ -87,7 +87,7 @@ impl Endpoint {
 
     fn offer_as(&self, shape: &Shape, views: &[BufferView<'_>], terms: Terms) -> Result<Offer> {
         let _admitted = self.admit()?;
-        views.iter().try_for_each(|view| self.check_device(view))?;
+        views.iter().try_for_each(|view| view.check_device(&self.handle.device))?;
         shape.check_transferable()?;
         if terms.pulls == 0 {
             return Err(Error::InvalidUse("an offer must allow at least one pull".into()));
@@ -135,7 +135,7 @@ impl Endpoint {
     ) -> Result<Transfer> {
         let (mut views, Handle { service, device }) = (Vec::from_iter(to), &*self.handle);
         let _admitted = self.admit_ticket(ticket)?;
-        views.iter().try_for_each(|view| self.check_device(&view.as_view()))?;
+        views.iter().try_for_each(|view| view.as_view().check_device(device))?;
         let destination = Destination::new(&self.manager, ticket, &mut views, deadline)?;
         Ok(receiver::pull(service, device, ticket, destination, deadline))
     }
@@ -159,15 +159,6 @@ impl Endpoint {
     fn admit(&self) -> Result<TaskTrackerToken> {
         self.handle.device.check()?;
         self.handle.service.admit()
-    }
-
-    fn check_device(&self, view: &BufferView<'_>) -> Result<()> {
-        let (found, expected) = (view.device(), &self.handle.device);
-        if found == expected {
-            return Ok(());
-        }
-        let (found, expected) = (format!("{found:#}"), format!("{expected:#}"));
-        Err(Error::WrongDevice { what: "buffer", found, expected })
     }
 
     fn admit_ticket(&self, ticket: &Ticket) -> Result<TaskTrackerToken> {

@@ -141,10 +141,7 @@ impl ExternalGroup {
     /// # Safety
     /// Nothing has written a byte of them, and nothing will.
     pub unsafe fn withdraw(mut self) {
-        let queue = self.queue.clone();
-        for promise in self.end().filter_map(|write| write.withdraw(&queue).err()) {
-            promise.fail_after(Error::Cancelled, Dependencies::default(), &queue);
-        }
+        self.end().for_each(|write| write.cancel(&self.queue));
     }
 
     fn fail_with(&mut self, error: &Error) {

@@ -331,8 +331,9 @@ impl<'a> BufferView<'a> {
         self.buffer
     }
 
+    /// Fails with [`Error::WrongDevice`] unless it is on this device.
     #[inline]
-    pub(crate) fn check_device(&self, expected: &Device) -> Result<()> {
+    pub fn check_device(&self, expected: &Device) -> Result<()> {
         if self.device() == expected {
             return Ok(());
         }

@@ -88,8 +88,6 @@ impl Launch {
             return;
         }
         let queue = &self.manager.engine.outcomes;
-        for promise in self.writes.drain(..).filter_map(|write| write.withdraw(queue).err()) {
-            promise.fail_after(Error::Cancelled, Dependencies::default(), queue);
-        }
+        self.writes.drain(..).for_each(|write| write.cancel(queue));
     }
 }

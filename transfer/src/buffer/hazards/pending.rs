@@ -4,6 +4,7 @@ use bufferry_backend::runtime::WorkQueue;
 
 use super::Definition;
 use super::parts::Undo;
+use crate::Error;
 use crate::order::{Dependencies, Promise};
 
 /// The definition of a region, or of neighbouring leaves that had the same history.
@@ -27,6 +28,13 @@ impl PendingWrite {
     pub fn keep(self) -> Promise {
         drop(self.previous);
         self.promise
+    }
+
+    /// [`withdraw`](Self::withdraw), for a write that has issued nothing. With no old value, it fails as cancelled.
+    pub fn cancel(self, queue: &WorkQueue) {
+        if let Err(promise) = self.withdraw(queue) {
+            promise.fail_after(Error::Cancelled, Dependencies::default(), queue);
+        }
     }
 
     /// Leaves the old value, and its failure, to whoever reads next. If there was none, the caller must fail the promise.
