@@ -62,7 +62,7 @@ def upload_like(like: Literal["numpy", "torch", "jax"], ready: Call) -> Variant:
 
 
 def jax_variants(manager: bufferry.Manager) -> tuple[list[Variant], list[Variant]]:
-    platform = "cuda" if manager.backend == "cuda" else "cpu"
+    platform = "cuda" if manager.platform == "cuda" else "cpu"
     os.environ.update(JAX_PLATFORMS=platform, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     import jax
     try:
@@ -83,7 +83,7 @@ def jax_variants(manager: bufferry.Manager) -> tuple[list[Variant], list[Variant
 
 def torch_variants(manager: bufferry.Manager) -> tuple[list[Variant], list[Variant]]:
     import torch
-    on_gpu = manager.backend == "cuda"
+    on_gpu = manager.platform == "cuda"
     if on_gpu and not torch.cuda.is_available():
         print("torch is left out: it sees no GPU")
         return [], []
@@ -174,8 +174,8 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     rounds, manager = 1 if arguments.quick else arguments.rounds, bufferry.default_manager()
-    on_host = manager.backend == "host"
-    print(f"bufferry {bufferry.__version__} on {manager.backend}:{manager.ordinal}, medians of {rounds}")
+    on_host = manager.platform == "host"
+    print(f"bufferry {bufferry.__version__} on {manager.platform}:{manager.ordinal}, medians of {rounds}")
 
     up, down = [Variant(OURS, upload)], [Variant("bufferry.from_device", bufferry.from_device, upload)]
     if on_host:

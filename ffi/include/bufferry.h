@@ -452,7 +452,7 @@ typedef struct {
   BufferryBuffer *buffer;
   // Its part, or null for all of it.
   const BufferryPart *part;
-} BufferryShard;
+} BufferryBufferView;
 
 // Facts about a checkpoint.
 typedef struct {
@@ -569,7 +569,7 @@ typedef struct {
   // The devices that the tensor is split among.
   const BufferryGroup *group;
   // One for each of them.
-  const BufferryShard *shards;
+  const BufferryBufferView *shards;
   // How many there are.
   size_t shard_count;
   // The axis that it is split along.
@@ -747,7 +747,7 @@ typedef struct {
   uint64_t created;
   // Streams thrown away because they failed.
   uint64_t discarded;
-} BufferryStreamStats;
+} BufferryStreamPoolStats;
 
 // Where memory lives.
 typedef int32_t BufferryMemoryKind;
@@ -2055,7 +2055,7 @@ BufferryError *bufferry_to_devices(const BufferryGroup *group,
                                    BufferrySharding sharding,
                                    BufferryRelease release,
                                    void *user_data,
-                                   BufferryShard *shards,
+                                   BufferryBufferView *shards,
                                    size_t count);
 
 // Starts to overwrite `count` shards, whose lengths along the axis add up to the literal's. With a null `release` it
@@ -2068,7 +2068,7 @@ BufferryError *bufferry_to_devices_into(const BufferryGroup *group,
                                         BufferrySharding sharding,
                                         BufferryRelease release,
                                         void *user_data,
-                                        const BufferryShard *shards,
+                                        const BufferryBufferView *shards,
                                         size_t count,
                                         BufferryEvent **done);
 
@@ -2078,7 +2078,7 @@ BufferryError *bufferry_to_devices_into(const BufferryGroup *group,
 // Ownership: the caller frees `*owned`.
 // Threads: any.
 BufferryError *bufferry_from_devices(const BufferryGroup *group,
-                                     const BufferryShard *shards,
+                                     const BufferryBufferView *shards,
                                      size_t count,
                                      BufferrySharding sharding,
                                      BufferryOwnedLiteral **owned);
@@ -2089,7 +2089,7 @@ BufferryError *bufferry_from_devices(const BufferryGroup *group,
 // Ownership: borrows.
 // Threads: any.
 BufferryError *bufferry_from_devices_into(const BufferryGroup *group,
-                                          const BufferryShard *shards,
+                                          const BufferryBufferView *shards,
                                           size_t count,
                                           BufferrySharding sharding,
                                           const BufferryLiteral *literal);
@@ -2119,10 +2119,10 @@ BufferryError *bufferry_checkpoint_tensor(const BufferryCheckpoint *checkpoint,
 //
 // Ownership: borrows.
 // Threads: any.
-BufferryError *bufferry_checkpoint_find(const BufferryCheckpoint *checkpoint,
-                                        const char *name,
-                                        size_t size,
-                                        size_t *position);
+BufferryError *bufferry_checkpoint_position(const BufferryCheckpoint *checkpoint,
+                                            const char *name,
+                                            size_t size,
+                                            size_t *position);
 
 // The entry of the metadata at `position`, in the order of their keys. Where two shards have the same key, the first
 // one's value counts.
@@ -2727,7 +2727,7 @@ BufferryError *bufferry_offer(const BufferryEndpoint *endpoint,
 // Ownership: the caller frees `*offer`, and may free the buffers at once.
 // Threads: any.
 BufferryError *bufferry_offer_all(const BufferryEndpoint *endpoint,
-                                  const BufferryShard *parts,
+                                  const BufferryBufferView *parts,
                                   size_t count,
                                   const BufferryTerms *terms,
                                   BufferryOffer **offer);
@@ -2790,7 +2790,7 @@ BufferryError *bufferry_pull_into(const BufferryEndpoint *endpoint,
 // Threads: exclusive use of each `part`.
 BufferryError *bufferry_pull_into_all(const BufferryEndpoint *endpoint,
                                       const BufferryTicket *ticket,
-                                      const BufferryShard *parts,
+                                      const BufferryBufferView *parts,
                                       size_t count,
                                       int64_t timeout_ns,
                                       BufferryEvent **done);
@@ -2824,13 +2824,13 @@ BufferryError *bufferry_manager_staging_stats(const BufferryManager *manager,
 // Threads: any.
 BufferryError *bufferry_manager_stream_stats(const BufferryManager *manager,
                                              BufferryOperation operation,
-                                             BufferryStreamStats *stats);
+                                             BufferryStreamPoolStats *stats);
 
 // Fills `stats` for the streams that `bufferry_stream_borrow` lends.
 //
 // Ownership: borrows.
 // Threads: any.
-BufferryError *bufferry_device_stream_stats(const BufferryDevice *device, BufferryStreamStats *stats);
+BufferryError *bufferry_device_stream_stats(const BufferryDevice *device, BufferryStreamPoolStats *stats);
 
 // Fills `stats` for one of the device's pools.
 //

@@ -98,12 +98,12 @@ fn of_remote(error: &RemoteError) -> Codes {
     match error {
         RemoteError::Unavailable(_) => UNAVAILABLE,
         RemoteError::Endpoint(_) => Codes(BUFFERRY_IO_FAILED, Code::UNKNOWN),
-        RemoteError::Ticket(_) => INVALID,
+        RemoteError::BadTicket(_) => INVALID,
         RemoteError::Version { .. } => UNSUPPORTED,
         RemoteError::Expired => Codes(BUFFERRY_EXPIRED, Code::NOT_FOUND),
         RemoteError::Deadline => TIMED_OUT,
         RemoteError::Peer { .. } => Codes(BUFFERRY_PEER_FAILED, Code::UNAVAILABLE),
-        RemoteError::Source(_) => PRODUCER_FAILED,
+        RemoteError::Producer(_) => PRODUCER_FAILED,
         RemoteError::HeldBack { .. } => NO_MEMORY,
         _ => UNLISTED,
     }

@@ -164,7 +164,7 @@ impl Endpoint {
     fn admit_ticket(&self, ticket: &Ticket) -> Result<TaskTrackerToken> {
         let address = ticket.address();
         if self.handle.service.is_local && !address.ip().is_loopback() {
-            return Err(Error::Remote(RemoteError::Ticket(format!(
+            return Err(Error::Remote(RemoteError::BadTicket(format!(
                 "is from {address}, and this endpoint talks only to its own machine; open it with an interface"
             ))));
         }

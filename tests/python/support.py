@@ -17,7 +17,7 @@ import numpy as np
 
 # NIXL must touch no other interface, here or in a process that a test starts.
 os.environ["UCX_NET_DEVICES"] = "lo"
-ON_CUDA = bufferry.default_manager().backend == "cuda"
+ON_CUDA = bufferry.default_manager().platform == "cuda"
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi))
 

@@ -71,7 +71,7 @@ for _ in range(20):
                 sys.exit("it should have been refused")
             except bufferry.ForkedError:
                 pass
-        was_cuda = arrays[0].manager.backend == "cuda"
+        was_cuda = arrays[0].manager.platform == "cuda"
         del arrays[:], batches
         assert bufferry.to_device(result, like="numpy").all()
         if not was_cuda:

@@ -36,10 +36,10 @@ fn a_producers_failure_reaches_each_puller_and_only_its_leaves(pair: &Pair) {
         producer.fill([leaf], value.subtree(&[leaf]).unwrap()).unwrap();
     }
     for (buffer, pull) in [early, pair.start(&offer)] {
-        refused!(outcome(&pull), Error::Remote(RemoteError::Source(_)));
+        refused!(outcome(&pull), Error::Remote(RemoteError::Producer(_)));
         let read = |leaf| pair.read(buffer.view([leaf]).unwrap());
-        refused!(read(0), Error::Remote(RemoteError::Source(text)) if text.contains("on fire"));
-        refused!(read(1), Error::Remote(RemoteError::Source(text)) if text.contains("the loss"));
+        refused!(read(0), Error::Remote(RemoteError::Producer(text)) if text.contains("on fire"));
+        refused!(read(1), Error::Remote(RemoteError::Producer(text)) if text.contains("the loss"));
         assert!([2, 3].iter().all(|&it| read(it).unwrap() == value.subtree(&[it]).unwrap()));
     }
     offer.withdraw();
@@ -51,7 +51,7 @@ fn a_dropped_producer_fails_the_pull(pair: &Pair) {
     let (_buffer, pull) = pair.start(&offer);
     drop(producer);
     let abandoned = Error::Abandoned.to_string();
-    refused!(outcome(&pull), Error::Remote(RemoteError::Source(text)) if text.contains(&abandoned));
+    refused!(outcome(&pull), Error::Remote(RemoteError::Producer(text)) if text.contains(&abandoned));
     offer.withdraw();
 }
 

@@ -88,7 +88,7 @@ fn each_buffer_is_held_and_ready_by_itself(pair: &Pair) {
     assert_eq!(pair.read(buffer.view([1]).unwrap()).unwrap(), value);
     assert_waiting(write.event());
     producer.fail([], "it never came").unwrap();
-    refused!(outcome(&pull), Error::Remote(RemoteError::Source(_)));
+    refused!(outcome(&pull), Error::Remote(RemoteError::Producer(_)));
     offer.withdraw();
     outcome(&write).unwrap();
 }
@@ -140,10 +140,10 @@ fn leaves_in_other_layouts_land_fail_and_are_cancelled_one_by_one(pair: &Pair) {
     producer.fill([0], value.subtree(&[0]).unwrap()).unwrap();
     assert!(read(0).unwrap() == value.subtree(&[0]).unwrap());
     producer.fail([1], "no such tensor").unwrap();
-    refused!(read(1), Error::Remote(RemoteError::Source(text)) if text.contains("no such tensor"));
+    refused!(read(1), Error::Remote(RemoteError::Producer(text)) if text.contains("no such tensor"));
     assert_waiting(pull.event());
     pull.cancel();
-    refused!(outcome(&pull), Error::Remote(RemoteError::Source(_)) | Error::Cancelled);
+    refused!(outcome(&pull), Error::Remote(RemoteError::Producer(_)) | Error::Cancelled);
     for leaf in [2, 3] {
         assert!(read(leaf).unwrap() == old.subtree(&[leaf]).unwrap(), "leaf {leaf}");
     }

@@ -26,11 +26,11 @@ fn a_ticket_cut_at_any_length_is_refused() {
     with_a_ticket(|_, ticket| {
         let bytes = ticket.as_bytes();
         for len in 0..bytes.len() {
-            refused!(Ticket::from_bytes(&bytes[..len]), Error::Remote(RemoteError::Ticket(_)));
+            refused!(Ticket::from_bytes(&bytes[..len]), Error::Remote(RemoteError::BadTicket(_)));
         }
         for len in VERSION_AT + 4..bytes.len() - CHECKSUM_BYTES {
             let mended = forged(ticket, |bytes| bytes.truncate(len));
-            refused!(Ticket::from_bytes(&mended), Error::Remote(RemoteError::Ticket(_)));
+            refused!(Ticket::from_bytes(&mended), Error::Remote(RemoteError::BadTicket(_)));
         }
     });
 }
@@ -39,7 +39,7 @@ fn a_ticket_with_more_bytes_is_refused() {
     with_a_ticket(|_, ticket| {
         let padded = |len| forged(ticket, |bytes| bytes.resize(bytes.len() + len, 0));
         for bytes in [[ticket.as_bytes(), &[0]].concat(), padded(1), padded(Ticket::MAX_BYTES)] {
-            refused!(Ticket::from_bytes(&bytes), Error::Remote(RemoteError::Ticket(_)));
+            refused!(Ticket::from_bytes(&bytes), Error::Remote(RemoteError::BadTicket(_)));
         }
     });
 }
@@ -51,7 +51,7 @@ fn any_flipped_bit_is_noticed() {
             bytes[bit / 8] ^= 1 << (bit % 8);
             let is_in_version = (VERSION_AT..VERSION_AT + 4).contains(&(bit / 8));
             match Ticket::from_bytes(&bytes) {
-                Err(Error::Remote(RemoteError::Ticket(_))) => {}
+                Err(Error::Remote(RemoteError::BadTicket(_))) => {}
                 Err(Error::Remote(RemoteError::Version { .. })) if is_in_version => {}
                 other => panic!("bit {bit}: {other:?}"),
             }
@@ -71,7 +71,7 @@ fn a_forged_body_gets_no_bytes() {
             match pull {
                 Err(Error::Remote(RemoteError::Expired)) => turned_away += 1,
                 // It is no shape, or one that this device cannot hold.
-                Err(Error::Remote(RemoteError::Ticket(_)) | Error::Shape(_)) => {}
+                Err(Error::Remote(RemoteError::BadTicket(_)) | Error::Shape(_)) => {}
                 other => panic!("bit {bit}: {other:?}"),
             }
         }
@@ -152,7 +152,7 @@ fn other_bytes_are_no_ticket() {
         let mut plausible = [&b"BFRT\x01\0\0\0"[..], &noise].concat();
         plausible.extend(crc32fast::hash(&plausible).to_le_bytes());
         for bytes in [noise, plausible] {
-            refused!(Ticket::from_bytes(&bytes), Error::Remote(RemoteError::Ticket(_)));
+            refused!(Ticket::from_bytes(&bytes), Error::Remote(RemoteError::BadTicket(_)));
         }
     }
 }

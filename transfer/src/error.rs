@@ -245,7 +245,7 @@ pub enum RemoteError {
     Endpoint(String),
     /// The bytes are not a whole ticket, or it is not one that this endpoint may use.
     #[error("the ticket {0}")]
-    Ticket(String),
+    BadTicket(String),
     /// A ticket or a sender is of another version.
     #[error(
         "the sender has version {found} of bufferry's remote protocol, and this program has version {supported}; \
@@ -273,7 +273,7 @@ pub enum RemoteError {
     },
     /// The offered leaves failed on the sender, with an error of this text.
     #[error("the sender's buffer failed: {0}")]
-    Source(String),
+    Producer(String),
     /// Too much memory is held back for peers that have stopped answering.
     #[error(
         "{bytes} bytes are held back for silent peers, and the limit is {limit}; \

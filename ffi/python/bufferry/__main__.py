@@ -34,7 +34,7 @@ def main() -> int:
         print(f"error: {', '.join(changed)} came back changed", file=sys.stderr)
         return 1
     manager, size = bufferry.default_manager(), sum(array.nbytes for array in back.values())
-    print(f"verified {len(tree)} arrays, {size} bytes, on {manager.backend}:{manager.ordinal}")
+    print(f"verified {len(tree)} arrays, {size} bytes, on {manager.platform}:{manager.ordinal}")
     return 0
 
 

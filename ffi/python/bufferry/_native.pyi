@@ -21,7 +21,7 @@ class Manager:
 
     def __new__(
         cls,
-        backend: Literal["host", "cuda"] | None = None,
+        platform: Literal["host", "cuda"] | None = None,
         ordinal: int | None = None,
         *,
         memory_limit: int | None = None,
@@ -32,7 +32,7 @@ class Manager:
         feed_capacity: int | None = None,
     ) -> Manager: ...
     @property
-    def backend(self) -> Literal["host", "cuda"]: ...
+    def platform(self) -> Literal["host", "cuda"]: ...
     @property
     def ordinal(self) -> int: ...
     @property

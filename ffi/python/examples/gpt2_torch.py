@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, GPT2Config
 
 def check(folder: str) -> str:
     manager = bufferry.default_manager()
-    device = torch.device("cuda", manager.ordinal) if manager.backend == "cuda" else torch.device("cpu")
+    device = torch.device("cuda", manager.ordinal) if manager.platform == "cuda" else torch.device("cpu")
     with torch.device("meta"):  # The model gets no memory of its own.
         model = AutoModelForCausalLM.from_config(GPT2Config.from_pretrained(folder)).eval()
 

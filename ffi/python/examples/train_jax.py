@@ -43,7 +43,7 @@ def train(source: Iterable[Arrays]) -> list[float]:
 
 def main() -> None:
     manager = bufferry.default_manager()
-    device = jax.devices("cuda" if manager.backend == "cuda" else "cpu")[manager.ordinal]
+    device = jax.devices("cuda" if manager.platform == "cuda" else "cpu")[manager.ordinal]
 
     ours = train(bufferry.prefetch(batches(), like="jax"))
     moved = bufferry.stats()["to_device"]["bytes"]
@@ -52,7 +52,7 @@ def main() -> None:
     assert ours[-1] < ours[0] / 4, "the network did not learn"
 
     # Had JAX made copies of the batches, their memory would be back in the pool.
-    other = bufferry.Manager(manager.backend, manager.ordinal)
+    other = bufferry.Manager(manager.platform, manager.ordinal)
     kept = jax.block_until_ready(list(bufferry.prefetch(batches(), like="jax", manager=other)))
     assert bufferry.stats(other)["memory"]["in_use"] >= moved, f"JAX has its own copy of the {len(kept)} batches"
 

@@ -7,7 +7,7 @@ use std::ptr;
 use std::time::{Duration, Instant};
 
 use bufferry::{Address, RawStream};
-use bufferry_ffi::calls::{self, Array, Call, CallError, Place};
+use bufferry_ffi::calls::{self, Call, CallError, Place, ProgramArray};
 use bufferry_ffi::xla_abi::Ref;
 use bufferry_ffi::xla_ffi::{self, sys};
 use pyo3::prelude::*;
@@ -78,7 +78,7 @@ fn call(
     timeout_ms: i64,
 ) -> Result<()> {
     let array = |(dtype, dimensions, address): Described<'_>| {
-        Ok(Array::new(dtype::parse(&dtype)?, &dimensions, Address(address))?)
+        Ok(ProgramArray::new(dtype::parse(&dtype)?, &dimensions, Address(address))?)
     };
     let arrays = arrays.into_iter().map(array).collect::<Result<Vec<_>>>()?;
     let place = gpu.map_or(Place::Host { ordinal: 0 }, |(ordinal, stream)| Place::Cuda {

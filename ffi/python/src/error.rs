@@ -118,7 +118,9 @@ impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Library(error) => match *error {
-                Error::Remote(RemoteError::Ticket(_)) => BadTicketError::new_err(error.to_string()),
+                Error::Remote(RemoteError::BadTicket(_)) => {
+                    BadTicketError::new_err(error.to_string())
+                }
                 Error::Remote(RemoteError::Deadline) => DeadlineError::new_err(error.to_string()),
                 _ => exception(code_of(&error), error.to_string()),
             },

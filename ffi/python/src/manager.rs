@@ -18,13 +18,13 @@ pub struct Manager(pub TransferManager);
 impl Manager {
     #[new]
     #[pyo3(signature = (
-        backend = None, ordinal = None, *, memory_limit = None, pinned_limit = None, cache_limit = None,
+        platform = None, ordinal = None, *, memory_limit = None, pinned_limit = None, cache_limit = None,
         staging_bytes = None, threads = None, feed_capacity = None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         py: Python<'_>,
-        backend: Option<&str>,
+        platform: Option<&str>,
         ordinal: Option<usize>,
         memory_limit: Option<usize>,
         pinned_limit: Option<usize>,
@@ -42,7 +42,7 @@ impl Manager {
         options = threads.into_iter().fold(options, TransferOptions::threads);
         options = feed_capacity.into_iter().fold(options, TransferOptions::feed_capacity);
         py.detach(|| {
-            let platform = backend.map_or_else(Platform::detect, str::parse)?;
+            let platform = platform.map_or_else(Platform::detect, str::parse)?;
             let backend = match ordinal {
                 Some(ordinal) => platform.backend(ordinal)?,
                 None => platform.usable_backends(1)?.remove(0),
@@ -52,7 +52,7 @@ impl Manager {
     }
 
     #[getter]
-    fn backend(&self) -> &str {
+    fn platform(&self) -> &str {
         self.0.device().info().platform
     }
 

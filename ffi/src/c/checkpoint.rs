@@ -162,7 +162,7 @@ pub unsafe extern "C" fn bufferry_checkpoint_tensor(
 /// Ownership: borrows.
 /// Threads: any.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn bufferry_checkpoint_find(
+pub unsafe extern "C" fn bufferry_checkpoint_position(
     checkpoint: Option<&BufferryCheckpoint>,
     name: *const c_char,
     size: usize,

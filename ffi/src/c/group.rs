@@ -53,7 +53,7 @@ fn to_sharding(sharding: BufferrySharding) -> Result<Sharding> {
 /// devices, in their order.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct BufferryShard {
+pub struct BufferryBufferView {
     /// The buffer.
     pub buffer: *mut BufferryBuffer,
     /// Its part, or null for all of it.
@@ -65,7 +65,7 @@ pub struct BufferryShard {
 /// # Safety
 /// There are `count` shards, which follow the header's rules and last for `'a`.
 pub(super) unsafe fn views<'a, V>(
-    shards: *const BufferryShard,
+    shards: *const BufferryBufferView,
     count: usize,
     name: &str,
     view: impl Fn(&'a BufferryBuffer, Part<'a>) -> Result<V>,
@@ -90,7 +90,7 @@ pub(super) fn to_read<'a>(buffer: &'a BufferryBuffer, part: Part<'_>) -> Result<
 /// # Safety
 /// As [`views`], and the call has exclusive use of each part for `'a`.
 pub(super) unsafe fn views_to_write<'a>(
-    shards: *const BufferryShard,
+    shards: *const BufferryBufferView,
     count: usize,
     name: &str,
 ) -> Result<Vec<BufferViewMut<'a>>> {
@@ -187,13 +187,13 @@ pub unsafe extern "C" fn bufferry_to_devices(
     sharding: BufferrySharding,
     release: BufferryRelease,
     user_data: *mut c_void,
-    shards: *mut BufferryShard,
+    shards: *mut BufferryBufferView,
     count: usize,
 ) -> Option<Box<BufferryError>> {
     // SAFETY: the header's rules.
     let release = unsafe { Release::new(release, user_data) };
     call(move || {
-        let blank = BufferryShard { buffer: ptr::null_mut(), part: ptr::null() };
+        let blank = BufferryBufferView { buffer: ptr::null_mut(), part: ptr::null() };
         // SAFETY: the header's rules.
         let (shards, source) =
             unsafe { (results(shards, count, "shards", blank)?, source(literal, release)?) };
@@ -225,7 +225,7 @@ pub unsafe extern "C" fn bufferry_to_devices_into(
     sharding: BufferrySharding,
     release: BufferryRelease,
     user_data: *mut c_void,
-    shards: *const BufferryShard,
+    shards: *const BufferryBufferView,
     count: usize,
     done: *mut *mut BufferryEvent,
 ) -> Option<Box<BufferryError>> {
@@ -256,7 +256,7 @@ pub unsafe extern "C" fn bufferry_to_devices_into(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_from_devices(
     group: Option<&BufferryGroup>,
-    shards: *const BufferryShard,
+    shards: *const BufferryBufferView,
     count: usize,
     sharding: BufferrySharding,
     owned: Option<&mut *mut BufferryOwnedLiteral>,
@@ -276,7 +276,7 @@ pub unsafe extern "C" fn bufferry_from_devices(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_from_devices_into(
     group: Option<&BufferryGroup>,
-    shards: *const BufferryShard,
+    shards: *const BufferryBufferView,
     count: usize,
     sharding: BufferrySharding,
     literal: *const BufferryLiteral,

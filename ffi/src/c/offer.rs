@@ -11,8 +11,8 @@ use super::group::{to_read, views};
 use super::part::view;
 use super::versioned::Versioned;
 use super::{
-    BufferryBuffer, BufferryEndpoint, BufferryError, BufferryEvent, BufferryPart, BufferryShard,
-    BufferryTicket,
+    BufferryBuffer, BufferryBufferView, BufferryEndpoint, BufferryError, BufferryEvent,
+    BufferryPart, BufferryTicket,
 };
 
 /// A part of a buffer that the holders of its ticket may pull.
@@ -89,7 +89,7 @@ pub unsafe extern "C" fn bufferry_offer(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_offer_all(
     endpoint: Option<&BufferryEndpoint>,
-    parts: *const BufferryShard,
+    parts: *const BufferryBufferView,
     count: usize,
     terms: *const BufferryTerms,
     offer: Option<&mut *mut BufferryOffer>,

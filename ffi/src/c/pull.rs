@@ -7,8 +7,8 @@ use super::call::{create, create_if_wanted};
 use super::group::views_to_write;
 use super::part::view_mut;
 use super::{
-    BufferryBuffer, BufferryEndpoint, BufferryError, BufferryEvent, BufferryPart, BufferryShard,
-    BufferryTicket,
+    BufferryBuffer, BufferryBufferView, BufferryEndpoint, BufferryError, BufferryEvent,
+    BufferryPart, BufferryTicket,
 };
 
 /// Starts to pull an offer into a new buffer, which can be given to consumers at once. Its leaves become ready as they
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn bufferry_pull_into(
 pub unsafe extern "C" fn bufferry_pull_into_all(
     endpoint: Option<&BufferryEndpoint>,
     ticket: Option<&BufferryTicket>,
-    parts: *const BufferryShard,
+    parts: *const BufferryBufferView,
     count: usize,
     timeout_ns: i64,
     done: Option<&mut *mut BufferryEvent>,

@@ -14,8 +14,8 @@ use super::part::Part;
 use super::text::read_path;
 use super::versioned::Versioned;
 use super::{
-    BufferryBuffer, BufferryError, BufferryEvent, BufferryGroup, BufferryManager, BufferryMetadata,
-    BufferryOnProgress, BufferryPart, BufferryShard, BufferryText, progress,
+    BufferryBuffer, BufferryBufferView, BufferryError, BufferryEvent, BufferryGroup,
+    BufferryManager, BufferryMetadata, BufferryOnProgress, BufferryPart, BufferryText, progress,
 };
 
 /// Tensors to save: the leaves of one buffer, or one tensor that is split among a group's devices. The fields of the
@@ -38,7 +38,7 @@ pub struct BufferrySaveEntry {
     /// The devices that the tensor is split among.
     pub group: *const BufferryGroup,
     /// One for each of them.
-    pub shards: *const BufferryShard,
+    pub shards: *const BufferryBufferView,
     /// How many there are.
     pub shard_count: usize,
     /// The axis that it is split along.

@@ -113,7 +113,7 @@ pub struct BufferryStagingStats {
 /// The state of a pool of streams.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct BufferryStreamStats {
+pub struct BufferryStreamPoolStats {
     /// `sizeof` this struct.
     pub struct_size: usize,
     /// The most streams that it may hold.
@@ -128,7 +128,7 @@ pub struct BufferryStreamStats {
     pub discarded: u64,
 }
 
-impl BufferryStreamStats {
+impl BufferryStreamPoolStats {
     fn new(
         StreamPoolStats { limit, streams, leased, created, discarded, .. }: StreamPoolStats,
     ) -> Self {
@@ -169,7 +169,7 @@ unsafe impl Versioned for BufferryStats {}
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryStagingStats {}
 // SAFETY: it is all words.
-unsafe impl Versioned for BufferryStreamStats {}
+unsafe impl Versioned for BufferryStreamPoolStats {}
 // SAFETY: it is all words.
 unsafe impl Versioned for BufferryMemoryStats {}
 
@@ -305,7 +305,7 @@ pub unsafe extern "C" fn bufferry_manager_staging_stats(
 pub unsafe extern "C" fn bufferry_manager_stream_stats(
     manager: Option<&BufferryManager>,
     operation: BufferryOperation,
-    stats: *mut BufferryStreamStats,
+    stats: *mut BufferryStreamPoolStats,
 ) -> Option<Box<BufferryError>> {
     call(|| {
         let all = stats_of(manager)?;
@@ -315,7 +315,7 @@ pub unsafe extern "C" fn bufferry_manager_stream_stats(
             _ => all.copy_streams,
         };
         // SAFETY: the header's rules.
-        unsafe { BufferryStreamStats::new(pool).write(stats, "stats") }
+        unsafe { BufferryStreamPoolStats::new(pool).write(stats, "stats") }
     })
 }
 
@@ -326,13 +326,13 @@ pub unsafe extern "C" fn bufferry_manager_stream_stats(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bufferry_device_stream_stats(
     device: Option<&BufferryDevice>,
-    stats: *mut BufferryStreamStats,
+    stats: *mut BufferryStreamPoolStats,
 ) -> Option<Box<BufferryError>> {
     call(|| {
         let device = &required(device, "device")?.device;
         check_not_forked(device)?;
         // SAFETY: the header's rules.
-        unsafe { BufferryStreamStats::new(device.streams().stats()).write(stats, "stats") }
+        unsafe { BufferryStreamPoolStats::new(device.streams().stats()).write(stats, "stats") }
     })
 }
 

@@ -59,7 +59,7 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_launch_byte_strides bufferry_launch_runs bufferry_group_new bufferry_group_with_deadline
     bufferry_group_manager bufferry_group_free bufferry_to_devices bufferry_to_devices_into bufferry_from_devices
     bufferry_from_devices_into bufferry_checkpoint_open bufferry_checkpoint_info bufferry_checkpoint_tensor
-    bufferry_checkpoint_find bufferry_checkpoint_metadata bufferry_checkpoint_free bufferry_load bufferry_save
+    bufferry_checkpoint_position bufferry_checkpoint_metadata bufferry_checkpoint_free bufferry_load bufferry_save
     bufferry_allocator_new bufferry_allocator_free bufferry_buffer_info bufferry_buffer_wait_recorded
     bufferry_copy_with_options bufferry_copy_into_with_options bufferry_register_copy bufferry_device_count
     bufferry_device_check bufferry_device_take_cleanup_faults bufferry_device_can_copy_from bufferry_device_is_pinned

@@ -46,7 +46,7 @@ oldest_sizes! {
     BufferryShapeInfo = 80,
     BufferryStagingStats = 40,
     BufferryStats = 104,
-    BufferryStreamStats = 48,
+    BufferryStreamPoolStats = 48,
     BufferryTensorInfo = 56,
     BufferryTerms = 24,
     BufferryTraffic = 32,

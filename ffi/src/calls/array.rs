@@ -6,12 +6,12 @@ use super::CallError;
 
 /// A dense, row-major array in a program's memory. It is only an address, and keeps nothing alive.
 #[derive(Clone, Debug)]
-pub struct Array {
+pub struct ProgramArray {
     pub(super) shape: ArrayShape,
     pub(super) address: Address,
 }
 
-impl Array {
+impl ProgramArray {
     /// # Errors
     /// Its elements have under 8 bits, or it has bytes and they cannot be at `address`.
     pub fn new(
@@ -38,7 +38,7 @@ impl Array {
 }
 
 /// One array as it is, and any other number as a tuple.
-pub(super) fn tree_of(arrays: &[Array]) -> Result<Shape> {
+pub(super) fn tree_of(arrays: &[ProgramArray]) -> Result<Shape> {
     Ok(match arrays {
         [only] => only.shape.clone().into(),
         all => Shape::tuple(all.iter().map(|array| array.shape.clone().into()))?,
@@ -46,7 +46,7 @@ pub(super) fn tree_of(arrays: &[Array]) -> Result<Shape> {
 }
 
 /// A queued value's tree, with `arrays` in the place of its own. `which` says where in its queue the value is.
-pub(super) fn tree_like(value: &Shape, arrays: &[Array], which: &str) -> Result<Shape> {
+pub(super) fn tree_like(value: &Shape, arrays: &[ProgramArray], which: &str) -> Result<Shape> {
     if value.leaves().iter().filter_map(Shape::as_array).count() != arrays.len() {
         let (value, wanted) = (value.brief(), arrays.len());
         return Err(Error::InvalidUse(format!(

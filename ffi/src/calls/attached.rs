@@ -46,7 +46,7 @@ impl StackName {
 
 /// Makes `name` stand for this manager in every program of the process, or with `None` for nothing. Either way, what
 /// was offloaded under the name is freed.
-pub fn attach(name: &str, manager: Option<TransferManager>) {
+pub fn attach_feeds(name: &str, manager: Option<TransferManager>) {
     let _replaced = match manager {
         Some(manager) => {
             let (gpus, stacks) = Default::default();

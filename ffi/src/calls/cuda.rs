@@ -13,7 +13,7 @@ use bufferry::{
 };
 
 use super::followers::Followers;
-use super::{Array, until};
+use super::{ProgramArray, until};
 
 /// What serves the programs on one GPU.
 pub(super) struct Gpu {
@@ -55,7 +55,7 @@ impl ProgramStream {
     /// The operands are this GPU's memory, and the stream's next work may read them.
     pub unsafe fn copy_of(
         &self,
-        operands: &[Array],
+        operands: &[ProgramArray],
         shape: &Shape,
         deadline: Option<Instant>,
     ) -> Result<ShapedBuffer> {
@@ -90,7 +90,7 @@ impl ProgramStream {
     pub unsafe fn fill(
         &self,
         (manager, mut value): (&TransferManager, &ShapedBuffer),
-        (wanted, results): (&Shape, &[Array]),
+        (wanted, results): (&Shape, &[ProgramArray]),
         deadline: Option<Instant>,
     ) -> Result<()> {
         let mut arrays = value.shape().leaves().iter().filter_map(Shape::as_array).zip(results);
@@ -151,8 +151,8 @@ fn is_plain_copy(ours: &ArrayShape, theirs: &ArrayShape) -> bool {
 /// For each array that has bytes: whether ours is in pinned memory, its address, and the program's array.
 fn pairs<'a>(
     ours: &'a Operand,
-    theirs: &'a [Array],
-) -> impl Iterator<Item = (bool, Address, &'a Array)> {
+    theirs: &'a [ProgramArray],
+) -> impl Iterator<Item = (bool, Address, &'a ProgramArray)> {
     let leaves = ours.shape().leaves().iter().zip(ours.addresses());
     let arrays = leaves.filter_map(|(leaf, &address)| Some((leaf.as_array()?, address)));
     arrays.zip(theirs).filter(|(_, theirs)| theirs.len() > 0).map(|((ours, address), theirs)| {

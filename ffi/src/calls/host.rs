@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use bufferry::{LeafMut, Literal, LiteralMut, Result, Shape, ShapedBuffer, TransferManager};
 
-use super::{Array, array, until};
+use super::{ProgramArray, array, until};
 
-fn bytes(array: &Array) -> NonNull<[u8]> {
+fn bytes(array: &ProgramArray) -> NonNull<[u8]> {
     // Only an array with no bytes may be at null.
     let start = NonNull::new(array.address.as_ptr()).unwrap_or(NonNull::dangling());
     NonNull::slice_from_raw_parts(start, array.len())
@@ -18,7 +18,7 @@ fn bytes(array: &Array) -> NonNull<[u8]> {
 /// # Safety
 /// The operands are initialised host memory, which nothing writes during the call.
 pub(super) unsafe fn copy_of(
-    operands: &[Array],
+    operands: &[ProgramArray],
     manager: &TransferManager,
     shape: &Shape,
     deadline: Option<Instant>,
@@ -35,7 +35,7 @@ pub(super) unsafe fn copy_of(
 /// The results are host memory, which nothing else uses during the call. They are the arrays of `wanted`.
 pub(super) unsafe fn fill(
     (manager, value): (&TransferManager, &ShapedBuffer),
-    (wanted, results): (&Shape, &[Array]),
+    (wanted, results): (&Shape, &[ProgramArray]),
 ) -> Result<()> {
     let mut results = results.iter();
     let leaves =

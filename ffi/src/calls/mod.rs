@@ -5,12 +5,12 @@
 //!
 //! ```
 //! use bufferry::{Address, Device, PrimitiveType, TransferManager};
-//! use bufferry_ffi::calls::{self, Array, Call, Place};
+//! use bufferry_ffi::calls::{self, ProgramArray, Call, Place};
 //!
-//! calls::attach("train", Some(TransferManager::new(Device::open_default()?)));
+//! calls::attach_feeds("train", Some(TransferManager::new(Device::open_default()?)));
 //! let (saved, mut restored) = ([1u8, 2, 3], [0u8; 3]);
-//! let from = Array::new(PrimitiveType::U8, &[3], Address::of_host(saved.as_ptr()))?;
-//! let to = Array::new(PrimitiveType::U8, &[3], Address::of_host(restored.as_mut_ptr()))?;
+//! let from = ProgramArray::new(PrimitiveType::U8, &[3], Address::of_host(saved.as_ptr()))?;
+//! let to = ProgramArray::new(PrimitiveType::U8, &[3], Address::of_host(restored.as_mut_ptr()))?;
 //!
 //! let call = Call::new("train", Place::Host { ordinal: 0 });
 //! // SAFETY: both arrays are host memory that nothing else uses during the calls.
@@ -34,9 +34,9 @@ use std::time::{Duration, Instant};
 
 use bufferry::{Error, PINNED_HOST_SPACE, RawStream, Shape, ShapedBuffer, TransferManager};
 
-pub use self::array::Array;
+pub use self::array::ProgramArray;
 use self::attached::Attached;
-pub use self::attached::{attach, discard_offloaded, offloaded};
+pub use self::attached::{attach_feeds, discard_offloaded, offloaded};
 use self::cuda::ProgramStream;
 pub use self::error::CallError;
 
@@ -74,7 +74,7 @@ pub enum Place {
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct Call<'a> {
-    /// The name under which a manager is [attached](attach).
+    /// The name under which a manager is [attached](attach_feeds).
     pub name: &'a str,
     /// Where the program runs.
     pub place: Place,
@@ -96,7 +96,7 @@ impl<'a> Call<'a> {
     ///
     /// # Safety
     /// See [`Call`].
-    pub unsafe fn infeed(&self, results: &[Array]) -> Result<()> {
+    pub unsafe fn infeed(&self, results: &[ProgramArray]) -> Result<()> {
         let attached = Attached::find(self.name)?;
         // SAFETY: the caller's promise.
         let stream = unsafe { self.stream(&attached) }?;
@@ -114,7 +114,7 @@ impl<'a> Call<'a> {
     ///
     /// # Safety
     /// See [`Call`].
-    pub unsafe fn outfeed(&self, operands: &[Array]) -> Result<()> {
+    pub unsafe fn outfeed(&self, operands: &[ProgramArray]) -> Result<()> {
         let attached = Attached::find(self.name)?;
         let (manager, shape) = (&attached.manager, array::tree_of(operands)?);
         // SAFETY: the caller's promise.
@@ -138,7 +138,7 @@ impl<'a> Call<'a> {
     ///
     /// # Safety
     /// See [`Call`].
-    pub unsafe fn offload(&self, key: &str, operands: &[Array]) -> Result<()> {
+    pub unsafe fn offload(&self, key: &str, operands: &[ProgramArray]) -> Result<()> {
         let attached = Attached::find(self.name)?;
         let shape = array::in_space(&array::tree_of(operands)?, PINNED_HOST_SPACE)?;
         // SAFETY: the caller's promise.
@@ -157,7 +157,7 @@ impl<'a> Call<'a> {
     ///
     /// # Safety
     /// See [`Call`].
-    pub unsafe fn reload(&self, key: &str, results: &[Array]) -> Result<()> {
+    pub unsafe fn reload(&self, key: &str, results: &[ProgramArray]) -> Result<()> {
         let attached = Attached::find(self.name)?;
         // SAFETY: the caller's promise.
         let stream = unsafe { self.stream(&attached) }?;
@@ -191,7 +191,7 @@ impl<'a> Call<'a> {
         &self,
         stream: Option<&ProgramStream>,
         from: (&TransferManager, &ShapedBuffer),
-        to: (&Shape, &[Array]),
+        to: (&Shape, &[ProgramArray]),
     ) -> bufferry::Result<()> {
         // SAFETY: the caller's promise.
         unsafe {

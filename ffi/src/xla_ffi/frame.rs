@@ -10,7 +10,7 @@ use super::sys::{
     self, Api_Version, ArgType, AttrType, Buffer, ByteSpan, CallFrame, DataType, ExecutionStage,
     Extension_Type, Metadata_Extension, RetType, Scalar,
 };
-use crate::calls::{Array, DEFAULT_TIMEOUT};
+use crate::calls::{DEFAULT_TIMEOUT, ProgramArray};
 use crate::xla_abi::{Code, Declared, Given, Ref, Result, Status, array_of, text};
 
 /// What one execution of a handler is given, without its token.
@@ -18,8 +18,8 @@ pub(super) struct Arguments<'a> {
     pub feed: &'a str,
     pub key: &'a str,
     pub deadline: Option<Instant>,
-    pub operands: Vec<Array>,
-    pub results: Vec<Array>,
+    pub operands: Vec<ProgramArray>,
+    pub results: Vec<ProgramArray>,
 }
 
 /// Answers XLA's question about the handler's version, or else runs `execute`.
@@ -147,11 +147,11 @@ fn buffers<'a, Kind: PartialEq>(
     values.map(Given::required).collect()
 }
 
-fn array(buffer: Given<Buffer>) -> Result<Array> {
+fn array(buffer: Given<Buffer>) -> Result<ProgramArray> {
     let element = PrimitiveType::from_xla_number(buffer.dtype.0).ok_or_else(|| {
         Status::invalid(format!("XLA's type {} is not that of an array", buffer.dtype.0))
     })?;
     // SAFETY: there is one for each dimension.
     let shape = array_of(element, unsafe { buffer.dims().list(buffer.rank) }?)?;
-    Ok(Array::new(element, shape.dimensions(), Address::of_host(buffer.data))?)
+    Ok(ProgramArray::new(element, shape.dimensions(), Address::of_host(buffer.data))?)
 }

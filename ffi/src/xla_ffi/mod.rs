@@ -7,18 +7,11 @@ mod api;
 mod frame;
 pub mod sys;
 
-use bufferry::TransferManager;
-
 use self::api::{Xla, too_old};
 use self::frame::{Arguments, handle};
-use crate::calls::{self, Call, CallError, Place};
+pub use crate::calls::attach_feeds;
+use crate::calls::{Call, CallError, Place};
 use crate::xla_abi::{Code, Given, Ref, Status};
-
-/// Makes `name` stand for this manager's feeds in every program of the process, or with `None` for nothing.
-/// It is [`calls::attach`].
-pub fn attach_feeds(name: &str, manager: Option<TransferManager>) {
-    calls::attach(name, manager);
-}
 
 #[derive(Clone, Copy)]
 enum Operation {

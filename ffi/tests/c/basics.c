@@ -342,7 +342,7 @@ static void limits_and_statistics(void) {
 
 static void staging_and_stream_statistics(void) {
     BufferryStagingStats staging = SIZED(BufferryStagingStats, 0);
-    BufferryStreamStats pool = SIZED(BufferryStreamStats, 0);
+    BufferryStreamPoolStats pool = SIZED(BufferryStreamPoolStats, 0);
     bufferry_manager_free(manager);
     OK(bufferry_manager_new(device, OPTIONS(.staging_bytes = 1 << 20, .pooled_streams = 3), &manager));
     bufferry_buffer_free(upload(LITERAL("u8[3]", LEAF(((uint8_t[]){1, 2, 3})))));

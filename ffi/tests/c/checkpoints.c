@@ -87,7 +87,7 @@ static void discard(BufferryCheckpoint *checkpoint) {
 static BufferryTensorInfo tensor_named(const BufferryCheckpoint *checkpoint, BufferryText name) {
     BufferryTensorInfo tensor = SIZED(BufferryTensorInfo, .shape = NULL);
     size_t position;
-    OK(bufferry_checkpoint_find(checkpoint, name.data, name.size, &position));
+    OK(bufferry_checkpoint_position(checkpoint, name.data, name.size, &position));
     OK(bufferry_checkpoint_tensor(checkpoint, position, &tensor));
     CHECK(tensor.name.size == name.size && !memcmp(tensor.name.data, name.data, name.size + 1));
     return tensor;
@@ -143,12 +143,12 @@ static void a_checkpoint_describes_itself(void) {
     CHECK(fclose(file) == 0 && !memcmp(got, weight, sizeof got));
 
     size_t position;
-    FAILS(bufferry_checkpoint_find(checkpoint, "a", 1, &position), BUFFERRY_NOT_FOUND, "tensor \"a\"");
-    INVALID(bufferry_checkpoint_find(checkpoint, "\xff", 1, &position), "`name` is not UTF-8");
+    FAILS(bufferry_checkpoint_position(checkpoint, "a", 1, &position), BUFFERRY_NOT_FOUND, "tensor \"a\"");
+    INVALID(bufferry_checkpoint_position(checkpoint, "\xff", 1, &position), "`name` is not UTF-8");
     INVALID(bufferry_checkpoint_tensor(checkpoint, 2, &tensor), "`position` is 2");
     INVALID(bufferry_checkpoint_metadata(checkpoint, 2, &entry), "`position` is 2");
-    NULL_ARGUMENT(bufferry_checkpoint_find(checkpoint, NULL, 1, &position), "name");
-    NULL_ARGUMENT(bufferry_checkpoint_find(checkpoint, "weight", 6, NULL), "position");
+    NULL_ARGUMENT(bufferry_checkpoint_position(checkpoint, NULL, 1, &position), "name");
+    NULL_ARGUMENT(bufferry_checkpoint_position(checkpoint, "weight", 6, NULL), "position");
     NULL_ARGUMENT(bufferry_checkpoint_tensor(checkpoint, 0, NULL), "info");
     NULL_ARGUMENT(bufferry_checkpoint_metadata(checkpoint, 0, NULL), "entry");
     NULL_ARGUMENT(bufferry_checkpoint_info(NULL, &info), "checkpoint");
@@ -214,7 +214,7 @@ static void a_tensor_is_split_between_two_devices_and_joined(void) {
     bufferry_checkpoint_free(checkpoint);
     HOLDS(columns[0], NULL, "f32[3,1]", float, 1, 3, 5);
 
-    BufferryShard parts[] = {{columns[0], NULL}, {columns[1], NULL}};
+    BufferryBufferView parts[] = {{columns[0], NULL}, {columns[1], NULL}};
     BufferrySaveEntry both[] = {SIZED(BufferrySaveEntry, NAMES(TEXT("weight")), .group = group, .shards = parts,
                                       .shard_count = 2, .axis = 1),
                                 SAVE(columns[0], .part = PART(SLICE(0, 1, 3)), NAMES(TEXT("rest")))};

@@ -161,7 +161,7 @@ static void a_subtree_or_a_region_goes_into_a_part(void) {
 static void one_ticket_names_parts_of_several_buffers(void) {
     BufferryEndpoint *endpoint = open_endpoint(NULL);
     BufferryBuffer *keys = upload(TWO(old)), *values = upload(TWO(fresh)), *arena;
-    BufferryShard from[] = {{keys, NULL}, {values, PART(SLICE(0, 1, 2))}}, unset[] = {{keys, NULL}, {NULL, NULL}};
+    BufferryBufferView from[] = {{keys, NULL}, {values, PART(SLICE(0, 1, 2))}}, unset[] = {{keys, NULL}, {NULL, NULL}};
     BufferryOffer *both;
     BufferryTicket *ticket;
     BufferryShape *shape;
@@ -173,14 +173,14 @@ static void one_ticket_names_parts_of_several_buffers(void) {
     CHECK(is_shape(shape, "(s32[2]{0}, s32[1]{0})"));
 
     OK(bufferry_buffer_allocate_zeroed(manager, shape_of("s32[4]"), &arena));
-    BufferryShard to[] = {{arena, PART(SLICE(0, 2, 4))}, {arena, PART(SLICE(0, 0, 1))}};
-    BufferryShard overlapping[] = {to[0], {arena, PART(SLICE(0, 3, 4))}};
+    BufferryBufferView to[] = {{arena, PART(SLICE(0, 2, 4))}, {arena, PART(SLICE(0, 0, 1))}};
+    BufferryBufferView overlapping[] = {to[0], {arena, PART(SLICE(0, 3, 4))}};
     INVALID(bufferry_pull_into_all(endpoint, ticket, overlapping, 2, BUFFERRY_FOREVER, &done),
             "`parts[0]` and `parts[1]` overlap");
-    BufferryShard mixed[] = {to[1], {keys, NULL}, to[0], {values, NULL}, overlapping[1]};
+    BufferryBufferView mixed[] = {to[1], {keys, NULL}, to[0], {values, NULL}, overlapping[1]};
     INVALID(bufferry_pull_into_all(endpoint, ticket, mixed, 5, BUFFERRY_FOREVER, &done),
             "`parts[2]` and `parts[4]` overlap");
-    BufferryShard whole[] = {{arena, PART(SLICE(0, 1, 1))}, {keys, NULL}, {arena, NULL}, to[1]};
+    BufferryBufferView whole[] = {{arena, PART(SLICE(0, 1, 1))}, {keys, NULL}, {arena, NULL}, to[1]};
     INVALID(bufferry_pull_into_all(endpoint, ticket, whole, 4, BUFFERRY_FOREVER, &done),
             "`parts[2]` and `parts[3]` overlap");
     INVALID(bufferry_pull_into_all(endpoint, ticket, to, 1, BUFFERRY_FOREVER, &done), "2 leaves");

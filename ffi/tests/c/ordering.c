@@ -23,7 +23,7 @@ static void wait_at(void *gate) { becomes_one(gate); }
 static void a_borrowed_stream_is_lent_again_once_its_work_is_done(void) {
     BufferryDevice *own;
     BufferryStream *first, *second;
-    BufferryStreamStats pool = SIZED(BufferryStreamStats, 0);
+    BufferryStreamPoolStats pool = SIZED(BufferryStreamPoolStats, 0);
     atomic_int gate = 0;
     OK(bufferry_device_open(NULL, 0, &SIZED(BufferryDeviceOptions, .max_streams = 1), &own));
     OK(bufferry_stream_try_borrow(own, BUFFERRY_PRIORITY_DEFAULT, &first));

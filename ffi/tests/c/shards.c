@@ -24,7 +24,7 @@ static void an_array_is_spread_and_gathered(void) {
     int32_t last[][6] = {{1, 2, 3, 4, 5, 6}, {4, 5, 6}, {3, 6}};
     size_t sizes[] = {24, 12, 8};
     for (BufferrySharding sharding = BUFFERRY_REPLICATED; sharding < 2; sharding++) {
-        BufferryShard parts[2];
+        BufferryBufferView parts[2];
         BufferryOwnedLiteral *owned;
         BufferryLiteral view = SIZED(BufferryLiteral, 0);
         int32_t got[6] = {0};
@@ -55,7 +55,7 @@ static void shards_may_be_regions_that_do_not_overlap(void) {
     BufferryLaunch *launch = begin();
     OK(bufferry_group_new((BufferryDevice *[]){device, device}, 2, NULL, &group));
     OK(bufferry_buffer_allocate_zeroed(manager, shape_of("s32[2,4]"), &buffer));
-    BufferryShard parts[] = {{buffer, PART(SLICE(1, 1, 2))}, {buffer, PART(SLICE(1, 0, 2))}};
+    BufferryBufferView parts[] = {{buffer, PART(SLICE(1, 1, 2))}, {buffer, PART(SLICE(1, 0, 2))}};
     INVALID(bufferry_to_devices_into(group, MATRIX(matrix), 1, NULL, NULL, parts, 2, done), "`shards[1]` overlap");
     CHECK(!done[0] && !done[1]);
     parts[0].part = PART(SLICE(1, 3, 4));
@@ -78,7 +78,7 @@ static void shards_may_be_regions_that_do_not_overlap(void) {
 static void bad_shards_are_refused(void) {
     BufferryGroup *group = two_devices(), *none;
     BufferryManager *missing;
-    BufferryShard parts[3];
+    BufferryBufferView parts[3];
     atomic_int released = 0;
     INVALID(bufferry_group_new(NULL, 0, NULL, &none), "at least one device");
     NULL_ARGUMENT(bufferry_group_new((BufferryDevice *[]){device, NULL}, 2, NULL, &none), "devices[1]");

@@ -88,7 +88,7 @@ fn streams_that_come_and_go_leave_a_bounded_number_behind_until_the_name_is_deta
         }
         assert_eq!(discard_offloaded(NAME, None).unwrap(), 100);
         assert_eq!(stand_in::counters().live.streams, before + 64);
-        bufferry_ffi::calls::attach(NAME, None);
+        bufferry_ffi::calls::attach_feeds(NAME, None);
         assert_eq!(stand_in::counters().live.streams, before);
     });
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use bufferry::{Address, Device, Error, Platform, PrimitiveType, TransferManager};
-use bufferry_ffi::calls::{Array, Call, CallError, Place, discard_offloaded, offloaded};
+use bufferry_ffi::calls::{Call, CallError, Place, ProgramArray, discard_offloaded, offloaded};
 
 use crate::xla::{Buffer, Code, Execution, assert_refused};
 use crate::{NAME, attach, attached, on_stand_in, pop, push};
@@ -61,7 +61,8 @@ fn attaching_a_name_again_discards_its_values() {
 #[test]
 fn a_wait_ends_at_an_interruption_or_at_the_earliest_deadline() {
     let (manager, mut byte, asked) = (on_host("waits"), 0u8, Cell::new(0));
-    let array = [Array::new(PrimitiveType::U8, &[1], Address::of_host(&raw mut byte)).unwrap()];
+    let array =
+        [ProgramArray::new(PrimitiveType::U8, &[1], Address::of_host(&raw mut byte)).unwrap()];
     let is_interrupted = || asked.replace(asked.get() + 1) == 2;
     let mut call = Call::new("waits", Place::Host { ordinal: 0 });
     call.deadline = None;

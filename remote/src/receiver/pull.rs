@@ -154,7 +154,7 @@ async fn receive(
                 if !ledger.claim(&chunks) {
                     return Err(link.broke_protocol("a failure does not fit the offer"));
                 }
-                ledger.fail(chunks, RemoteError::Source(cause).into());
+                ledger.fail(chunks, RemoteError::Producer(cause).into());
             }
             News::Ended(ending) => return Err(error_of(ending, link).into()),
         }

@@ -88,7 +88,7 @@ impl Ticket {
     /// Reads the bytes that [`as_bytes`](Self::as_bytes) gave. It needs neither NIXL nor an endpoint.
     ///
     /// # Errors
-    /// [`RemoteError::Ticket`] if they are cut or damaged, and [`RemoteError::Version`] if they are of another version.
+    /// [`RemoteError::BadTicket`] if they are cut or damaged, and [`RemoteError::Version`] if they are of another version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Ok(Self(Arc::new(Contents::read(bytes)?)))
     }
@@ -124,7 +124,7 @@ impl Ticket {
 
 impl Contents {
     fn read(bytes: &[u8]) -> Result<Self, RemoteError> {
-        let (len, bad) = (bytes.len(), RemoteError::Ticket);
+        let (len, bad) = (bytes.len(), RemoteError::BadTicket);
         if len > Ticket::MAX_BYTES {
             return Err(bad(format!("has {len} bytes, and may have {}", Ticket::MAX_BYTES)));
         }

@@ -170,7 +170,7 @@ impl From<Result<()>> for End {
             Err(Error::Remote(RemoteError::Expired)) => Self::Expired,
             Err(Error::Remote(RemoteError::Deadline)) => Self::Deadline,
             Err(Error::Remote(RemoteError::Peer { problem, .. })) => Self::Peer(problem),
-            Err(Error::Remote(RemoteError::Ticket(problem))) => Self::Ticket(problem),
+            Err(Error::Remote(RemoteError::BadTicket(problem))) => Self::Ticket(problem),
             Err(error) => Self::Other(format!("{error:?}")),
         }
     }

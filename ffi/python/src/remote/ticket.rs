@@ -40,7 +40,7 @@ impl Hash for Ticket {
 
 /// The problem ends a sentence that starts with "the ticket".
 pub fn bad_ticket(problem: impl Into<String>) -> Failure {
-    RemoteError::Ticket(problem.into()).into()
+    RemoteError::BadTicket(problem.into()).into()
 }
 
 /// The structure as a ticket has it, unless it is too large for one.
