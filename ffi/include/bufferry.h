@@ -372,6 +372,9 @@ typedef struct {
   int64_t priority;
   // Chooses each array's layout when it allocates for a host value.
   const BufferryLayoutRule *device_layout;
+  // The path of a file to which it adds a trace of its work, for Perfetto. By default `$BUFFERRY_TRACE`, if that is
+  // set. Any managers and processes may share the file. One that cannot be written, or holds other data, is refused.
+  const char *trace;
 } BufferryManagerOptions;
 
 // A subtree of a buffer, or a region of one leaf. A null part is the whole buffer.

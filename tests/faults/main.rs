@@ -37,4 +37,6 @@ mod staging;
 mod stalls;
 mod sub_byte;
 mod sweep;
+#[cfg(target_os = "linux")]
+mod traces;
 mod unclaimed;

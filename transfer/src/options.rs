@@ -1,6 +1,7 @@
 //! The settings of a transfer manager.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bufferry_backend::runtime::usable_cores;
@@ -86,6 +87,7 @@ pub struct TransferOptions {
     pub(crate) priority: Priority,
     pub(crate) feed_capacity: usize,
     pub(crate) timing: bool,
+    pub(crate) trace: Option<PathBuf>,
     pub(crate) dynamic_form: DynamicForm,
     pub(crate) device_layout: Option<Arc<ChooseLayout>>,
 }
@@ -106,6 +108,7 @@ impl Default for TransferOptions {
             priority: Priority::Default,
             feed_capacity: 8,
             timing: false,
+            trace: None,
             dynamic_form: DynamicForm::Bounded,
             device_layout: None,
         }
@@ -188,6 +191,15 @@ impl TransferOptions {
     /// each transfer.
     pub fn timing(self, on: bool) -> Self {
         Self { timing: on, ..self }
+    }
+
+    /// Adds each transfer, launch and step to a trace in this file, which [Perfetto](https://ui.perfetto.dev) opens.
+    /// By default it is the file that `BUFFERRY_TRACE` names, if any.
+    ///
+    /// The file is whole at all times, and any managers and processes may share it. It is never overwritten, so
+    /// remove it to start anew. A file that cannot be written, or that holds anything but such a trace, is refused.
+    pub fn trace(self, path: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(path.into()), ..self }
     }
 
     /// How the buffers that the manager allocates hold dynamic arrays. By default [`DynamicForm::Bounded`].

@@ -30,6 +30,7 @@ class Manager:
         staging_bytes: int | None = None,
         threads: int | None = None,
         feed_capacity: int | None = None,
+        trace: _Path | None = None,
     ) -> Manager: ...
     @property
     def platform(self) -> Literal["host", "cuda"]: ...

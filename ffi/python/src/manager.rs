@@ -1,5 +1,6 @@
 //! A device's manager, and those that are opened on demand.
 
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use bufferry::{Device, DeviceOptions, Platform, TransferManager, TransferOptions};
@@ -19,7 +20,7 @@ impl Manager {
     #[new]
     #[pyo3(signature = (
         platform = None, ordinal = None, *, memory_limit = None, pinned_limit = None, cache_limit = None,
-        staging_bytes = None, threads = None, feed_capacity = None
+        staging_bytes = None, threads = None, feed_capacity = None, trace = None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -32,6 +33,7 @@ impl Manager {
         staging_bytes: Option<usize>,
         threads: Option<usize>,
         feed_capacity: Option<usize>,
+        trace: Option<PathBuf>,
     ) -> Result<Self> {
         let mut limits = DeviceOptions::default();
         limits = memory_limit.into_iter().fold(limits, DeviceOptions::memory_limit);
@@ -41,6 +43,7 @@ impl Manager {
         options = staging_bytes.into_iter().fold(options, TransferOptions::staging_bytes);
         options = threads.into_iter().fold(options, TransferOptions::threads);
         options = feed_capacity.into_iter().fold(options, TransferOptions::feed_capacity);
+        options = trace.into_iter().fold(options, TransferOptions::trace);
         py.detach(|| {
             let platform = platform.map_or_else(Platform::detect, str::parse)?;
             let backend = match ordinal {
@@ -117,12 +120,16 @@ impl Shared {
         if let Some(open) = self.find(py) {
             return Ok(open);
         }
-        let device = py.detach(|| match self {
-            Self::Default => Device::open_default(),
-            Self::Host => Device::open(Platform::Host, 0),
-            Self::Cuda(ordinal) => Device::open(Platform::Cuda, ordinal),
+        let manager = py.detach(|| {
+            let device = match self {
+                Self::Default => Device::open_default(),
+                Self::Host => Device::open(Platform::Host, 0),
+                Self::Cuda(ordinal) => Device::open(Platform::Cuda, ordinal),
+            }?;
+            // Unlike `new`, this reports a bad `BUFFERRY_TRACE` before the manager is kept.
+            TransferManager::with_options(device, TransferOptions::default())
         })?;
-        let opened = Bound::new(py, Manager(TransferManager::new(device)))?;
+        let opened = Bound::new(py, Manager(manager))?;
         // Another thread may have been quicker.
         Ok(self.find(py).unwrap_or_else(|| {
             self.set(&opened);

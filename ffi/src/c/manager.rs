@@ -1,5 +1,6 @@
 //! Making and ending transfer managers.
 
+use std::ffi::c_char;
 use std::time::Instant;
 
 use bufferry::{DynamicForm, StreamPolicy, TransferManager, TransferOptions};
@@ -9,6 +10,7 @@ use super::call::{call, create, create_boxed, free_with};
 use super::error::{Failure, Result};
 use super::feed_names::{free_handle, new_handle};
 use super::stream::to_priority;
+use super::text::read_path;
 use super::versioned::Versioned;
 use super::{BufferryDevice, BufferryError, BufferryLayoutRule, BufferryShape, BufferryStream};
 
@@ -65,6 +67,9 @@ pub struct BufferryManagerOptions {
     pub priority: i64,
     /// Chooses each array's layout when it allocates for a host value.
     pub device_layout: *const BufferryLayoutRule,
+    /// The path of a file to which it adds a trace of its work, for Perfetto. By default `$BUFFERRY_TRACE`, if that is
+    /// set. Any managers and processes may share the file. One that cannot be written, or holds other data, is refused.
+    pub trace: *const c_char,
 }
 
 // SAFETY: it is all integers and pointers, and the two halves make a word.
@@ -72,7 +77,7 @@ unsafe impl Versioned for BufferryManagerOptions {}
 
 impl BufferryManagerOptions {
     /// # Safety
-    /// Each stream, and the rule, is null or live.
+    /// Each stream, and the rule, is null or live. The path is null or terminated.
     pub(super) unsafe fn to_options(self) -> Result<TransferOptions> {
         let streams =
             [self.to_device_stream, self.from_device_stream, self.device_to_device_stream];
@@ -89,11 +94,15 @@ impl BufferryManagerOptions {
             BUFFERRY_DYNAMIC_COMPACT => DynamicForm::Compact,
             form => return Err(unknown("options.dynamic_form", form, "BufferryDynamicForm")),
         };
-        let options = TransferOptions::default()
+        let mut options = TransferOptions::default()
             .stream_policy(policy)
             .dynamic_form(form)
             .timing(self.timing != 0)
             .priority(to_priority(self.priority, "options.priority")?);
+        if !self.trace.is_null() {
+            // SAFETY: the caller's promise.
+            options = options.trace(unsafe { read_path(self.trace) }?);
+        }
         // SAFETY: the caller's promise.
         let rule = unsafe { self.device_layout.as_ref() };
         Ok(apply(

@@ -2,6 +2,8 @@
 
 #include "support.h"
 
+#include <stdio.h>
+
 static void version_and_symbols(void) {
     uint32_t major, minor;
     bufferry_version(&major, &minor);
@@ -360,7 +362,28 @@ static void staging_and_stream_statistics(void) {
     INVALID(bufferry_manager_stream_stats(manager, 3, &pool), "BufferryOperation");
 }
 
+static void a_trace_is_a_setting(void) {
+    char folder[] = "/tmp/bufferry-trace-XXXXXX", path[64], text[4096] = {0};
+    BufferryManager *traced;
+    BufferryBuffer *buffer;
+    int32_t values[3] = {0};
+    CHECK(mkdtemp(folder));
+    INVALID(bufferry_manager_new(device, &SIZED(BufferryManagerOptions, .trace = folder), &traced), folder);
+    snprintf(path, sizeof path, "%s/trace\xff", folder);
+    OK(bufferry_manager_new(device, &SIZED(BufferryManagerOptions, .trace = path), &traced));
+    OK(bufferry_to_device(traced, LITERAL("s32[3]", LEAF(values)), NULL, NULL, &buffer));
+    OK(bufferry_manager_shutdown(traced, BUFFERRY_FOREVER));
+    bufferry_buffer_free(buffer);
+    bufferry_manager_free(traced);
+
+    FILE *file = fopen(path, "r");
+    CHECK(file && fread(text, 1, sizeof text - 1, file) > 0 && fclose(file) == 0);
+    CHECK(strstr(text, "to_device ") && strstr(text, "\"bytes\":12") && strstr(text, "\"route\":"));
+    CHECK(remove(path) == 0 && remove(folder) == 0);
+}
+
 const Test basics[] = {version_and_symbols, null_handles_are_free_to_free, devices, a_runtimes_context,
                        structs_of_other_sizes, a_struct_from_before_it_grew, building_shapes, reading_shapes,
                        manager_options, limits_and_statistics, making_errors, asking_a_device,
-                       changing_and_comparing_shapes, asking_a_buffer, staging_and_stream_statistics, NULL};
+                       changing_and_comparing_shapes, asking_a_buffer, staging_and_stream_statistics,
+                       a_trace_is_a_setting, NULL};

@@ -5,8 +5,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-mod timeline;
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -19,7 +19,6 @@ use bufferry::{
 use clap::Parser;
 
 use self::common::{Result, exit, say};
-use self::timeline::Timeline;
 
 const BATCH_BYTES: usize = 2 << 20;
 /// The batches that the state remembers.
@@ -35,7 +34,7 @@ struct Arguments {
     /// The steps to run in each mode.
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(i64::from(WARM_UP) + 1..))]
     steps: u32,
-    /// Writes a timeline to open at ui.perfetto.dev.
+    /// Writes a trace to open at ui.perfetto.dev.
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
 }
@@ -45,14 +44,19 @@ fn main() -> ExitCode {
 }
 
 fn run(Arguments { steps, trace }: Arguments) -> Result<()> {
-    let timeline = trace.as_deref().map(Timeline::start).transpose()?;
+    let mut options = TransferOptions::default();
+    if let Some(path) = trace {
+        // The library would add to an earlier run's trace.
+        File::create(&path).map_err(|error| format!("{}: {error}", path.display()))?;
+        options = options.trace(path);
+    }
     let device = Device::open_default()?;
     say(format_args!("device  {device} ({})", device.info().name))?;
 
     let compute = device.create_stream(Priority::Default)?;
     let merged = StreamPolicy::Merged(compute.clone());
     for (mode, policy) in [("pooled", StreamPolicy::Pooled), ("merged", merged)] {
-        let options = TransferOptions::default().stream_policy(policy);
+        let options = options.clone().stream_policy(policy);
         let manager = TransferManager::with_options(device.clone(), options)?;
         let waits_before = device.stats().waits_issued;
         let rate = train(&manager, &compute, steps)?;
@@ -62,7 +66,6 @@ fn run(Arguments { steps, trace }: Arguments) -> Result<()> {
         ))?;
         manager.shutdown(Instant::now() + std::time::Duration::from_secs(10))?;
     }
-    timeline.map(Timeline::finish).transpose()?;
     say(format_args!("verified {steps} steps in each mode"))?;
     Ok(())
 }

@@ -43,6 +43,9 @@ pub struct TransferManager {
 
 impl TransferManager {
     /// A manager with the default options. It allocates nothing and starts no thread until it is used.
+    ///
+    /// If `BUFFERRY_TRACE` names a file that cannot take a [trace](TransferOptions::trace), the manager refuses all
+    /// work with that error. [`with_options`](Self::with_options) gives it at once.
     pub fn new(device: Device) -> Self {
         Self::checked(None, device, TransferOptions::default())
     }
@@ -62,7 +65,8 @@ impl TransferManager {
         for stream in options.policy.fixed_streams().into_iter().flatten() {
             check_stream(&device, stream)?;
         }
-        Ok(Self::checked(sibling, device, options))
+        let manager = Self::checked(sibling, device, options);
+        manager.engine.check_trace_file().map(|()| manager)
     }
 
     fn checked(sibling: Option<&Self>, device: Device, options: TransferOptions) -> Self {

@@ -53,6 +53,8 @@ impl TransferManager {
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
         let _span = tracing::debug_span!("step", step = label, device = %self.device()).entered();
+        let _in_file = (self.engine.trace_file.as_ref())
+            .map(|file| file.begin("step", serde_json::json!({ "step": label })));
         let (loan, loans) = mpsc::channel();
         let (unfinished, loan) = (Mutex::default(), Mutex::new(Some(loan)));
         let scope = Scope { manager: self, label, unfinished, loan, _invariant: PhantomData };

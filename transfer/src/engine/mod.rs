@@ -24,6 +24,7 @@ mod spill;
 mod start;
 mod streams;
 mod trace;
+mod trace_file;
 mod unclaimed;
 mod upload;
 
@@ -32,7 +33,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use bufferry_backend::runtime::{Mutex, WaitQueue, WorkQueue, follow_process_affinity};
-use bufferry_backend::{Block, Device, Event, Kernels, Stream, StreamPool};
+use bufferry_backend::{Block, Device, DeviceError, Event, Kernels, Stream, StreamPool};
 use bufferry_literal::relayout::{PlanCache, Workers};
 use bufferry_shape::Shape;
 
@@ -56,6 +57,8 @@ use self::sizes::Sizes;
 use self::spill::SpillBudget;
 pub(crate) use self::start::{Call, Handle, PlanRef, Request};
 use self::streams::Streams;
+use self::trace_file::TraceFile;
+pub(crate) use self::trace_file::TraceSpan;
 use crate::buffer::{BufferView, Packing};
 use crate::order::block_until;
 use crate::plan::{Batcher, Casts, Direction, MOST_RUNS, Plan, Planning};
@@ -88,6 +91,9 @@ pub(crate) struct Engine {
     pub running: Running,
     pub counters: Arc<Counters>,
     pub registry: Registry,
+    pub trace_file: Option<Arc<TraceFile>>,
+    /// Why the trace's file could not be opened. All work is then refused.
+    trace_refusal: Option<Box<DeviceError>>,
 }
 
 /// What one direction has to itself, so that uploads and downloads overlap.
@@ -167,6 +173,10 @@ impl Engine {
             cost: CostModel::default(),
             host_addressable: device.info().host_addressable,
         };
+        let (trace_file, trace_refusal) = match TraceFile::open(&options, &device) {
+            Ok(file) => (file, None),
+            Err(refusal) => (None, Some(refusal.into())),
+        };
         Self {
             packing: Packing::new(&options),
             up: channel(Direction::ToDevice, up, WorkQueue::new("bufferry-upload")),
@@ -185,6 +195,8 @@ impl Engine {
             sizes,
             counters: Arc::default(),
             registry: Registry::default(),
+            trace_file,
+            trace_refusal,
             device,
             options,
         }
@@ -290,7 +302,13 @@ impl Engine {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.device.check()?;
+        self.check_trace_file()?;
         self.running.check_open()
+    }
+
+    #[inline]
+    pub fn check_trace_file(&self) -> Result<()> {
+        self.trace_refusal.as_deref().map_or(Ok(()), |refusal| Err(refusal.clone().into()))
     }
 
     /// What to tell the dependents of a producer that has been dropped. If the device is lost, that came first.

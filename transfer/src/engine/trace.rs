@@ -1,4 +1,4 @@
-//! One transfer's span, NVTX range and share of the statistics. With nobody listening, only the counts remain.
+//! One transfer's spans, NVTX range and share of the statistics. With nobody listening, only the counts remain.
 //!
 //! A subscriber is the user's code. A panic when it opens or enters a span fails the transfer before that step has
 //! written anything. Its other panics are contained, since they come while a job is ending.
@@ -9,10 +9,11 @@ use std::time::Instant;
 
 use bufferry_backend::runtime::contain_panic;
 use bufferry_backend::{Event, nvtx};
+use serde_json::json;
 use tracing::level_filters::LevelFilter;
 use tracing::{Level, Span, field};
 
-use super::Engine;
+use super::{Engine, TraceSpan};
 use crate::stats::{Counters, ROUTES};
 use crate::{Operation, Route};
 
@@ -34,6 +35,7 @@ pub(super) struct Trace(Option<Arc<Watched>>);
 struct Watched {
     operation: Operation,
     span: Span,
+    in_file: Option<TraceSpan>,
     _range: nvtx::Range,
     timer: Option<(Instant, Arc<Counters>)>,
     bytes: [AtomicUsize; ROUTES],
@@ -53,9 +55,14 @@ impl Drop for Entered<'_> {
 impl Trace {
     #[inline]
     pub fn new<'a>(engine: &Engine, subject: impl FnOnce() -> Subject<'a>) -> Self {
-        let may_be_watched =
-            Level::DEBUG <= LevelFilter::current() || engine.options.timing || nvtx::is_active();
+        let may_be_watched = Level::DEBUG <= LevelFilter::current() || Self::is_wanted(engine);
         if may_be_watched { Self::watched(engine, subject()) } else { Self(None) }
+    }
+
+    /// Whether anything but a subscriber watches.
+    #[inline]
+    fn is_wanted(engine: &Engine) -> bool {
+        engine.options.timing || engine.trace_file.is_some() || nvtx::is_active()
     }
 
     fn watched(engine: &Engine, subject: Subject<'_>) -> Self {
@@ -70,22 +77,27 @@ impl Trace {
             leaves,
             route = field::Empty,
         );
-        let watched =
-            (!span.is_disabled() || engine.options.timing || nvtx::is_active()).then(|| {
-                let step = || step.map_or_else(String::new, |step| format!(" in {step}"));
-                Arc::new(Watched {
-                    operation,
-                    span,
-                    _range: nvtx::range(|| {
-                        format!("{operation} {device}: {bytes} bytes, {leaves} leaves{}", step())
-                    }),
-                    timer: engine
-                        .options
-                        .timing
-                        .then(|| (Instant::now(), Arc::clone(&engine.counters))),
-                    bytes: Default::default(),
-                })
+        let watched = (!span.is_disabled() || Self::is_wanted(engine)).then(|| {
+            let in_file = engine.trace_file.as_ref().map(|file| {
+                let mut arguments = json!({ "bytes": bytes, "leaves": leaves });
+                step.inspect(|step| arguments["step"] = json!(step));
+                file.begin(&operation.to_string(), arguments)
             });
+            let step = || step.map_or_else(String::new, |step| format!(" in {step}"));
+            Arc::new(Watched {
+                operation,
+                span,
+                in_file,
+                _range: nvtx::range(|| {
+                    format!("{operation} {device}: {bytes} bytes, {leaves} leaves{}", step())
+                }),
+                timer: engine
+                    .options
+                    .timing
+                    .then(|| (Instant::now(), Arc::clone(&engine.counters))),
+                bytes: Default::default(),
+            })
+        });
         Self(watched)
     }
 
@@ -130,9 +142,12 @@ impl Drop for Watched {
             }
         }
         let span = std::mem::replace(&mut self.span, Span::none());
+        let routes = || Vec::from_iter(used.clone().map(|(route, _)| route.to_string())).join("+");
+        if let Some(mut in_file) = self.in_file.take() {
+            in_file.results["route"] = routes().into();
+        }
         if !span.is_disabled() {
-            let names: Vec<_> = used.map(|(route, _)| route.to_string()).collect();
-            contain_panic(|| _ = span.record("route", names.join("+")));
+            contain_panic(|| _ = span.record("route", routes()));
         }
         contain_panic(|| drop(span));
     }

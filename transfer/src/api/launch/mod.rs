@@ -15,6 +15,7 @@ use bufferry_backend::runtime::contain_panic;
 use bufferry_backend::{Address, Event, Frontier, MemoryKind, Stream, SubmitError, nvtx};
 use bufferry_literal::Literal;
 use bufferry_shape::{PrimitiveType, Shape};
+use serde_json::json;
 use tracing::Span;
 
 pub use self::operand::Operand;
@@ -22,7 +23,7 @@ use super::TransferManager;
 use crate::buffer::{
     Blocks, BufferView, BufferViewMut, LeafRegion, PendingWrite, ShapedBuffer, end_unrecorded,
 };
-use crate::engine::check_stream;
+use crate::engine::{TraceSpan, check_stream};
 use crate::error::Cause;
 use crate::order::{Blame, DefinitionEvent, Dependencies, Issued, Label, Promise, Work};
 use crate::{Error, Result};
@@ -78,13 +79,17 @@ struct Named {
     kind: Option<MemoryKind>,
 }
 
-/// The launch's span and NVTX range, which end when this is dropped.
-struct Watchers(Span, #[expect(dead_code, reason = "held for its drop")] nvtx::Range);
+/// The launch's spans and NVTX range, which end when this is dropped.
+struct Watchers {
+    span: Span,
+    _in_file: Option<TraceSpan>,
+    _range: nvtx::Range,
+}
 
 impl Drop for Watchers {
     fn drop(&mut self) {
         // A subscriber must not cut short the end of a launch.
-        let span = std::mem::replace(&mut self.0, Span::none());
+        let span = std::mem::replace(&mut self.span, Span::none());
         contain_panic(|| drop(span));
     }
 }
@@ -107,6 +112,8 @@ impl TransferManager {
         self.engine.counters.launches.fetch_add(1, Ordering::Relaxed);
         let span = tracing::debug_span!("launch", device = %self.device(), stream = %stream.id());
         let range = nvtx::range(|| format!("launch on {stream:?}"));
+        let in_file = (self.engine.trace_file.as_ref())
+            .map(|file| file.begin("launch", json!({ "stream": stream.id().to_string() })));
         let promise = Promise::by_user(Label::new(Work::Launch));
         Ok(Launch {
             manager: self.clone(),
@@ -120,8 +127,8 @@ impl TransferManager {
             reshaped: Vec::new(),
             writes: Vec::new(),
             has_bound_transfers: false,
-            watchers: (!span.is_disabled() || nvtx::is_active())
-                .then(|| Box::new(Watchers(span, range))),
+            watchers: (!span.is_disabled() || in_file.is_some() || nvtx::is_active())
+                .then(|| Box::new(Watchers { span, _in_file: in_file, _range: range })),
         })
     }
 }
