@@ -16,6 +16,7 @@ pub const LIBRARY: &str = "libbufferry_ffi.so";
 pub enum Profile {
     Dev,
     Release,
+    NoLto,
 }
 
 impl Profile {
@@ -23,6 +24,7 @@ impl Profile {
         match self {
             Self::Dev => "dev",
             Self::Release => "release",
+            Self::NoLto => "no-lto",
         }
     }
 }

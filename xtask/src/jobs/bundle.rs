@@ -47,10 +47,10 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
     ensure!(is_free, Usage::new(format!("{shown} is neither empty nor an earlier bundle")));
     let revision = cmd!(sh, "git describe --always --dirty").ignore_stderr().read();
 
-    let built = cargo::build(project, Profile::Release, PROGRAMS)?;
+    let built = cargo::build(project, Profile::NoLto, PROGRAMS)?;
     sh.write_file(marker, revision.unwrap_or("unknown".to_owned()) + "\n")?;
     // What an earlier bundle had would count towards the size, and unittest would find its tests.
-    for earlier in ["bin", "examples", "examples.tar.gz", "python"] {
+    for earlier in ["bin", "examples", "python"] {
         sh.remove_path(bundle.join(earlier))?;
     }
     let bin = sh.create_dir(bundle.join("bin"))?;
