@@ -1,27 +1,38 @@
-"""The examples in the manual's pages for Python."""
-import os
+"""The manual's Python examples. Each runs as a script, in a process and a folder of its own."""
 import re
 import tempfile
 from pathlib import Path
 
-from support import Case, needs, needs_nixl
+from support import ON_CUDA, Case, needs, needs_nixl
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = next((folder for folder in Path(__file__).parents if (folder / "docs/python.md").is_file()), None)
+# tests/manual/main.rs has the same list.
+FOLDERS = "", "docs/", "benches/", "ffi/python/"
 
 
 class Manual(Case):
     def test_each_example_runs(self):
-        if not DOCS.is_dir():
-            self.skipTest("it needs the checkout")
-        for page in "python.md", "compiled-programs.md":
-            examples = re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
-            self.assertGreater(len(examples), 1)
-            for example in examples:
-                with self.subTest(example), tempfile.TemporaryDirectory() as folder:
-                    if "torch" in example:
-                        needs("torch")
-                    if "Endpoint" in example:
-                        needs_nixl()
-                    # JAX has only its CPU here.
-                    backend = {"BUFFERRY_BACKEND": "host"} if "jax" in example else {}
-                    self.output_of(f"import os; os.chdir({os.fspath(folder)!r})\n{example}", **backend)
+        if not ROOT:
+            self.skipTest("it needs the manual")
+        examples = [(page.name, example) for folder in FOLDERS for page in sorted(ROOT.glob(f"{folder}*.md"))
+                    for example in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)]
+        self.assertIn("python.md", dict(examples))
+        for number, (page, example) in enumerate(examples):
+            with self.subTest(page, number=number), tempfile.TemporaryDirectory() as folder:
+                self.run_example(example, Path(folder))
+
+    def run_example(self, example, folder):
+        if "torch" in example:
+            torch = needs("torch")
+            if "torch.cuda" in example and not (ON_CUDA and torch.cuda.is_available()):
+                self.skipTest("it needs a GPU that PyTorch can use")
+        if "triton" in example:
+            needs("triton")
+        if "Endpoint" in example:
+            needs_nixl()
+        # No framework runs on a stand-in driver, and JAX has only its CPU here.
+        on_host = "jax" in example or "torch" in example and not needs("torch").cuda.is_available()
+        # Triton reads a kernel's source from its file.
+        (folder / "example.py").write_text(example)
+        self.output_of(f"import os, runpy; os.chdir({str(folder)!r}); runpy.run_path('example.py', run_name='__main__')",
+                       **({"BUFFERRY_BACKEND": "host"} if on_host else {}))

@@ -214,7 +214,7 @@ static int run_all(const Test *suite) {
 
 int main(int argc, char **argv) {
     const Test *suites[] = {basics, transfers, launches, regions, shards, checkpoints, sharing,
-                            stopping, promises, scopes, hooks, ordering, protos, graphs, without_nixl};
+                            stopping, promises, scopes, hooks, ordering, protos, graphs, manual, without_nixl};
     program = argv[0];
     // NIXL must touch no other interface.
     CHECK(setenv("UCX_NET_DEVICES", "lo", 1) == 0);
@@ -228,6 +228,7 @@ int main(int argc, char **argv) {
     if (getenv("BUFFERRY_NIXL")) {
         count += run_all(endpoints);
         count += run_all(processes);
+        count += run_all(manual_with_nixl);
     } else {
         puts("skipping the tests that need NIXL, since BUFFERRY_NIXL is not set");
     }

@@ -96,8 +96,8 @@ typedef void (*Test)(void);
 
 // Each ends with a null entry.
 extern const Test basics[], transfers[], launches[], regions[], shards[], checkpoints[], sharing[], stopping[],
-    promises[], scopes[], hooks[], ordering[], protos[], graphs[], without_nixl[];
+    promises[], scopes[], hooks[], ordering[], protos[], graphs[], manual[], without_nixl[];
 // These need NIXL.
-extern const Test endpoints[], processes[];
+extern const Test endpoints[], processes[], manual_with_nixl[];
 
 #endif

@@ -97,7 +97,7 @@ fn c(project: &Project, work: &Path) -> Result<()> {
 
     let header = prefix.join("include/bufferry.h");
     step(cmd!(sh, "cc -std=c99 {WARNINGS...} -fsyntax-only -x c {header}"))?;
-    // The guide's example is a program in both languages.
+    // The guide's first example is a program in both languages.
     let (source, guide) = (work.join("guide.c"), work.join("guide"));
     sh.write_file(&source, guide_example(project)?)?;
     for compiler in [cmd!(sh, "cc -std=c99"), cmd!(sh, "c++ -std=c++11 -x c++")] {
@@ -105,10 +105,12 @@ fn c(project: &Project, work: &Path) -> Result<()> {
         step(sh.cmd(&guide))?;
     }
 
+    // ffi/tests/c/manual.c includes the others, and calls them.
+    sh.write_file(work.join("manual_examples.h"), guide_examples(project)?[1..].concat())?;
     let (sources, object) = (project.files("ffi/tests/c", "c")?, work.join("tests.o"));
     step(cmd!(
         sh,
-        "cc -std=c11 -g {WARNINGS...} {cflags...} -isystem {dlpack} -r {sources...} -o {object}"
+        "cc -std=c11 -g {WARNINGS...} {cflags...} -I {work} -isystem {dlpack} -r {sources...} -o {object}"
     ))?;
     check_symbols(project, &header, &object)?;
 
@@ -176,11 +178,16 @@ pub fn pkg_config(project: &Project, prefix: &Path, options: &[&str]) -> Result<
     Ok(flags.replace("\\ ", "\0").split_whitespace().map(|flag| flag.replace('\0', " ")).collect())
 }
 
-/// The C code in docs/c-api.md.
+/// The whole program that docs/c-api.md starts with.
 pub fn guide_example(project: &Project) -> Result<String> {
+    Ok(guide_examples(project)?.swap_remove(0))
+}
+
+/// The C code in docs/c-api.md.
+fn guide_examples(project: &Project) -> Result<Vec<String>> {
     let guide = project.sh.read_file("docs/c-api.md")?;
     let blocks = guide.split("\n```c\n").skip(1).filter_map(|rest| rest.split_once("\n```"));
-    let code: String = blocks.flat_map(|(code, _)| [code, "\n"]).collect();
+    let code: Vec<_> = blocks.map(|(code, _)| format!("{code}\n")).collect();
     ensure!(!code.is_empty(), "docs/c-api.md has no C example");
     Ok(code)
 }

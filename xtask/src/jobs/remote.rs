@@ -20,6 +20,7 @@ also runs on the stand-in drivers, whose device memory is staged.",
 pub const EXAMPLE: Program = Example("remote");
 pub const TESTS: Program = Test("remote");
 const BENCHMARKS: Program = Test("quick");
+const MANUAL: Program = Test("manual");
 /// The example then sends 51 MB.
 pub const SMALL: &str = "--layers=2";
 
@@ -27,7 +28,7 @@ pub fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     no_arguments(arguments)?;
     let sh = &project.sh;
     let _nixl = tools::nixl(project)?;
-    let built = cargo::build(project, Profile::Dev, &[EXAMPLE, TESTS, BENCHMARKS])?;
+    let built = cargo::build(project, Profile::Dev, &[EXAMPLE, TESTS, BENCHMARKS, MANUAL])?;
     let (example, tests) = (built.program(EXAMPLE)?, built.program(TESTS)?);
     let benchmarks = built.program(BENCHMARKS)?;
 
@@ -36,6 +37,8 @@ pub fn run(project: &Project, arguments: &[&str]) -> Result<()> {
         step(cmd!(sh, "env {transport...} {tests} --quiet"))?;
         step(cmd!(sh, "env {transport...} {benchmarks} --quiet remote"))?;
     }
+
+    step(sh.cmd(built.program(MANUAL)?).arg("--ignored"))?;
 
     let staged = [SMALL, "--stage-device-memory"];
     verified(sh.cmd(example).args(staged).envs(on_stand_in(project, &built)?))?;
