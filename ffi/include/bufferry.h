@@ -2377,6 +2377,20 @@ BufferryError *bufferry_bound_upload_wait(BufferryBoundUpload *upload, int64_t t
 // Threads: any.
 BufferryError *bufferry_bound_download_wait(const BufferryBoundDownload *download, int64_t timeout_ns);
 
+// Makes a fill give up once `timeout_ns` have passed from now, or never if that is negative. Until this is called,
+// it has the deadline of its plan.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `upload`.
+BufferryError *bufferry_bound_upload_set_deadline(BufferryBoundUpload *upload, int64_t timeout_ns);
+
+// Makes a read give up once `timeout_ns` have passed from now, or never if that is negative. Until this is called,
+// it has the deadline of its plan.
+//
+// Ownership: borrows.
+// Threads: exclusive use of `download`.
+BufferryError *bufferry_bound_download_set_deadline(BufferryBoundDownload *download, int64_t timeout_ns);
+
 // Says that the launch's work includes a bound upload that has been filled, in a graph or enqueued directly. The part
 // is the one that was bound. It is overwritten as by `bufferry_launch_overwrite`, unless other operands of the launch
 // already write all of it. `operand`, which may be null, gets its number.

@@ -174,6 +174,32 @@ pub extern "C" fn bufferry_bound_download_wait(
     call(|| Ok(required(download, "download")?.bound.wait(deadline(timeout_ns))?))
 }
 
+/// Makes a fill give up once `timeout_ns` have passed from now, or never if that is negative. Until this is called,
+/// it has the deadline of its plan.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `upload`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_bound_upload_set_deadline(
+    upload: Option<&mut BufferryBoundUpload>,
+    timeout_ns: i64,
+) -> Option<Box<BufferryError>> {
+    call(|| required(upload, "upload").map(|it| it.bound.set_deadline(deadline(timeout_ns))))
+}
+
+/// Makes a read give up once `timeout_ns` have passed from now, or never if that is negative. Until this is called,
+/// it has the deadline of its plan.
+///
+/// Ownership: borrows.
+/// Threads: exclusive use of `download`.
+#[unsafe(no_mangle)]
+pub extern "C" fn bufferry_bound_download_set_deadline(
+    download: Option<&mut BufferryBoundDownload>,
+    timeout_ns: i64,
+) -> Option<Box<BufferryError>> {
+    call(|| required(download, "download").map(|it| it.bound.set_deadline(deadline(timeout_ns))))
+}
+
 /// Says that the launch's work includes a bound upload that has been filled, in a graph or enqueued directly. The part
 /// is the one that was bound. It is overwritten as by `bufferry_launch_overwrite`, unless other operands of the launch
 /// already write all of it. `operand`, which may be null, gets its number.

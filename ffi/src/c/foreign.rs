@@ -11,7 +11,6 @@ use super::error::Result;
 use super::launch::write_addresses;
 use super::loans;
 use super::part::view;
-use super::raw_event::point_after;
 use super::release::{Release, range};
 use super::stats::check_not_forked;
 use super::{
@@ -113,7 +112,7 @@ pub unsafe extern "C" fn bufferry_import_after(
     // SAFETY: the header's rules.
     let release = unsafe { Release::new(release, user_data) };
     create(buffer, "buffer", move || {
-        let point = |device: &Device| point_after(device, &required(ready, "ready")?.0).map(Some);
+        let point = |device: &Device| Ok(Some(required(ready, "ready")?.0.to_event(device)?));
         // SAFETY: the header's rules.
         unsafe { import(manager, shape, addresses, count, point, release) }
     })

@@ -1,45 +1,17 @@
 //! Events that come from, or go to, a runtime's own streams.
 
-use std::sync::OnceLock;
-
-use bufferry::{
-    DefinitionEvent, Device, Event, ExportedEvent, Priority, RawEvent, Shape, StreamPool,
-    TransferManager,
-};
+use bufferry::{DefinitionEvent, Event, ExportedEvent, RawEvent, TransferManager};
 
 use super::arguments::required;
 use super::call::{create, free};
-use super::error::Result;
 use super::{BufferryError, BufferryEvent, BufferryManager, BufferryStream};
-
-/// Streams that a device keeps for [`point_after`].
-const KEPT_STREAMS: usize = 4;
 
 /// Keeps a backend event alive.
 #[derive(Debug)]
 pub struct BufferryExportedEvent(pub ExportedEvent);
 
-/// A token has no memory, so importing one makes nothing but its event.
-fn event_at(manager: &TransferManager, point: &Event) -> Result<BufferryEvent> {
-    Ok(BufferryEvent(manager.import(&Shape::token(), [], Some(point))?.definition_event()))
-}
-
-/// One point on `device` that follows all of `event`.
-pub(super) fn point_after(device: &Device, event: &DefinitionEvent) -> Result<Event> {
-    #[derive(Default)]
-    struct Streams(OnceLock<StreamPool>);
-
-    device.check()?;
-    // The stream has no other work, so that unrelated events never wait for each other.
-    let streams = device.shared::<Streams>();
-    let pool = streams.0.get_or_init(|| StreamPool::new(device, KEPT_STREAMS));
-    let lease = pool.try_borrow(Priority::Default)?;
-    let stream = match lease.as_deref() {
-        Some(idle) => idle.clone(),
-        None => device.create_stream(Priority::Default)?,
-    };
-    event.hold_back(&stream)?;
-    Ok(stream.record().map_err(|error| error.cause)?)
+fn event_at(manager: &TransferManager, point: &Event) -> BufferryEvent {
+    BufferryEvent(DefinitionEvent::from_event(manager.device(), point))
 }
 
 /// An event for the work that is now on `stream`, the runtime's own included.
@@ -54,7 +26,7 @@ pub extern "C" fn bufferry_event_record(
 ) -> Option<Box<BufferryError>> {
     create(event, "event", || {
         let (manager, stream) = (required(manager, "manager")?, required(stream, "stream")?);
-        event_at(&manager.0, &stream.0.record().map_err(|error| error.cause)?)
+        Ok(event_at(&manager.0, &stream.0.record().map_err(|error| error.cause)?))
     })
 }
 
@@ -73,7 +45,7 @@ pub unsafe extern "C" fn bufferry_event_adopt(
         let manager = &required(manager, "manager")?.0;
         required((raw != 0).then_some(()), "raw")?;
         // SAFETY: the caller vouches for the event.
-        event_at(manager, &unsafe { manager.device().adopt_event(RawEvent(raw)) }?)
+        Ok(event_at(manager, &unsafe { manager.device().adopt_event(RawEvent(raw)) }?))
     })
 }
 
@@ -91,7 +63,7 @@ pub extern "C" fn bufferry_event_export(
 ) -> Option<Box<BufferryError>> {
     create(exported, "exported", || {
         let (device, raw) = (required(manager, "manager")?.0.device(), required(raw, "raw")?);
-        let point = point_after(device, &required(event, "event")?.0)?;
+        let point = required(event, "event")?.0.to_event(device)?;
         let exported = device.export_event(&point.into())?;
         *raw = exported.raw().0;
         Ok(BufferryExportedEvent(exported))

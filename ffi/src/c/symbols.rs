@@ -76,6 +76,7 @@ static SYMBOLS: &[BufferrySymbol] = symbols! {
     bufferry_device_stream_stats bufferry_stream_borrow bufferry_stream_try_borrow
     bufferry_bind_upload bufferry_bind_download bufferry_bound_upload_enqueue bufferry_bound_download_enqueue
     bufferry_bound_upload_fill bufferry_bound_download_read bufferry_bound_upload_wait bufferry_bound_download_wait
+    bufferry_bound_upload_set_deadline bufferry_bound_download_set_deadline
     bufferry_launch_replay_upload bufferry_launch_replay_download bufferry_bound_upload_free
     bufferry_bound_download_free bufferry_endpoint_open bufferry_endpoint_address bufferry_endpoint_stats
     bufferry_endpoint_shutdown bufferry_endpoint_free bufferry_ticket_from_bytes bufferry_ticket_as_bytes

@@ -113,6 +113,11 @@ static void the_staging_and_the_buffers_wait_for_a_queued_replay(void) {
     step(&program);
     TIMES_OUT(bufferry_bound_upload_wait(program.upload, MILLISECOND));
     TIMES_OUT(bufferry_bound_download_wait(program.download, MILLISECOND));
+    OK(bufferry_bound_upload_set_deadline(program.upload, MILLISECOND));
+    TIMES_OUT(fill(&program, 8));
+    OK(bufferry_bound_download_set_deadline(program.download, MILLISECOND));
+    TIMES_OUT(bufferry_bound_download_read(program.download, (void *[]){got}));
+    OK(bufferry_bound_download_set_deadline(program.download, BUFFERRY_FOREVER));
     OK(bufferry_from_device_async(manager, program.y, NULL, LITERAL("s32[2,3]", LEAF(got)), NULL, NULL, &done));
     IS_HELD(done);
 

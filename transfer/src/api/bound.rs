@@ -117,6 +117,11 @@ impl BoundUpload {
         &self.0.prepared
     }
 
+    /// Sets or removes the deadline of [`fill`](Self::fill), which is at first that of the plan.
+    pub fn set_deadline(&mut self, deadline: Option<Instant>) {
+        self.0.prepared.set_deadline(deadline);
+    }
+
     /// Writes the staging from one dense slice for each leaf, changing layouts and types as planned. It first
     /// [waits](Self::wait) for the replays that still read it. Later replays all upload this value, until the next fill.
     pub fn fill<'a>(&mut self, leaves: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
@@ -161,6 +166,11 @@ impl BoundDownload {
     /// The plan, which has the shapes and the length of each leaf's slice.
     pub fn prepared(&self) -> &Prepared {
         &self.0.prepared
+    }
+
+    /// Sets or removes the deadline of [`read`](Self::read), which is at first that of the plan.
+    pub fn set_deadline(&mut self, deadline: Option<Instant>) {
+        self.0.prepared.set_deadline(deadline);
     }
 
     /// [Waits](Self::wait) for the latest replay, and writes its value to one dense slice for each leaf, changing

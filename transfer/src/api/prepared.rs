@@ -182,6 +182,10 @@ impl Prepared {
         &self.manager
     }
 
+    pub(super) fn set_deadline(&mut self, deadline: Option<Instant>) {
+        self.manager.deadline = deadline;
+    }
+
     /// The plan with a view's addresses, and no host side.
     pub(super) fn plan_for(&self, view: &BufferView<'_>) -> Result<Plan> {
         let mut plan = self.planned.template.clone();

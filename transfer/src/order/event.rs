@@ -3,20 +3,24 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bufferry_backend::runtime::{Waiter, block_on, block_on_until};
-use bufferry_backend::{Device, Stream};
+use bufferry_backend::{Device, Event, Priority, Stream, StreamPool};
 use smallvec::SmallVec;
 
 use super::cancel::JobHandle;
 use super::{
-    CancelToken, Completion, Deferred, Dependencies, WaitMode, check_may_block, unregister_on_drop,
+    CancelToken, Completion, Deferred, Dependencies, Label, WaitMode, Work, check_may_block,
+    unregister_on_drop,
 };
 use crate::{Error, Result};
+
+/// Streams that a device keeps for [`DefinitionEvent::to_event`].
+const KEPT_STREAMS: usize = 4;
 
 /// Says when some leaves of a buffer hold their data, or why they never will.
 ///
@@ -94,6 +98,12 @@ impl DefinitionEvent {
             waiter,
             rest: Rest::Nothing,
         }
+    }
+
+    /// The event of the work up to a point on a stream, such as one from [`Stream::record`] or
+    /// [`Device::adopt_event`]. Its callbacks run on `device`'s callback thread.
+    pub fn from_event(device: &Device, event: &Event) -> Self {
+        Self::new(device, [Completion::of(Label::new(Work::Import), event)].into())
     }
 
     pub(crate) fn failed(device: &Device, error: Error) -> Self {
@@ -240,6 +250,27 @@ impl DefinitionEvent {
     #[doc(alias = "WaitForEventOnStream")]
     pub fn hold_back(&self, stream: &Stream) -> Result<()> {
         self.dependencies()?.hold_back(stream, None)
+    }
+
+    /// One point on a stream of `device` that follows all of this work, as for
+    /// [`TransferManager::import`](crate::TransferManager::import) or [`Device::export_event`].
+    ///
+    /// It blocks and refuses as [`hold_back`](Self::hold_back) does. The point gives order, so ask this event for the outcome.
+    pub fn to_event(&self, device: &Device) -> Result<Event> {
+        #[derive(Default)]
+        struct Streams(OnceLock<StreamPool>);
+
+        device.check()?;
+        // The stream has no other work, so that unrelated events never wait for each other.
+        let streams = device.shared::<Streams>();
+        let pool = streams.0.get_or_init(|| StreamPool::new(device, KEPT_STREAMS));
+        let lease = pool.try_borrow(Priority::Default)?;
+        let stream = match lease.as_deref() {
+            Some(idle) => idle.clone(),
+            None => device.create_stream(Priority::Default)?,
+        };
+        self.hold_back(&stream)?;
+        Ok(stream.record().map_err(|error| error.cause)?)
     }
 
     pub(crate) fn dependencies(&self) -> Result<Dependencies> {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bufferry::{
-    Address, Allocator, Backend, DeviceError, DeviceOptions, Error, Fault, Literal, MemoryKind, Op,
-    Operation, Priority, Route, Source, StreamPolicy, TransferOptions,
+    Address, Allocator, Backend, DefinitionEvent, DeviceError, DeviceOptions, Error, Fault,
+    Literal, MemoryKind, Op, Operation, Priority, Route, Source, StreamPolicy, TransferOptions,
 };
 
 use crate::rig::Rig;
@@ -52,6 +52,19 @@ fn imported_memory_waits_for_its_event_and_goes_back_after_its_readers(rig: &Rig
     release.assert_unused();
     // SAFETY: it has been released.
     unsafe { backend.free(MemoryKind::Device, memory, LEN) }.unwrap();
+}
+
+fn a_definition_event_and_a_point_on_a_stream_convert_both_ways(rig: &Rig) {
+    let (device, pause) = (rig.device(), Pause::of(&rig.stream));
+    let point = rig.produce(BYTES, 1).definition_event().to_event(device).unwrap();
+    let event = DefinitionEvent::from_event(device, &point);
+    assert_waiting(&event);
+    pause.release();
+    event.wait().unwrap();
+    assert!(point.is_reached());
+
+    let (promised, _producer) = rig.promise(&shape(BYTES)).unwrap();
+    refused!(promised.definition_event().to_event(device), Error::NotRecorded { .. });
 }
 
 fn imported_blocks_must_fit_the_shape(rig: &Rig) {
@@ -185,6 +198,7 @@ fn a_layout_names_each_leafs_kind_of_memory(rig: &Rig) {
 super::cases![
     launches_run_on_the_runtimes_own_stream,
     imported_memory_waits_for_its_event_and_goes_back_after_its_readers,
+    a_definition_event_and_a_point_on_a_stream_convert_both_ways,
     imported_blocks_must_fit_the_shape,
     an_export_guards_memory_that_the_runtime_reads,
     the_runtimes_stream_waits_for_a_buffer,
