@@ -42,6 +42,16 @@ class Checkpoints(Case):
         self.assertHolds(self.folder / "model", {"w3": tree["w3"].astype(np.float16)}, names=["w3"], cast=np.float16)
         self.assertEqual(bufferry.load(self.folder / "model", names=[]), {})
 
+    def test_regions_are_read_as_numpy_would_pick_them(self):
+        block = numbers((6, 4, 2))
+        bufferry.save({"a": block, "whole": block}, self.path)
+        for key in np.s_[2:5], np.s_[:, 1::2], 3, np.s_[..., -1], [4, 0, 4], np.s_[::-2, [1]], np.s_[1, 2, 0], np.s_[:0], ...:
+            for options in {"like": "numpy"}, {"non_blocking": True}:
+                self.assertHolds(self.path, {"a": block[key], "whole": block}, regions={"a": key}, **options)
+        self.assertHolds(self.path, {"a": block[1].astype(np.float16)}, names=["a"], regions={"a": 1}, cast=np.float16)
+        self.assertRaisesRegex(IndexError, 'at "a".*out of bounds', bufferry.load, self.path, regions={"a": 6})
+        self.assertRaisesRegex(ValueError, '"a".*not among', bufferry.load, self.path, names=["whole"], regions={"a": 0})
+
     def test_an_empty_dict_and_a_save_over_what_was_loaded(self):
         bufferry.save({}, self.path)
         self.assertEqual(bufferry.load(self.path), {})

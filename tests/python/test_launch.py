@@ -24,6 +24,20 @@ class Launch(Case):
         self.assertSame(result.array, numbers((3, 4)).T + 1)
         self.assertEqual(bufferry.stats(self.manager)["launches"], 1)
 
+    def test_bound_transfers_run_without_a_graph(self):
+        x, y = self.x[0], self.x[1:, ::2]
+        upload, download = bufferry.bind_upload(x), bufferry.bind_download(y)
+        for step in range(3):
+            upload.fill(numbers(4) + step)
+            with self.launch() as launch:
+                source, result = launch.overwrite(x), launch.overwrite(y)
+                launch.replay_upload(upload)
+                launch.replay_download(download)
+                upload.enqueue()
+                np.multiply(np.asarray(source).reshape(2, 2), 2, out=np.asarray(result))
+                download.enqueue()
+            self.assertSame(download.read(), 2 * (numbers((2, 2)) + step))
+
     def test_parts_of_one_array_are_operands_where_they_lie(self):
         want = numbers((3, 4))
         with self.launch() as launch:
@@ -81,4 +95,4 @@ class Launch(Case):
             self.assertRaisesRegex(ValueError, "device|host", launch.read, bufferry.to_device(1))
             self.assertSame(self.x, numbers((3, 4)))
         self.assertRaisesRegex(ValueError, "no streams", bufferry.launch, 7, manager=self.manager)
-        self.assertRaisesRegex(BufferError, "graphs", bufferry.bind_upload, self.x)
+        self.assertRaisesRegex(ValueError, "no streams", bufferry.bind_upload(self.x).enqueue, 7)

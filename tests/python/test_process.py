@@ -50,6 +50,27 @@ class Interrupts(Case):
             never.set()
 
 
+class Cancelling(Case):
+    def test_only_the_writes_that_meet_the_slice_stop(self):
+        cache, ones = bufferry.zeros((4, 8), np.float32).block_until_ready(), np.ones((2, 8), np.float32)
+        with held(cache):
+            bufferry.to_device(ones, out=cache[[0, 2]], non_blocking=True)
+            bufferry.to_device(bufferry.to_device(ones[0]), out=cache[1], non_blocking=True)
+            for step in range(20):
+                bufferry.to_device(ones[0] * step, out=cache[3], non_blocking=True)
+            bufferry.cancel({"pages": cache[1:3, :1]})
+        self.assertEqual(np.asarray(cache)[:, 0].tolist(), [0, 0, 0, 19])
+
+    def test_a_new_array_raises_and_a_finished_one_stays(self):
+        source = bufferry.to_device(np.ones(4), non_blocking=True).block_until_ready()
+        with held(source):
+            copy, blocking = bufferry.to_device(source, non_blocking=True), bufferry.to_device(source)
+            bufferry.cancel([copy, blocking, source])
+            self.assertRaises(bufferry.CancelledError, copy.block_until_ready)
+        self.assertSame(blocking, np.ones(4))
+        self.assertRaisesRegex(TypeError, r"at \[0\]: expected a bufferry.Array", bufferry.cancel, [np.ones(4)])
+
+
 class Forks(Case):
     def test_a_child_gets_errors_for_what_it_inherited_and_a_host_device_of_its_own(self):
         self.output_of(START + """

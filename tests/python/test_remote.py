@@ -283,6 +283,15 @@ class Destinations(Case):
             self.assertInterrupted(self.endpoint.pull_into, ticket, [cache[:, 0], cache[:, 2]], timeout=None)
         self.assertSame(cache, np.zeros((4, 4)))
 
+    def test_cancel_stops_a_pull_that_does_not_block(self):
+        source, cache = bufferry.to_device(np.ones(4)), bufferry.zeros((4, 4), np.float64)
+        with held(source):
+            ticket = self.endpoint.offer(source, pulls=None).ticket
+            for array in (self.endpoint.pull(ticket, non_blocking=True),
+                          self.endpoint.pull_into(ticket, cache[:, 1], non_blocking=True)):
+                bufferry.cancel(array)
+                self.assertRaises(bufferry.CancelledError, array.block_until_ready, 30)
+
     def test_a_timeout_behind_earlier_work_leaves_no_old_values_to_read(self):
         for key in 1, np.s_[:, 1]:
             cache = bufferry.zeros((4, 4), np.float64)

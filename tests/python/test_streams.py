@@ -203,6 +203,21 @@ class Streams(Case):
         self.assertSame(array, self.values)
         self.assertFalse(out.any())
 
+    def test_ctrl_c_ends_a_bindings_wait_for_pinned_memory(self):
+        manager, stream = bufferry.Manager(pinned_limit=3 << 20), Stream(self)
+        array = bufferry.zeros(2 << 20, np.uint8, manager=manager).block_until_ready()
+        upload = bufferry.bind_upload(array)
+        upload.fill(np.uint8(7))
+        release = stream.hold()
+        with bufferry.launch(stream, manager=manager) as launch:
+            launch.replay_upload(upload)
+            upload.enqueue(stream)
+        del upload
+        for bind in bufferry.bind_upload, bufferry.bind_download:
+            self.assertInterrupted(bind, array)
+        release()
+        bufferry.bind_upload(array).fill(np.uint8(8))
+
     def test_a_graph_is_captured_once_and_replayed_in_order(self):
         stream, x, y = Stream(self), self.zeros(), self.zeros()
         upload, download = bufferry.bind_upload(x), bufferry.bind_download(y)

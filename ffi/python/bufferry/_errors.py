@@ -42,7 +42,7 @@ class ClosedError(Error, EOFError):
 
 
 class CancelledError(Error, RuntimeError):
-    """The transfer that was to write the array was interrupted."""
+    """The transfer that was to write the array was cancelled or interrupted."""
 
 
 class ProducerFailedError(Error, RuntimeError):

@@ -153,7 +153,10 @@ class BoundUpload:
     @property
     def array(self) -> Array: ...
     def enqueue(self, stream: Any = None) -> None:
-        """Puts its copies on a stream, and nothing else. They may run only in a launch that names it."""
+        """Puts its copies on a stream, and nothing else. They may run only in a launch that names it.
+
+        On the host it makes them at once.
+        """
     def fill(self, value: Any) -> None:
         """Sets what later replays upload, once the earlier ones are done."""
 
@@ -164,7 +167,10 @@ class BoundDownload:
     @property
     def array(self) -> Array: ...
     def enqueue(self, stream: Any = None) -> None:
-        """Puts its copies on a stream, and nothing else. They may run only in a launch that names it."""
+        """Puts its copies on a stream, and nothing else. They may run only in a launch that names it.
+
+        On the host it makes them at once.
+        """
     def read(self) -> NDArray[Any]:
         """Waits for the latest replay, and gives a copy of its value."""
 
@@ -273,16 +279,26 @@ def pinned_array(shape: _Sizes, dtype: _DType, *, manager: Manager | None = None
     """A NumPy array of zeros in pinned memory, which the device can read and write with no staging."""
 
 def block_until_ready(tree: _Tree, timeout: float | None = None) -> _Tree: ...
+def cancel(tree: Any) -> None:
+    """Stops the transfers of `non_blocking` calls that write any of these `Array`s or slices, and returns at once.
+
+    Unless it is too late, each array of such a transfer keeps its old values or raises `CancelledError` when it is read.
+    """
+
 def load(
     path: _Path,
     *,
     names: Iterable[str] | None = None,
+    regions: Mapping[str, Any] | None = None,
     like: _Like | None = None,
     cast: _DType = None,
     non_blocking: bool = False,
     manager: Manager | None = None,
 ) -> dict[str, Any]:
-    """Reads a safetensors file, an index of shards or a folder with either onto the device."""
+    """Reads a safetensors file, an index of shards or a folder with either onto the device.
+
+    `regions` has a subscript, such as `numpy.s_[:64]`, for each tensor of which only that part is to be read.
+    """
 
 def save(tree: Any, path: _Path, *, metadata: Mapping[str, str] | None = None, shard_bytes: int | None = None) -> None:
     """Writes a dict of any arrays as a safetensors file, or with `shard_bytes` as a folder. It replaces the path whole."""

@@ -25,7 +25,7 @@ use crate::{download, dtype, wait, write};
 pub struct Array {
     pub leaf: Arc<Leaf>,
     /// `None` for all of the leaf.
-    part: Option<Arc<Part>>,
+    pub part: Option<Arc<Part>>,
 }
 
 impl Array {

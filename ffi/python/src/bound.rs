@@ -2,13 +2,13 @@
 
 use std::sync::Mutex;
 
-use bufferry::{OwnedLiteral, Prepared, RawStream};
+use bufferry::{DeviceError, OwnedLiteral, Prepared, Priority, RawStream};
 use numpy::PyUntypedArray;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::error::{Failure, Result};
+use crate::error::Result;
 use crate::host::{self, HostValue};
 use crate::launch::cuda_stream;
 use crate::source::Input;
@@ -33,48 +33,58 @@ pub struct BoundDownload {
 
 #[pyfunction]
 pub fn bind_upload(array: Bound<'_, Array>) -> Result<BoundUpload> {
-    let to = array.get();
-    let bound = array
-        .py()
-        .detach(|| to.write(|view| Ok(prepare(to, &view.as_view())?.bind_upload(view)?)))?;
+    let (to, prepared) = (array.get(), prepare(&array)?);
+    let mut bound = wait::for_memory_unlocked(array.py(), None, || {
+        to.write(|view| Ok(prepared.with_deadline(wait::at_once()).bind_upload(view)?))
+    })?;
+    bound.set_deadline(None);
     Ok(BoundUpload { bound: bound.into(), array: array.unbind() })
 }
 
 #[pyfunction]
 pub fn bind_download(array: Bound<'_, Array>) -> Result<BoundDownload> {
-    let from = array.get();
-    let bound =
-        array.py().detach(|| from.read(|view| Ok(prepare(from, &view)?.bind_download(view)?)))?;
+    let (from, prepared) = (array.get(), prepare(&array)?);
+    let mut bound = wait::for_memory_unlocked(array.py(), None, || {
+        from.read(|view| Ok(prepared.with_deadline(wait::at_once()).bind_download(view)?))
+    })?;
+    bound.set_deadline(None);
     Ok(BoundDownload { bound: bound.into(), array: array.unbind() })
 }
 
-fn prepare(array: &Array, view: &bufferry::BufferView<'_>) -> Result<Prepared> {
-    if !array.owner().is_cuda() {
-        return Err(Failure::unsupported(
-            "only CUDA has graphs; on the host, use to_device and from_device with out",
-        ));
-    }
+fn prepare(array: &Bound<'_, Array>) -> Result<Prepared> {
+    let (py, array) = (array.py(), array.get());
     let rows = bufferry::Shape::array(array.element(), array.view_dimensions())?;
-    Ok(array.transfers().prepare(&rows, view.shape())?)
+    py.detach(|| array.read(|view| Ok(array.transfers().prepare(&rows, view.shape())?)))
 }
 
-fn stream_of(
+/// Has `copies` put on the caller's stream. On the host, where the kernel is Python code, they are done on return.
+fn enqueue_on(
     array: &Py<Array>,
     py: Python<'_>,
     stream: Option<&Bound<'_, PyAny>>,
-) -> Result<RawStream> {
-    array.get().transfers().device().check_process()?;
+    copies: impl FnOnce(RawStream) -> bufferry::Result<()> + Send,
+) -> Result<()> {
+    let device = array.get().transfers().device();
+    device.check_process()?;
     let handle = cuda_stream(array.get().manager(py), stream)?;
-    Ok(RawStream(handle.expect("a binding is on CUDA")))
+    py.detach(|| {
+        if let Some(handle) = handle {
+            return Ok(copies(RawStream(handle))?);
+        }
+        let stream = device.create_stream(Priority::Default)?;
+        let enqueued = copies(stream.raw());
+        // Nothing is ahead of them, so this is as short as any other copy that Ctrl-C cannot stop.
+        stream.record().map_err(|error| error.cause)?.wait().map_err(DeviceError::from)?;
+        Ok(enqueued?)
+    })
 }
 
 #[pymethods]
 impl BoundUpload {
     #[pyo3(signature = (stream = None))]
     fn enqueue(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> Result<()> {
-        let stream = stream_of(&self.array, py, stream)?;
         // SAFETY: as with an operand's address, the Python code answers for the launch around each run.
-        py.detach(|| Ok(unsafe { lock(&self.bound).enqueue(stream) }?))
+        enqueue_on(&self.array, py, stream, |stream| unsafe { lock(&self.bound).enqueue(stream) })
     }
 
     fn fill(&self, value: &Bound<'_, PyAny>) -> Result<()> {
@@ -100,9 +110,8 @@ impl BoundUpload {
 impl BoundDownload {
     #[pyo3(signature = (stream = None))]
     fn enqueue(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> Result<()> {
-        let stream = stream_of(&self.array, py, stream)?;
         // SAFETY: as for an upload.
-        py.detach(|| Ok(unsafe { lock(&self.bound).enqueue(stream) }?))
+        enqueue_on(&self.array, py, stream, |stream| unsafe { lock(&self.bound).enqueue(stream) })
     }
 
     fn read<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyUntypedArray>> {

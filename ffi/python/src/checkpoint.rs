@@ -1,5 +1,6 @@
 //! `load` and `save`.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use bufferry::{Checkpoint, Load, MemoryKind, Save, Selection, ShapedBuffer, StoredTensor};
@@ -13,17 +14,22 @@ use crate::error::{Failure, Result};
 use crate::host::{HostArray, HostValue, Kept, check_static_arrays};
 use crate::like::Framework;
 use crate::manager::{Manager, Shared};
+use crate::part::Part;
 use crate::source::Input;
 use crate::storage::Locked;
 use crate::tree::{Key, Tree};
-use crate::{copy, upload, wait};
+use crate::{cancel, copy, upload, wait};
 
 #[pyfunction]
-#[pyo3(signature = (path, *, names = None, like = None, cast = None, non_blocking = false, manager = None))]
+#[pyo3(signature = (
+    path, *, names = None, regions = None, like = None, cast = None, non_blocking = false, manager = None
+))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn load<'py>(
     py: Python<'py>,
     path: PathBuf,
     names: Option<&Bound<'py, PyAny>>,
+    regions: Option<&Bound<'py, PyMapping>>,
     like: Option<&str>,
     cast: Option<&Bound<'py, PyAny>>,
     non_blocking: bool,
@@ -39,8 +45,12 @@ pub fn load<'py>(
     let checkpoint = py.detach(|| Checkpoint::open(path))?;
     let tensors = select(&checkpoint, names)?;
     tensors.iter().try_for_each(|tensor| check_static_arrays(tensor.shape()))?;
+    let parts = regions.map(|regions| parts(&tensors, regions)).transpose()?.unwrap_or_default();
 
-    let selection = Selection::tuple(tensors.iter().map(|tensor| tensor.name()));
+    let selection = Selection::tuple(tensors.iter().map(|tensor| {
+        let regions = parts.get(tensor.name()).into_iter().flat_map(|part| &part.regions);
+        regions.fold(Selection::tensor(tensor.name()), Selection::region)
+    }));
     let (selection, transfers) =
         (cast.0.into_iter().fold(selection, Selection::cast), &manager.get().0);
     let (mut buffers, transfer) = wait::for_memory(py, transfers, |soon| {
@@ -48,14 +58,28 @@ pub fn load<'py>(
         load.add(soon, selection.clone())?;
         Ok(load.start()?)
     })?;
-    if !non_blocking {
-        wait::finish(py, &transfer)?;
+    let mut buffer = buffers.remove(0);
+    if !parts.is_empty() {
+        // A region keeps the axes that an integer picks.
+        let leaves = tensors.iter().enumerate().map(|(position, tensor)| {
+            let (mut leaf, part) = (buffer.take([position])?, parts.get(tensor.name()));
+            if let Some(part) = part.filter(|part| part.kept_axes().any(|is_kept| !is_kept)) {
+                leaf.reshape(&part.dimensions)?;
+            }
+            Ok(leaf)
+        });
+        buffer = ShapedBuffer::tuple(transfers.device(), leaves.collect::<Result<Vec<_>>>()?)?;
+    }
+    let arrays = Vec::from_iter(Array::all_of(&manager, buffer));
+    match non_blocking {
+        true => cancel::note(&arrays, transfer.event()),
+        false => wait::finish(py, &transfer)?,
     }
 
     let blame = |position: usize, failure| {
         Failure::at(py, &format!("{:?}", tensors[position].name()), failure)
     };
-    let arrays = Framework::give_all(like, py, Array::all_of(&manager, buffers.remove(0)), blame)?;
+    let arrays = Framework::give_all(like, py, arrays.into_iter(), blame)?;
     let loaded = PyDict::new(py);
     tensors
         .iter()
@@ -73,6 +97,26 @@ fn select<'a>(
         return Err(PyTypeError::new_err("names is a list of names, and not one name").into());
     }
     names.try_iter()?.map(|name| Ok(checkpoint.tensor(name?.extract()?)?)).collect()
+}
+
+/// What each subscript picks of the tensor that it is for.
+fn parts(
+    tensors: &[&StoredTensor],
+    regions: &Bound<'_, PyMapping>,
+) -> Result<HashMap<String, Part>> {
+    let arrays: HashMap<_, _> =
+        tensors.iter().filter_map(|it| Some((it.name(), it.shape().as_array()?))).collect();
+    let part = |(name, subscript): (String, Bound<'_, PyAny>)| {
+        let array = arrays.get(&*name).ok_or_else(|| {
+            Failure::invalid(format!(
+                "regions has {name:?}, which is not among the tensors to load"
+            ))
+        })?;
+        let blame = |failure| Failure::at(regions.py(), &format!("{name:?}"), failure);
+        let part = Part::all(array).index(&subscript).map_err(blame)?;
+        Ok((name, part))
+    };
+    regions.items()?.iter().map(|item| part(item.extract()?)).collect()
 }
 
 #[pyfunction]
@@ -141,10 +185,7 @@ fn share(host: &Bound<'_, Manager>, array: HostArray, borrowed: &mut Vec<Kept>) 
         .filter(|_| shape.element_count() > 0 && shape.element_type().bit_width() >= 8);
     let value = HostValue::array(array);
     let Some(start) = start else {
-        return Ok(Array::new(
-            host,
-            upload::upload_new(py, transfers, &value, Cast::default(), false)?,
-        ));
+        return Ok(Array::new(host, upload::upload_new(py, transfers, &value, Cast::default())?));
     };
     let kept = value.keep(py);
     borrowed.push(kept.clone());

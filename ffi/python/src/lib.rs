@@ -9,6 +9,7 @@
 mod array;
 mod bound;
 mod calls;
+mod cancel;
 mod checkpoint;
 mod copy;
 mod download;
@@ -39,6 +40,7 @@ mod _native {
     use crate::{
         array::{Array, wait_for, zeros},
         bound::{BoundDownload, BoundUpload, bind_download, bind_upload},
+        cancel::cancel,
         checkpoint::{load, save},
         download::from_device,
         feed::{Infeed, Outfeed},

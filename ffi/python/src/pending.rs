@@ -31,11 +31,11 @@ impl Pending {
         py: Python<'_>,
         value: &HostValue,
         start: impl FnOnce(Source<'_>) -> Result<Transfer> + Send,
-    ) -> Result<()> {
+    ) -> Result<DefinitionEvent> {
         let (lent, source) = Lent::new(value, value.keep(py))?;
         let event = py.detach(|| start(source))?.event().clone();
-        self.uploads.push((lent, event));
-        Ok(())
+        self.uploads.push((lent, event.clone()));
+        Ok(event)
     }
 
     /// Waits until the caller may change its arrays, unless it has promised not to.

@@ -9,6 +9,7 @@ use std::thread::{self, ThreadId};
 use bufferry::{ArrayShape, BufferView, BufferViewMut, Region, Shape, ShapedBuffer};
 use pyo3::prelude::*;
 
+use crate::cancel::Writes;
 use crate::error::{Failure, Result};
 use crate::manager::Manager;
 use crate::part::Part;
@@ -63,6 +64,8 @@ pub struct Leaf {
     pub position: Option<usize>,
     /// Taken after the storage's lock.
     loans: Mutex<Vec<Loan>>,
+    /// Locked as the loans are.
+    pub writes: Writes,
 }
 
 /// Bytes that Python code holds. Work on them would park until it lets go, which it may never do while it waits.
@@ -94,7 +97,7 @@ impl Leaf {
         let storage = Arc::new(Storage { manager, shape, is_foreign, buffer: Mutex::new(buffer) });
         (0..count).map(move |position| {
             let (storage, position) = (Arc::clone(&storage), is_tuple.then_some(position));
-            Arc::new(Self { storage, position, loans: Mutex::default() })
+            Arc::new(Self { storage, position, loans: Mutex::default(), writes: Writes::default() })
         })
     }
 
@@ -120,7 +123,7 @@ impl Leaf {
     }
 
     /// Whether two of its parts share a byte. `None` is all of it.
-    fn overlap(
+    pub fn overlap(
         &self,
         buffer: &ShapedBuffer,
         one: Option<&Part>,

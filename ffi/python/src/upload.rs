@@ -1,6 +1,6 @@
 //! `to_device`.
 
-use bufferry::{ArrayShape, Shape, ShapedBuffer, Source, TransferManager};
+use bufferry::{ArrayShape, DefinitionEvent, Shape, ShapedBuffer, Source, TransferManager};
 use pyo3::prelude::*;
 
 use crate::array::Array;
@@ -12,7 +12,7 @@ use crate::manager::Manager;
 use crate::pending::Pending;
 use crate::source::Input;
 use crate::tree::Tree;
-use crate::{copy, wait, write};
+use crate::{cancel, copy, wait, write};
 
 /// Up to this size the caller's thread stages an upload itself. It seldom waits, and has little to do again if it must.
 const BORROWED_BYTES: usize = 16 << 20;
@@ -69,27 +69,41 @@ pub fn to_arrays(
                 return Ok(Some(array));
             }
             let (copy, transfer) = copy::to_new(&array, manager, cast)?;
+            cancel::note(non_blocking.then_some(&copy), transfer.event());
             pending.add_copy(&array, transfer);
             Ok(Some(copy))
         }
     })?;
-    let buffer = (!hosts.is_empty())
-        .then(|| upload_new(py, &manager.get().0, &HostValue::new(hosts)?, cast, non_blocking))
+    let started = (!hosts.is_empty())
+        .then(|| start_new(py, &manager.get().0, &HostValue::new(hosts)?, cast, non_blocking))
         .transpose()?;
     pending.finish(py, non_blocking)?;
 
-    let mut uploaded = buffer.into_iter().flat_map(|buffer| Array::all_of(manager, buffer));
+    let mut uploaded = started.into_iter().flat_map(|(buffer, running)| {
+        Array::all_of(manager, buffer)
+            .inspect(move |array| running.iter().for_each(|done| cancel::note([array], done)))
+    });
     Ok(copies.into_iter().filter_map(move |copy| copy.or_else(|| uploaded.next())))
 }
 
-/// One transfer into new memory.
+/// One transfer into new memory. The value has been read when it returns.
 pub fn upload_new(
     py: Python<'_>,
     manager: &TransferManager,
     value: &HostValue,
     cast: Cast,
-    non_blocking: bool,
 ) -> Result<ShapedBuffer> {
+    Ok(start_new(py, manager, value, cast, false)?.0)
+}
+
+/// [`upload_new`], or with `non_blocking` its start and its event.
+fn start_new(
+    py: Python<'_>,
+    manager: &TransferManager,
+    value: &HostValue,
+    cast: Cast,
+    non_blocking: bool,
+) -> Result<(ShapedBuffer, Option<DefinitionEvent>)> {
     let recast = |_: &_, array: &ArrayShape| {
         ArrayShape::new(cast.apply(array.element_type()), array.dimensions())
     };
@@ -103,15 +117,15 @@ pub fn upload_new(
             Ok(buffer)
         })?
     {
-        return Ok(buffer);
+        return Ok((buffer, None));
     }
     let mut buffer = wait::for_memory(py, manager, |soon| Ok(soon.allocate(&shape)?))?;
     let mut pending = Pending::default();
-    pending.upload(py, value, |source| {
+    let done = pending.upload(py, value, |source| {
         Ok(manager.to_device_into(with_cast(source, cast), &mut buffer)?)
     })?;
     pending.finish(py, non_blocking)?;
-    Ok(buffer)
+    Ok((buffer, non_blocking.then_some(done)))
 }
 
 /// The quick way for a small value. `None` if it is large, or had to wait for longer than a signal may.

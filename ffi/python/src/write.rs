@@ -17,7 +17,7 @@ use crate::source::Input;
 use crate::storage::Leaf;
 use crate::tree::Tree;
 use crate::upload::{try_borrowed, upload_new, with_cast};
-use crate::{copy, wait};
+use crate::{cancel, copy, wait};
 
 /// Writes each leaf over the array that `out` has in its place, as if all were read first.
 pub fn overwrite<'py>(tree: &Tree<'py>, out: &Bound<'py, PyAny>, non_blocking: bool) -> Result<()> {
@@ -120,7 +120,7 @@ impl Write {
                     && overlaps_any(&host.range()?, &written.foreign) =>
             {
                 let (manager, value) = (self.to.manager(py), HostValue::array(host));
-                let buffer = upload_new(py, self.to.transfers(), &value, Cast::default(), false)?;
+                let buffer = upload_new(py, self.to.transfers(), &value, Cast::default())?;
                 Input::Array(
                     Array::new(manager, buffer).recast(Region::reshape(self.to.dimensions()))?,
                 )
@@ -144,10 +144,16 @@ impl Write {
                     to.write(|view| Ok(manager.to_device_into(with_cast(source, cast), view)?))
                 };
                 if non_blocking || try_borrowed(py, to.transfers(), &value, upload)?.is_none() {
-                    pending.upload(py, &value, |source| upload(to.transfers(), source))?;
+                    let done =
+                        pending.upload(py, &value, |source| upload(to.transfers(), source))?;
+                    cancel::note(non_blocking.then_some(&to), &done);
                 }
             }
-            Input::Array(array) => pending.add_copy(&array, copy::over(py, &array, &to, cast)?),
+            Input::Array(array) => {
+                let transfer = copy::over(py, &array, &to, cast)?;
+                cancel::note(non_blocking.then_some(&to), transfer.event());
+                pending.add_copy(&array, transfer);
+            }
         }
         Ok(())
     }

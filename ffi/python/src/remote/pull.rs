@@ -17,7 +17,7 @@ use crate::manager::Manager;
 use crate::source::from_dlpack;
 use crate::storage::Locked;
 use crate::tree::Tree;
-use crate::{copy, download, wait};
+use crate::{cancel, copy, download, wait};
 
 pub struct Pull<'a, 'py> {
     pub endpoint: &'a remote::Endpoint,
@@ -37,8 +37,9 @@ impl<'py> Pull<'_, 'py> {
         let (py, tree) = (self.manager.py(), self.ticket.tree(self.manager.py())?);
         let arrays = self.allocate(self.ticket.arrays()?)?;
         let pull = self.start(&arrays)?;
-        if !self.non_blocking {
-            wait::finish(py, &pull)?;
+        match self.non_blocking {
+            true => cancel::note(&arrays, pull.event()),
+            false => wait::finish(py, &pull)?,
         }
 
         let is_download = like == Some(Framework::NumPy) && self.manager.get().is_cuda();
@@ -108,6 +109,7 @@ impl<'py> Pull<'_, 'py> {
         let cancel = || started.iter().chain([&pull]).for_each(Transfer::cancel);
         queued.inspect_err(|_| cancel())?;
         if self.non_blocking {
+            cancel::note(landings.iter().chain(copies.iter().map(|copy| copy.to)), pull.event());
             return Ok(());
         }
         let outcome = wait::for_outcome(py, pull.event(), None).and_then(|()| self.wait(&started));
