@@ -265,10 +265,11 @@ impl Outfeed {
             let (oldest, taken) =
                 (state.values.front().ok_or(Error::Closed)?.event().clone(), state.taken);
             drop(state);
-            if let Err(unfinished @ (Error::TimedOut | Error::WouldDeadlock)) =
-                oldest.wait_until(manager.deadline)
+            // The value itself may have failed with a timeout, and then it leaves the queue as any other does.
+            if let Err(error) = oldest.wait_until(manager.deadline)
+                && oldest.status().is_none()
             {
-                return Err(unfinished);
+                return Err(error);
             }
             let state = queue.state.lock();
             if state.taken == taken {

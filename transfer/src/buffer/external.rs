@@ -141,7 +141,10 @@ impl ExternalGroup {
     /// # Safety
     /// Nothing has written a byte of them, and nothing will.
     pub unsafe fn withdraw(mut self) {
-        self.end().for_each(|write| write.cancel(&self.queue));
+        for write in self.end() {
+            write.hand_over();
+            write.cancel(&self.queue);
+        }
     }
 
     fn fail_with(&mut self, error: &Error) {

@@ -11,6 +11,7 @@ mod deadlines;
 mod destinations;
 mod donation;
 mod dynamic;
+mod external_writes;
 mod failures;
 mod feeds;
 mod host_memory;
@@ -57,6 +58,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("destinations", destinations::CASES),
     ("donation", donation::CASES),
     ("dynamic", dynamic::CASES),
+    ("external_writes", external_writes::CASES),
     ("failures", failures::CASES),
     ("feeds", feeds::CASES),
     ("host_memory", host_memory::CASES),

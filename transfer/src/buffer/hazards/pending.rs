@@ -30,6 +30,14 @@ impl PendingWrite {
         self.promise
     }
 
+    /// For a write that the user promised and is withdrawing: it now needs the user only while the old value does.
+    pub fn hand_over(&self) {
+        self.promise.hand_over(match &self.previous {
+            Previous::Whole(Definition::By(producer)) => std::slice::from_ref(producer),
+            _ => &[],
+        });
+    }
+
     /// [`withdraw`](Self::withdraw), for a write that has issued nothing. With no old value, it fails as cancelled.
     pub fn cancel(self, queue: &WorkQueue) {
         if let Err(promise) = self.withdraw(queue) {
