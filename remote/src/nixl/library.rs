@@ -53,6 +53,13 @@ macro_rules! functions {
                     Ok(Self { $($name: *library.get(concat!("nixl_capi_", stringify!($name)))?,)* })
                 }
             }
+
+            /// A library whose every call succeeds.
+            #[cfg(test)]
+            pub fn doing_nothing() -> Self {
+                $(extern "C" fn $name($(_: $argument),*) -> Status { SUCCESS })*
+                Self { $($name,)* }
+            }
         }
     };
 }

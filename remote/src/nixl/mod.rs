@@ -3,6 +3,8 @@
 mod exit;
 mod library;
 mod reach;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -256,6 +258,30 @@ impl Agent {
         self: &Arc<Self>,
         direction: Direction,
         peer: &CStr,
+        spaces: (Space, Space),
+        segments: &[Segment],
+    ) -> Result<Request> {
+        // SAFETY: the caller's promise, which also holds for some of the segments.
+        let post = |segments| unsafe { self.post(direction, peer, spaces, segments) };
+        let request = post(segments)?;
+        // NIXL stops at a segment that UCX refuses, and leaves the earlier ones in flight. Every request ends by flushing
+        // the connection, so repeating the first segment waits for them. If that fails too, the connection is gone.
+        if !matches!(request.status, library::SUCCESS | library::IN_PROGRESS)
+            && segments.len() > 1
+            && let Ok(mut flush) = post(&segments[..1])
+        {
+            flush.refusal = Some(request.status);
+            return Ok(flush);
+        }
+        Ok(request)
+    }
+
+    /// # Safety
+    /// As [`start`](Self::start).
+    unsafe fn post(
+        self: &Arc<Self>,
+        direction: Direction,
+        peer: &CStr,
         (local, remote): (Space, Space),
         segments: &[Segment],
     ) -> Result<Request> {
@@ -269,7 +295,7 @@ impl Agent {
             let status = (nixl.post_xfer_req)(agent, request.0, null_mut());
             Ok((request, status))
         })?;
-        Ok(Request { agent: Arc::clone(self), request, status })
+        Ok(Request { agent: Arc::clone(self), request, status, refusal: None })
     }
 
     fn list(&self, space: Space, ranges: impl Iterator<Item = (u64, usize)>) -> Result<Owned> {
@@ -337,12 +363,14 @@ pub struct Request {
     agent: Arc<Agent>,
     request: Owned,
     status: Status,
+    /// Set if it only waits for what is left of a request that was refused with this status.
+    refusal: Option<Status>,
 }
 
 impl Request {
     /// Says whether it has ended, and helps it along. NIXL has nothing to sleep on.
     ///
-    /// A failure counts as an end on this side: UCX fails the whole connection, and with it each copy of the request.
+    /// A failure after the start is an end on this side: UCX fails the whole connection, and with it each segment.
     pub fn poll(&mut self) -> Poll<Result<()>> {
         if self.status == library::IN_PROGRESS {
             let request = self.request.0;
@@ -352,7 +380,7 @@ impl Request {
         }
         match self.status {
             library::IN_PROGRESS => Poll::Pending,
-            status => Poll::Ready(check(status, "copy")),
+            status => Poll::Ready(check(self.refusal.unwrap_or(status), "copy")),
         }
     }
 }
