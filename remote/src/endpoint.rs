@@ -104,7 +104,7 @@ impl Endpoint {
     pub fn pull(&self, ticket: &Ticket, deadline: Instant) -> Result<(ShapedBuffer, Transfer)> {
         let _admitted = self.admit_ticket(ticket)?;
         let mut buffer = receiver::allocate(&self.manager, ticket.shape(), deadline)?;
-        let transfer = self.pull_into(ticket, &mut buffer, deadline)?;
+        let transfer = self.start_pull(ticket, &mut [(&mut buffer).into()], deadline)?;
         Ok((buffer, transfer))
     }
 
@@ -123,7 +123,7 @@ impl Endpoint {
         let to = to.into();
         let compatible = ticket.shape().check_compatible(to.as_view().shape());
         compatible.map_err(|found| receiver::mismatch(&ShapeIndex::root(), found))?;
-        self.pull_into_all(ticket, [to], deadline)
+        self.start_pull(ticket, &mut [to], deadline)
     }
 
     /// [`pull_into`](Self::pull_into) for several views at once. Their leaves, one after another, get the ticket's.
@@ -133,10 +133,22 @@ impl Endpoint {
         to: impl IntoIterator<Item = BufferViewMut<'b>>,
         deadline: Instant,
     ) -> Result<Transfer> {
-        let (mut views, Handle { service, device }) = (Vec::from_iter(to), &*self.handle);
+        let mut views = Vec::from_iter(to);
+        receiver::check_leaves(ticket.shape(), &views)?;
+        self.start_pull(ticket, &mut views, deadline)
+    }
+
+    /// The leaves of `views` are compatible with the ticket's.
+    fn start_pull(
+        &self,
+        ticket: &Ticket,
+        views: &mut [BufferViewMut<'_>],
+        deadline: Instant,
+    ) -> Result<Transfer> {
+        let Handle { service, device } = &*self.handle;
         let _admitted = self.admit_ticket(ticket)?;
         views.iter().try_for_each(|view| view.as_view().check_device(device))?;
-        let destination = Destination::new(&self.manager, ticket, &mut views, deadline)?;
+        let destination = Destination::new(&self.manager, ticket, views, deadline)?;
         Ok(receiver::pull(service, device, ticket, destination, deadline))
     }
 

@@ -86,8 +86,6 @@ impl Terms {
 
     /// Expires this long after it was made, which fails the pulls that are under way.
     pub fn lifetime(self, lifetime: Duration) -> Self {
-        // Any longer, and adding it to the time could overflow.
-        const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-        Self { lifetime: lifetime.min(CENTURY), ..self }
+        Self { lifetime, ..self }
     }
 }

@@ -242,6 +242,15 @@ pub async fn converse<In: DeserializeOwned, Handled: Future<Output = io::Result<
     error
 }
 
+/// Gives a message to the task of its pull. An inbox has room for all that an honest peer can say, and a pull that has
+/// just ended here may still be heard from.
+pub fn deliver<T>(inbox: Option<&mpsc::Sender<T>>, message: T) -> io::Result<()> {
+    match inbox.map(|inbox| inbox.try_send(message)) {
+        Some(Err(mpsc::error::TrySendError::Full(_))) => Err(nonsense("it says too much")),
+        _ => Ok(()),
+    }
+}
+
 /// Sends from a destructor, which cannot wait for room.
 pub fn send_soon<T: Send + 'static>(outbox: &mpsc::Sender<T>, message: T) {
     if let Err(mpsc::error::TrySendError::Full(message)) = outbox.try_send(message)

@@ -19,7 +19,7 @@ use crate::protocol::Socket;
 use crate::receiver::Senders;
 use crate::registry::Registry;
 use crate::sender::{self, Offers};
-use crate::staging::{Direction, Staging};
+use crate::staging::{Side, Staging};
 use crate::stats::Counters;
 use crate::{EndpointOptions, EndpointStats, lock};
 
@@ -96,8 +96,8 @@ impl Service {
             is_local: options.interface.is_none(),
             registry: Registry::new(&agent, device, options.stage_device_memory),
             agent,
-            outgoing: Staging::new(device, Direction::Out, options.staging_bytes),
-            incoming: Staging::new(device, Direction::In, options.staging_bytes),
+            outgoing: Staging::new(device, Side::Sender, options.staging_bytes),
+            incoming: Staging::new(device, Side::Receiver, options.staging_bytes),
             held_back: HeldBack::new(options.held_back_limit),
             offers: Offers::default(),
             senders: Senders::default(),

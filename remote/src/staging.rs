@@ -17,21 +17,23 @@ use crate::nixl::Registration;
 use crate::places::Places;
 use crate::plan::CHUNK;
 use crate::registry::{Registry, is_host_memory};
+use crate::service::Service;
 use crate::stats::Gauge;
 
+/// Whose slots they are.
 #[derive(Clone, Copy, Debug)]
-pub enum Direction {
-    /// From a buffer into slots.
-    Out,
-    /// From slots into a buffer.
-    In,
+pub enum Side {
+    /// It copies from a buffer into slots.
+    Sender,
+    /// It copies from slots into a buffer.
+    Receiver,
 }
 
-/// The slots of one direction.
+/// The slots of one side.
 #[derive(Debug)]
 pub struct Staging {
     device: Device,
-    direction: Direction,
+    side: Side,
     shared: Arc<Semaphore>,
     free: Mutex<Vec<Pinned>>,
     slots: Gauge,
@@ -69,10 +71,10 @@ pub struct Slot {
 }
 
 impl Staging {
-    pub fn new(device: &Device, direction: Direction, bytes: usize) -> Arc<Self> {
+    pub fn new(device: &Device, side: Side, bytes: usize) -> Arc<Self> {
         let shared = Arc::new(Semaphore::new((bytes / CHUNK).min(Semaphore::MAX_PERMITS)));
         let (free, slots, stream) = Default::default();
-        Arc::new(Self { device: device.clone(), direction, shared, free, slots, stream })
+        Arc::new(Self { device: device.clone(), side, shared, free, slots, stream })
     }
 
     pub async fn take(self: &Arc<Self>, reserve: &Reserve, registry: &Registry) -> Result<Slot> {
@@ -122,26 +124,6 @@ impl Staging {
     }
 }
 
-/// Copies between a slot and a buffer that the device may still be making.
-#[must_use]
-pub struct Copying {
-    event: Option<Event>,
-    issued: Result<()>,
-}
-
-impl Copying {
-    pub fn is_on_device(&self) -> bool {
-        self.event.is_some()
-    }
-
-    pub async fn wait(self) -> Result<()> {
-        if let Some(event) = self.event {
-            event.await?;
-        }
-        self.issued
-    }
-}
-
 impl Slot {
     pub fn block(&self) -> &Arc<Block> {
         &self.memory.block
@@ -151,20 +133,43 @@ impl Slot {
         &self.memory.registration
     }
 
-    /// Copies the bytes with these offsets between `places` and the start of the slot, in the slot's direction.
+    /// Copies the bytes with these offsets between `places` and the start of the slot, and gives the slot back. It may be
+    /// dropped at any point: a device's copy keeps the slot and `right` until it has stopped.
     ///
     /// # Safety
-    /// The caller may read those bytes, or for [`Direction::In`] write them. It keeps that right, and the slot, until
-    /// [`Copying::wait`] returns.
-    pub unsafe fn copy(&mut self, places: &Places, bytes: Range<usize>) -> Copying {
+    /// While `right` lasts, a sender may read those bytes, and a receiver may write them.
+    pub async unsafe fn copy(
+        mut self,
+        service: &Service,
+        places: &Places,
+        bytes: Range<usize>,
+        right: impl Send + 'static,
+    ) -> Result<Self> {
+        service.counters.bytes_staged.add(bytes.len());
+        // SAFETY: the caller's promise, and the task below keeps the slot and the right.
+        let issued = unsafe { self.issue(places, bytes) };
+        let Some(copied) = self.copied.clone() else { return issued.map(|()| self) };
+        let waiting = async move {
+            let _right = right;
+            copied.await?;
+            issued.map(|()| self)
+        };
+        service.uninterrupted(waiting).await
+    }
+
+    /// Makes the CPU's part of a [`copy`](Self::copy), and starts the device's. Some of that may run even after an error.
+    ///
+    /// # Safety
+    /// The caller keeps the slot, and its right to the bytes, until `copied` has an outcome.
+    unsafe fn issue(&mut self, places: &Places, bytes: Range<usize>) -> Result<()> {
         assert!(bytes.len() <= CHUNK);
         let (staging, slot) = (&self.staging, &self.memory.block);
         let (mut ops, mut blocks) = (Vec::new(), vec![slot]);
         for run in places.runs(bytes.clone()) {
             let (staged, len) = (slot.address().offset(run.offset - bytes.start), run.len);
-            let (from, to) = match staging.direction {
-                Direction::Out => (run.address, staged),
-                Direction::In => (staged, run.address),
+            let (from, to) = match staging.side {
+                Side::Sender => (run.address, staged),
+                Side::Receiver => (staged, run.address),
             };
             if is_host_memory(&staging.device, places.block(&run)) {
                 // SAFETY: the caller's promise, and the run fits the slot.
@@ -172,25 +177,24 @@ impl Slot {
                 continue;
             }
             blocks.push(places.block(&run));
-            ops.push(match staging.direction {
-                Direction::Out => Op::Download { from, to, len },
-                Direction::In => Op::Upload { from, to, len },
+            ops.push(match staging.side {
+                Side::Sender => Op::Download { from, to, len },
+                Side::Receiver => Op::Upload { from, to, len },
             });
         }
         if ops.is_empty() {
-            return Copying { event: None, issued: Ok(()) };
+            return Ok(());
         }
         // SAFETY: the caller's promise, and the slot is pinned.
-        let submit = |stream: &Stream| unsafe { stream.submit(&Frontier::default(), &ops) };
-        let (event, issued) = match staging.stream().map(submit) {
-            Ok(Ok(event)) => (Some(event), Ok(())),
-            Ok(Err(refused)) => (refused.enqueued, Err(refused.cause.into())),
-            Err(error) => (None, Err(error)),
+        let (event, issued) = match unsafe { staging.stream()?.submit(&Frontier::default(), &ops) }
+        {
+            Ok(event) => (Some(event), Ok(())),
+            Err(refused) => (refused.enqueued, Err(refused.cause.into())),
         };
         // If the device is lost, the wait ends although the copies may not have.
         event.iter().for_each(|event| blocks.iter().for_each(|block| block.note_use(event)));
-        self.copied.clone_from(&event);
-        Copying { event, issued }
+        self.copied = event;
+        issued
     }
 }
 

@@ -33,14 +33,13 @@ struct Target {
 }
 
 impl Destination {
-    /// The leaves of `views`, one after another, are to get the ticket's. A refusal changes nothing.
+    /// The leaves of `views`, one after another, are to get the ticket's, and are compatible with them. A refusal changes nothing.
     pub fn new(
         manager: &TransferManager,
         ticket: &Ticket,
         views: &mut [BufferViewMut<'_>],
         deadline: Instant,
     ) -> Result<Self> {
-        check_leaves(ticket.shape(), views)?;
         views.iter_mut().try_for_each(BufferViewMut::check_writable)?;
         let targets = find_targets(manager, ticket, views, deadline)?;
 
@@ -84,7 +83,8 @@ pub fn mismatch(within: &ShapeIndex, found: ShapeMismatch) -> Error {
     Error::Mismatch { index: within.join(&found.index), from: found.left, to: found.right }
 }
 
-fn check_leaves(sent: &Shape, views: &[BufferViewMut<'_>]) -> Result<()> {
+/// Fails unless the leaves of `views`, one after another, are compatible with those that are `sent`.
+pub fn check_leaves(sent: &Shape, views: &[BufferViewMut<'_>]) -> Result<()> {
     let count: usize = views.iter().map(|view| view.as_view().shape().leaf_count()).sum();
     if count != sent.leaf_count() {
         return Err(Error::InvalidUse(format!(

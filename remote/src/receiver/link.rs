@@ -152,15 +152,7 @@ impl Link {
                 _ = asker.ok_or_else(|| nonsense("it wrote unasked"))?.send(outcome);
                 Ok(())
             }
-            Reply::About { pull, news } => {
-                // A pull that has just ended here may still be told more.
-                match lock(&self.pulls).get(&pull).map(|inbox| inbox.try_send(news)) {
-                    Some(Err(mpsc::error::TrySendError::Full(_))) => {
-                        Err(nonsense("it says too much"))
-                    }
-                    _ => Ok(()),
-                }
-            }
+            Reply::About { pull, news } => protocol::deliver(lock(&self.pulls).get(&pull), news),
         }
     }
 

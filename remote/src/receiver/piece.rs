@@ -63,7 +63,7 @@ impl Piece<'_> {
     async fn stage(&self, bytes: Range<usize>) -> Result<()> {
         let (service, sender) = (self.service, self.session.link.sender()?);
         let slot = service.incoming.take(&sender.peer.reserve, &service.registry).await?;
-        let mut slot = if sender.writes {
+        let slot = if sender.writes {
             self.have_written(slot).await?
         } else {
             let (block, memory) = (Arc::clone(slot.block()), slot.registration().memory());
@@ -73,18 +73,8 @@ impl Piece<'_> {
             unsafe { self.read_into(segments, memory.space, &block, slot).await? }
         };
 
-        service.counters.bytes_staged.add(bytes.len());
-        // SAFETY: the bytes are ours to write while the holds last, and the wait below owns those and the slot.
-        let copying = unsafe { slot.copy(self.places, bytes) };
-        if !copying.is_on_device() {
-            return copying.wait().await;
-        }
-        let kept = (slot, self.holds.clone());
-        let drained = async move {
-            let _kept = kept;
-            copying.wait().await
-        };
-        service.uninterrupted(drained).await
+        // SAFETY: the bytes are ours to write while the holds last.
+        unsafe { slot.copy(service, self.places, bytes, self.holds.clone()) }.await.map(drop)
     }
 
     /// Pairs local runs with the sender's, from `skip` bytes into the piece.

@@ -87,11 +87,7 @@ impl Connection {
             }
             Request::End { pull } => (lock(&self.pulls).remove(&pull), Progress::End),
         };
-        // A pull that has just ended here may still be heard from.
-        match inbox.map(|inbox| inbox.try_send(progress)) {
-            Some(Err(mpsc::error::TrySendError::Full(_))) => Err(nonsense("too many messages")),
-            _ => Ok(()),
-        }
+        protocol::deliver(inbox.as_ref(), progress)
     }
 
     async fn begin(

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bufferry::{
     BufferView, DefinitionEvent, Error, Export, ExternalTransfer, RemoteError, Result, Shape,
@@ -12,7 +12,7 @@ use futures_util::future::OptionFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
-use tokio::time::sleep_until;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -67,7 +67,8 @@ pub struct Offered {
     /// Cancelled when readers must leave.
     pub over: CancellationToken,
     pulls_left: watch::Sender<usize>,
-    expiry: Instant,
+    made: Instant,
+    lifetime: Duration,
     readers: TaskTracker,
     work: Arc<ExternalTransfer>,
 }
@@ -94,7 +95,11 @@ impl Offered {
         *self.pulls_left.borrow() > 0
             && !self.work.is_cancelled()
             && !self.over.is_cancelled()
-            && Instant::now() < self.expiry
+            && !self.time_left().is_zero()
+    }
+
+    fn time_left(&self) -> Duration {
+        self.lifetime.saturating_sub(self.made.elapsed())
     }
 
     pub fn count_pull(&self) {
@@ -157,7 +162,8 @@ pub fn offer(
         produced: watch::Sender::default(),
         over: service.closing.child_token(),
         pulls_left: watch::Sender::new(terms.pulls),
-        expiry: Instant::now() + terms.lifetime,
+        made: Instant::now(),
+        lifetime: terms.lifetime,
         readers: TaskTracker::new(),
         work: Arc::new(work),
     });
@@ -220,7 +226,7 @@ impl Standing {
             biased;
             () = offered.fulfilled() => Ok(()),
             () = offered.over.cancelled() => Err(Error::ShutDown),
-            () = sleep_until(offered.expiry.into()) => match *offered.pulls_left.borrow() {
+            () = sleep(offered.time_left()) => match *offered.pulls_left.borrow() {
                 0 => Ok(()),
                 _ => Err(RemoteError::Expired.into()),
             },

@@ -258,16 +258,9 @@ impl Serving<'_> {
 /// A slot that holds these bytes of the offer, which have been produced.
 async fn stage(connection: &Connection, reader: &Reader, bytes: Range<usize>) -> Result<Slot> {
     let service = &connection.service;
-    let mut slot = service.outgoing.take(&connection.reserve, &service.registry).await?;
-    service.counters.bytes_staged.add(bytes.len());
-    // SAFETY: a reader keeps writers away, and the wait below owns one and the slot.
-    let copying = unsafe { slot.copy(&reader.offered.places, bytes) };
-    let (is_on_device, reader) = (copying.is_on_device(), reader.clone());
-    let filled = async move {
-        let _reader = reader;
-        copying.wait().await.map(|()| slot)
-    };
-    if is_on_device { service.uninterrupted(filled).await } else { filled.await }
+    let slot = service.outgoing.take(&connection.reserve, &service.registry).await?;
+    // SAFETY: a reader keeps writers away.
+    unsafe { slot.copy(service, &reader.offered.places, bytes, reader.clone()) }.await
 }
 
 fn text(error: &Error) -> String {
