@@ -56,6 +56,7 @@ mod safetensors;
 #[cfg(feature = "serde")]
 mod serde;
 mod strides;
+mod sync;
 mod table;
 
 pub use element::Element;

@@ -7,11 +7,12 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::file::OpenFile;
 use super::{CheckpointProblem as Problem, StoredTensor};
+use crate::sync::lock;
 
 /// What a direct read's offset, length and memory are multiples of. It suits disks with sectors up to this size.
 const BLOCK: usize = 4096;
@@ -80,7 +81,7 @@ pub struct Timer<'a> {
 
 impl Drop for Timer<'_> {
     fn drop(&mut self) {
-        let mut trial = self.reader.trial.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut trial = lock(&self.reader.trial);
         if let Some((is_direct, is_final)) =
             trial.as_mut().map(|it| it.note(self.was_direct, self.len, self.started.elapsed()))
         {
@@ -157,7 +158,7 @@ impl Reader {
         let read = system::read_at(direct, blocks, offset - before as u64);
         if read.is_err() {
             // Some file systems open a file for direct reads, and then refuse them.
-            let mut trial = self.trial.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut trial = lock(&self.trial);
             *trial = None;
             self.is_direct.store(false, Ordering::Relaxed);
         }

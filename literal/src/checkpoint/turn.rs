@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::sync::lock;
 
 /// The paths that are being saved to.
 static PATHS: Mutex<BTreeMap<PathBuf, Weak<Saves>>> = Mutex::new(BTreeMap::new());
@@ -23,7 +25,7 @@ pub(super) struct Turn {
 impl Turn {
     pub fn at(path: &Path) -> Self {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
-        let mut paths = PATHS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut paths = lock(&PATHS);
         paths.retain(|_, saves| saves.strong_count() > 0);
         let saves = paths.get(&path).and_then(Weak::upgrade).unwrap_or_default();
         paths.insert(path, Arc::downgrade(&saves));
@@ -32,7 +34,7 @@ impl Turn {
 
     /// Runs `replace`, unless a later save has had its turn.
     pub fn take<E>(self, replace: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
-        let mut in_place = self.saves.in_place.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut in_place = lock(&self.saves.in_place);
         if *in_place < self.number {
             replace()?;
             *in_place = self.number;

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bufferry_shape::ArrayShape;
 
 use super::{Plan, RelayoutError};
 use crate::Strides;
+use crate::sync::lock;
 
 /// A bounded cache of [`Plan`]s that threads may share. It keeps those that were used recently.
 ///
@@ -68,7 +69,7 @@ impl PlanCache {
         let hash = self.hasher.hash_one(key);
         let matches = |entry: &Entry| (&entry.host, entry.strides.as_ref(), &entry.device) == key;
 
-        let mut generations = self.lock();
+        let mut generations = lock(&self.generations);
         if let Some(entry) = generations.young.get(&hash).filter(|entry| matches(entry)) {
             return Ok(Arc::clone(&entry.plan));
         }
@@ -85,7 +86,7 @@ impl PlanCache {
             }),
         };
         let plan = Arc::clone(&entry.plan);
-        let mut generations = self.lock();
+        let mut generations = lock(&self.generations);
         generations.young.insert(hash, entry);
         if generations.young.len() >= self.capacity / 2 {
             generations.old = std::mem::take(&mut generations.young);
@@ -95,17 +96,13 @@ impl PlanCache {
 
     /// The number of plans held.
     pub fn len(&self) -> usize {
-        let generations = self.lock();
+        let generations = lock(&self.generations);
         generations.young.len() + generations.old.len()
     }
 
     /// Whether no plan is held.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Generations> {
-        self.generations.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -3,11 +3,13 @@
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rayon_core::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
+
+use crate::sync::lock;
 
 /// How long a caller polls for its helpers' last tasks before it sleeps: about one task.
 const POLL_TIME: Duration = Duration::from_micros(50);
@@ -68,10 +70,6 @@ impl Helpers {
         }
         *serving == 0
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Workers {
