@@ -342,20 +342,6 @@ impl TransferManager {
         self.try_download(from.into(), unsafe { Destination::raw(to, release) })
     }
 
-    /// [`from_device_into_raw`](Self::from_device_into_raw) with no callback. No DMA engine is given the memory, even
-    /// if it is pinned, so it is free again after any outcome.
-    ///
-    /// # Safety
-    /// `to`'s memory stays alive, and nothing else uses it, until the transfer has an outcome.
-    pub unsafe fn from_device_into_staged<'b>(
-        &self,
-        from: impl Into<BufferView<'b>>,
-        to: LiteralMut<'_>,
-    ) -> Result<Transfer> {
-        // SAFETY: the caller's promise.
-        self.try_download(from.into(), unsafe { Destination::staged(to) })
-    }
-
     /// [`download`](Self::download), but it returns a refusal.
     #[doc(hidden)]
     pub fn try_download<T>(
