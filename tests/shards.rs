@@ -387,10 +387,10 @@ fn a_refused_last_shard_changes_nothing() {
 /// Each of these has a process to itself.
 #[cfg(target_os = "linux")]
 mod alone {
-    use std::alloc::{self, GlobalAlloc, System};
     use std::panic::{AssertUnwindSafe, catch_unwind};
     use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+    use bufferry_tests::heap::Heap;
     use stand_in::{StandIn, rerun};
     use tracing::span::{Attributes, Id};
     use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
@@ -399,36 +399,7 @@ mod alone {
     use super::*;
 
     #[global_allocator]
-    static HEAP: Heap = Heap { live: AtomicUsize::new(0), peak: AtomicUsize::new(0) };
-
-    struct Heap {
-        live: AtomicUsize,
-        peak: AtomicUsize,
-    }
-
-    impl Heap {
-        fn peak_growth(&self, work: impl FnOnce()) -> usize {
-            let before = self.live.load(SeqCst);
-            self.peak.store(before, SeqCst);
-            work();
-            self.peak.load(SeqCst) - before
-        }
-    }
-
-    // SAFETY: the system's allocator does the work.
-    unsafe impl GlobalAlloc for Heap {
-        unsafe fn alloc(&self, layout: alloc::Layout) -> *mut u8 {
-            self.peak.fetch_max(self.live.fetch_add(layout.size(), SeqCst) + layout.size(), SeqCst);
-            // SAFETY: the caller's promise.
-            unsafe { System.alloc(layout) }
-        }
-
-        unsafe fn dealloc(&self, start: *mut u8, layout: alloc::Layout) {
-            self.live.fetch_sub(layout.size(), SeqCst);
-            // SAFETY: the caller's promise.
-            unsafe { System.dealloc(start, layout) }
-        }
-    }
+    static HEAP: Heap = Heap;
 
     /// The library's threads that have this name, and perhaps a number.
     fn threads(name: &str) -> usize {
@@ -511,7 +482,7 @@ mod alone {
                     // This also fills the staging and the pools.
                     let mut shards = spread(group, &bytes);
                     group.from_devices(&shards, COLUMNS).unwrap();
-                    let growth = HEAP.peak_growth(|| {
+                    let ((), growth) = HEAP.peak_growth(|| {
                         // One manager would copy a source that has to wait.
                         let hold = discrete.backends[0].hold_all();
                         let earlier = group.managers()[0].from_device_async(&shards[0]);

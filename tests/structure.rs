@@ -2,7 +2,6 @@
 
 #![cfg(target_os = "linux")]
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,30 +10,14 @@ use bufferry::{
     Device, Literal, LiteralMut, Operation, Priority, StreamPolicy, TransferManager,
     TransferOptions,
 };
+use bufferry_tests::heap::Heap;
 use memmap2::MmapMut;
 use stand_in::StandIn;
 
 const MIB: usize = 1 << 20;
 
 #[global_allocator]
-static HEAP: Counted = Counted;
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-
-struct Counted;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counted {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, SeqCst);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
+static HEAP: Heap = Heap;
 
 fn manager(options: TransferOptions) -> TransferManager {
     TransferManager::with_options(Device::open_default().unwrap(), options).unwrap()
@@ -181,7 +164,7 @@ fn a_warm_small_transfer_allocates_nothing_and_starts_no_thread() {
         let (mut to, prepared) =
             (row_mut(&mut back), manager.prepare(word.shape(), word.shape()).unwrap());
         let mut allocations = || {
-            let before = ALLOCATIONS.load(SeqCst);
+            let before = HEAP.allocations();
             for _ in 0..1000 {
                 manager.to_device_into(&word, &mut buffer).unwrap().wait().unwrap();
                 manager.from_device_into(&buffer, &mut to).unwrap();
@@ -189,7 +172,7 @@ fn a_warm_small_transfer_allocates_nothing_and_starts_no_thread() {
                 prepared.to_device_into([&other[..]], &mut buffer).unwrap();
                 prepared.from_device_into(&buffer, [&mut other[..]]).unwrap();
             }
-            ALLOCATIONS.load(SeqCst) - before
+            HEAP.allocations() - before
         };
         assert!(allocations() > 0, "the first ones fill the pools");
         assert_eq!(allocations(), 0);

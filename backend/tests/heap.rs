@@ -2,34 +2,9 @@
 
 #![cfg(not(loom))]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::mpsc;
 
 use bufferry_backend::{Device, Event, Frontier, MemoryKind, Platform, Priority};
-
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it passes each call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static HEAP: Counting = Counting;
 
 #[test]
 fn a_loop_of_blocks_that_are_dropped_while_busy_allocates_nothing() {
@@ -45,9 +20,8 @@ fn a_loop_of_blocks_that_are_dropped_while_busy_allocates_nothing() {
         has_run.recv().unwrap();
         assert!(!events[0].is_reached());
 
-        let before = ALLOCATIONS.get();
-        events.iter().for_each(|event| pool.allocate(4).unwrap().note_use(event));
-        ALLOCATIONS.get() - before
+        let lend = |event| pool.allocate(4).unwrap().note_use(event);
+        allocation_counter::measure(|| events.iter().for_each(lend)).count_total
     };
     assert_eq!([(); 16].map(|()| round())[8..], [0; 8]);
 }

@@ -2,6 +2,7 @@
 
 #[cfg(doctest)]
 mod borrow_rules;
+pub mod heap;
 pub mod process;
 pub mod soak;
 

@@ -2,8 +2,6 @@
 
 #![cfg(not(loom))]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::mpsc;
 use std::time::Instant;
 
@@ -12,36 +10,10 @@ use bufferry::{
     Stream, TransferManager,
 };
 
-thread_local! {
-    /// The bytes that this thread has allocated, and those that it has freed.
-    static BYTES: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
-}
-
-#[global_allocator]
-static HEAP: Counted = Counted;
-
-struct Counted;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counted {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        BYTES.set((BYTES.get().0 + layout.size(), BYTES.get().1));
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        BYTES.set((BYTES.get().0, BYTES.get().1 + layout.size()));
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
-
 /// The bytes that `work` allocates on this thread, and those that it frees.
 fn counted(work: impl FnOnce()) -> (usize, usize) {
-    let before = BYTES.get();
-    work();
-    (BYTES.get().0 - before.0, BYTES.get().1 - before.1)
+    let heap = allocation_counter::measure(work);
+    (heap.bytes_total as usize, (heap.bytes_total as i64 - heap.bytes_current) as usize)
 }
 
 fn host() -> (TransferManager, Stream) {

@@ -1,31 +1,11 @@
 //! Prepared transfers: the same bytes as any other transfer, and nothing from the heap.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::thread;
 
 use bufferry::{Literal, OwnedLiteral, Prepared, ShapedBuffer, TransferManager, TransferOptions};
 use bufferry_ffi::c::*;
 
 use crate::{discrete, host, on_host_and_cuda, outcome, shape};
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-#[global_allocator]
-static HEAP: Counting = Counting;
-
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
 
 /// Host and device shapes.
 const PAIRS: [(&str, &str); 6] = [
@@ -95,7 +75,6 @@ fn a_warm_call_through_c_that_keeps_the_layout_allocates_nothing() {
         let to: Vec<_> =
             back.leaves_mut().map(|leaf| leaf.into_bytes().as_mut_ptr().cast()).collect();
         let mut round_trip = || unsafe {
-            let before = ALLOCATIONS.get();
             outcome(bufferry_prepared_to_device(Some(&prepared), from.as_ptr(), Some(&mut buffer)))
                 .unwrap();
             outcome(bufferry_prepared_from_device(
@@ -105,10 +84,9 @@ fn a_warm_call_through_c_that_keeps_the_layout_allocates_nothing() {
                 None,
             ))
             .unwrap();
-            ALLOCATIONS.get() - before
         };
         round_trip();
-        assert_eq!(round_trip(), 0, "{device}");
+        assert_eq!(allocation_counter::measure(round_trip).count_total, 0, "{device}");
         assert_eq!(back, value);
     }
 }

@@ -1,10 +1,7 @@
 //! Measures how time and memory grow with the number of leaves, and with the number of parked consumers.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bufferry::testing::TestBackend;
@@ -12,7 +9,11 @@ use bufferry::{
     Device, DeviceOptions, Error, Literal, OwnedLiteral, Priority, Result, ShapedBuffer,
     TransferManager, TransferOptions,
 };
+use bufferry_tests::heap::Heap;
 use clap::Parser;
+
+#[global_allocator]
+static HEAP: Heap = Heap;
 
 /// Prints the time and the peak heap for each item, at sizes that grow tenfold. Linear growth gives level rows.
 #[derive(Parser)]
@@ -68,13 +69,13 @@ fn measure(case: Case, is_discrete: bool, size: u32) -> Result<(u128, usize)> {
     let manager =
         TransferManager::with_options(device, TransferOptions::default().staging_bytes(256 << 10))?;
     let values: Vec<u32> = (0..size).collect();
-    let (before, start) = (HEAP.live.load(Relaxed), Instant::now());
-    HEAP.peak.store(before, Relaxed);
-    case(&manager, &values)?;
-    let (took, peak) = (start.elapsed(), HEAP.peak.load(Relaxed));
+    let start = Instant::now();
+    let (outcome, growth) = HEAP.peak_growth(|| case(&manager, &values));
+    let took = start.elapsed();
+    outcome?;
     manager.shutdown(Instant::now() + 10 * took.max(std::time::Duration::from_secs(1)))?;
     manager.trim();
-    Ok((took.as_nanos() / u128::from(size), (peak - before) / size as usize))
+    Ok((took.as_nanos() / u128::from(size), growth / size as usize))
 }
 
 fn tree(values: &[u32]) -> Result<Literal<'_>> {
@@ -160,27 +161,4 @@ fn writers(manager: &TransferManager, values: &[u32]) -> Result<()> {
         check(&download.wait()?, &[*value]);
     }
     Ok(())
-}
-
-#[global_allocator]
-static HEAP: Counted = Counted { live: AtomicUsize::new(0), peak: AtomicUsize::new(0) };
-
-struct Counted {
-    live: AtomicUsize,
-    peak: AtomicUsize,
-}
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counted {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        self.peak.fetch_max(self.live.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        self.live.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(start, layout) }
-    }
 }
