@@ -79,7 +79,7 @@ impl DeviceOptions {
 
     /// How long a full pool waits for dropped memory that unfinished work still uses. By default 10 seconds.
     ///
-    /// A transfer manager may wait as long again for its running transfers to let go of such memory.
+    /// It covers all the blocks of one call, and the wait for running transfers to let go of such memory.
     pub fn allocation_patience(self, patience: Duration) -> Self {
         Self { allocation_patience: patience, ..self }
     }

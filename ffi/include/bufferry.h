@@ -2,7 +2,8 @@
 // This file is generated from ffi/src/c by cbindgen. docs/c-api.md is its guide.
 //
 // Errors     A function that can fail returns null, or an error that the caller frees. A handle that it was to make is
-//            then null, and unless it says otherwise nothing has changed. No function aborts or unwinds.
+//            then null, and unless it says otherwise nothing has changed. No function unwinds. If the heap has no
+//            room for the library's own bookkeeping, the process aborts.
 // Pointers   An argument is borrowed for the call and must not be null, unless the function says otherwise. An array
 //            of no elements may be null, and so may the argument of any `_free`. Text is terminated UTF-8.
 // Handles    Each is freed once, in any order: it keeps what it needs of the others alive. Freeing never waits.
