@@ -18,9 +18,15 @@ mod manual {
     #[doc = include_str!("../../docs/regions.md")]
     struct Regions;
 
-    #[doc = include_str!("../../docs/remote.md")]
-    struct Remote;
+    #[doc = include_str!("../../docs/relayout.md")]
+    struct Relayout;
 
     #[doc = include_str!("../../docs/runtime.md")]
     struct Runtime;
+
+    #[doc = include_str!("../../docs/shapes.md")]
+    struct Shapes;
+
+    #[doc = include_str!("../../docs/stored-literals.md")]
+    struct StoredLiterals;
 }
