@@ -30,9 +30,18 @@ class Manual(Case):
             needs("triton")
         if "Endpoint" in example:
             needs_nixl()
-        # No framework runs on a stand-in driver, and JAX has only its CPU here.
-        on_host = "jax" in example or "torch" in example and not needs("torch").cuda.is_available()
+        environment = {}
+        # JAX has only its CPU here, and no framework runs on a stand-in driver.
+        if "jax" in example or ("torch" in example and not needs("torch").cuda.is_available()):
+            environment["BUFFERRY_BACKEND"] = "host"
+        # JAX warns of every platform that it does not know.
+        if "PJRT" in example:
+            environment["JAX_LOGGING_LEVEL"] = "ERROR"
+        # Triton warns unless this is chosen.
+        if "triton" in example:
+            environment["TRITON_DEFAULT_FP_FUSION"] = "1"
         # Triton reads a kernel's source from its file.
-        (folder / "example.py").write_text(example)
-        self.output_of(f"import os, runpy; os.chdir({str(folder)!r}); runpy.run_path('example.py', run_name='__main__')",
-                       **({"BUFFERRY_BACKEND": "host"} if on_host else {}))
+        script = folder / "example.py"
+        script.write_text(example)
+        program = f"import os, runpy; os.chdir({str(folder)!r}); runpy.run_path({str(script)!r}, run_name='__main__')"
+        self.output_of(program, **environment)
