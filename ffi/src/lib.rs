@@ -8,11 +8,12 @@ pub mod dlpack;
 mod panic;
 mod per_process;
 pub mod pjrt;
-mod sync;
-mod wait;
+// These two are shared with the Python package.
+#[doc(hidden)]
+pub mod sync;
+#[doc(hidden)]
+pub mod wait;
 pub mod xla_abi;
 pub mod xla_ffi;
 
 pub use self::codes::code_of;
-#[doc(hidden)]
-pub use self::wait::block_on_until;

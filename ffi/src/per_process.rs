@@ -5,6 +5,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{process, ptr};
 
+use crate::sync::lock;
+
 pub(crate) struct PerProcess<T>(AtomicPtr<Shared<T>>);
 
 #[derive(Default)]
@@ -36,7 +38,7 @@ impl<T: Default + Send + 'static> PerProcess<T> {
     }
 
     pub fn lock(&self) -> MutexGuard<'static, T> {
-        self.shared().value.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.shared().value)
     }
 
     /// Changes the value, and wakes those who wait.

@@ -7,6 +7,40 @@ use std::time::{Duration, Instant};
 
 use bufferry::{DefinitionEvent, Error, Event, Result, Transfer};
 
+use crate::sync::lock;
+
+/// How long an interruption, such as Ctrl-C, may go unanswered.
+const SLICE: Duration = Duration::from_millis(50);
+
+/// Stands in for no deadline, where a call must be given one.
+pub fn never() -> Instant {
+    Instant::now() + Duration::from_secs(100 * 365 * 24 * 60 * 60)
+}
+
+pub fn end_of_slice() -> Instant {
+    Instant::now() + SLICE
+}
+
+/// Cuts a wait into short slices, so that it can be interrupted. `attempt` is given the end of its slice, and must have
+/// changed nothing if it times out. `between` runs after each slice, and ends the wait by failing.
+pub fn in_slices<T, E>(
+    deadline: Option<Instant>,
+    mut attempt: impl FnMut(Instant) -> Result<T, E>,
+    is_timeout: impl Fn(&E) -> bool,
+    between: impl Fn() -> Result<(), E>,
+) -> Result<T, E> {
+    loop {
+        let end = deadline.map_or_else(end_of_slice, |deadline| deadline.min(end_of_slice()));
+        match attempt(end) {
+            // A timeout that comes early is not this slice's, and another try would meet it too.
+            Err(error) if is_timeout(&error) && Some(end) != deadline && Instant::now() >= end => {
+                between()?;
+            }
+            result => return result,
+        }
+    }
+}
+
 pub(crate) fn until(event: &DefinitionEvent, deadline: Option<Instant>) -> Result<()> {
     deadline.map_or_else(|| event.wait(), |at| event.wait_deadline(at))
 }
@@ -26,7 +60,7 @@ struct Signal {
 
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
-        *self.is_set.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        *lock(&self.is_set) = true;
         self.changed.notify_one();
     }
 }
@@ -44,8 +78,7 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     block_on_until(future, None).expect("only a deadline ends the wait early")
 }
 
-/// Runs a future on this thread, or gives up at the deadline. The Python package shares it.
-#[doc(hidden)]
+/// Runs a future on this thread, or gives up at the deadline.
 pub fn block_on_until<T>(future: impl Future<Output = T>, deadline: Option<Instant>) -> Option<T> {
     let (mut future, signal) = (pin!(future), Arc::<Signal>::default());
     let waker = Waker::from(Arc::clone(&signal));
@@ -57,7 +90,7 @@ pub fn block_on_until<T>(future: impl Future<Output = T>, deadline: Option<Insta
             Some(deadline) => deadline.checked_duration_since(Instant::now())?,
             None => Duration::MAX,
         };
-        let is_set = signal.is_set.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_set = lock(&signal.is_set);
         let waited = signal.changed.wait_timeout_while(is_set, left, |is_set| !*is_set);
         *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
     }

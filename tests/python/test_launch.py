@@ -1,4 +1,5 @@
 """Launches on the host, where the kernel is the code in the block."""
+import random
 import threading
 
 import bufferry
@@ -87,6 +88,26 @@ class Launch(Case):
                 self.assertRaises(bufferry.InvalidStateError, refused)
             self.assertSame(self.x[1], numbers((3, 4))[1])
         self.assertRaisesRegex(bufferry.InvalidStateError, "with block", launch.read, self.x)
+
+    def test_among_many_operands_just_those_that_overlap_are_refused(self):
+        draw, shape = random.Random(1), (12, 9, 7)
+        array = bufferry.to_device(numbers(shape), manager=self.manager)
+
+        def draw_slice(size):
+            start = draw.randrange(size)
+            return slice(start, start + draw.choice([1, 1, 1, 2, 3, size]), draw.randint(1, 2))
+
+        # Later launches meet the ended loans of the earlier ones.
+        for _ in range(5):
+            is_taken = np.zeros(shape, bool)
+            with self.launch() as launch:
+                for _ in range(200):
+                    key = tuple(map(draw_slice, shape))
+                    if is_taken[key].any():
+                        self.assertRaisesRegex(bufferry.InvalidStateError, "still open", launch.read, array[key])
+                    else:
+                        launch.update(array[key])
+                        is_taken[key] = True
 
     def test_bad_operands_are_refused_and_change_nothing(self):
         with self.launch() as launch:

@@ -14,9 +14,10 @@ use pyo3::types::{PyCapsule, PyTuple};
 
 use crate::error::{Failure, Result};
 use crate::export::{self, Request};
+use crate::loans::Borrower;
 use crate::manager::{Manager, Shared};
 use crate::part::Part;
-use crate::storage::{Borrower, Leaf};
+use crate::storage::Leaf;
 use crate::tree::Tree;
 use crate::{download, dtype, wait, write};
 

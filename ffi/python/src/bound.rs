@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use bufferry::{DeviceError, OwnedLiteral, Prepared, Priority, RawStream};
+use bufferry_ffi::sync::lock;
 use numpy::PyUntypedArray;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -12,7 +13,6 @@ use crate::error::Result;
 use crate::host::{self, HostValue};
 use crate::launch::cuda_stream;
 use crate::source::Input;
-use crate::storage::lock;
 use crate::{dtype, wait};
 
 #[pyclass(frozen, module = "bufferry")]

@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use bufferry::DefinitionEvent;
+use bufferry_ffi::sync::lock;
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::error::Result;
 use crate::part::Part;
-use crate::storage::lock;
 use crate::tree::Tree;
 
 /// A leaf's transfers from `non_blocking` calls, oldest first, each with the part that it writes.

@@ -18,9 +18,9 @@ use pyo3::types::PyCapsule;
 use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::{Failure, Result};
+use crate::loans::Borrower;
 use crate::manager::{Manager, Shared};
 use crate::source::{LEGACY, VERSIONED};
-use crate::storage::Borrower;
 use crate::{copy, wait};
 
 /// The array API's numbers for CUDA streams that are no handles.

@@ -10,6 +10,7 @@ use bufferry::{
     Shape, Strides, TransferManager,
 };
 use bufferry_ffi::dlpack::HostTensor;
+use bufferry_ffi::sync::lock;
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
@@ -17,7 +18,6 @@ use pyo3::prelude::*;
 use crate::array::{Array, Sizes};
 use crate::error::{Failure, Result};
 use crate::manager::{Manager, Shared};
-use crate::storage::lock;
 use crate::{dtype, wait};
 
 /// From this size a download's result comes from the library's pool, since fresh pages cost more than the copy.

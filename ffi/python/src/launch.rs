@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use bufferry::{DeviceError, Error, Priority, RawStream, Stream};
+use bufferry_ffi::sync::lock;
 use numpy::PyArrayDescr;
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
@@ -12,8 +13,8 @@ use pyo3::types::{PyDict, PyTuple};
 use crate::array::{Array, Sizes};
 use crate::bound::{BoundDownload, BoundUpload};
 use crate::error::{Failure, Result};
+use crate::loans::Borrower;
 use crate::manager::{Manager, Shared};
-use crate::storage::{Borrower, lock};
 use crate::{dtype, wait};
 
 #[pyclass(frozen, module = "bufferry")]

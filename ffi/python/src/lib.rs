@@ -20,6 +20,7 @@ mod feed;
 mod host;
 mod launch;
 mod like;
+mod loans;
 mod manager;
 mod part;
 mod pending;

@@ -5,12 +5,12 @@ use std::sync::Mutex;
 
 use bufferry::{Device, DeviceOptions, Platform, TransferManager, TransferOptions};
 use bufferry_ffi::dlpack::{DEVICE_CPU, DEVICE_CUDA, is_cuda};
+use bufferry_ffi::sync::lock;
 use bufferry_ffi::xla_ffi::attach_feeds;
 use pyo3::prelude::*;
 
 use crate::error::Result;
 use crate::feed::{Infeed, Outfeed};
-use crate::storage::lock;
 
 #[pyclass(frozen, weakref, module = "bufferry")]
 pub struct Manager(pub TransferManager);

@@ -140,6 +140,18 @@ impl Part {
             .any(|(ours, theirs)| ours.end <= theirs.start || theirs.end <= ours.start)
     }
 
+    /// A range that has all of its elements, if those of its leaf are numbered in row-major order.
+    pub fn span(&self, leaf: &[usize]) -> Range<usize> {
+        if self.bounds.iter().any(Range::is_empty) {
+            return 0..0;
+        }
+        let (first, last) =
+            self.bounds.iter().zip(leaf).fold((0, 0), |(first, last), (axis, size)| {
+                (first * size + axis.start, last * size + axis.end - 1)
+            });
+        first..last + 1
+    }
+
     /// For each axis of the region, whether Python sees it.
     pub fn kept_axes(&self) -> impl Iterator<Item = bool> {
         self.axes.iter().map(|axis| !axis.is_dropped)

@@ -3,22 +3,18 @@
 //! The arrays of one transfer share its buffer, so that they can also come back as one. Each takes its leaf out when
 //! it goes, and so frees its own bytes.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::{self, ThreadId};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bufferry::{ArrayShape, BufferView, BufferViewMut, Region, Shape, ShapedBuffer};
+use bufferry_ffi::sync::lock;
 use pyo3::prelude::*;
 
 use crate::cancel::Writes;
 use crate::error::{Failure, Result};
+use crate::loans::{Borrower, Loan, Loans};
 use crate::manager::Manager;
 use crate::part::Part;
-use crate::remote::Standing;
-
-/// A panic leaves nothing of ours half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// One array, or a flat tuple of them.
 pub struct Storage {
@@ -63,26 +59,9 @@ pub struct Leaf {
     /// `None` if the storage is no tuple.
     pub position: Option<usize>,
     /// Taken after the storage's lock.
-    loans: Mutex<Vec<Loan>>,
+    loans: Mutex<Loans>,
     /// Locked as the loans are.
     pub writes: Writes,
-}
-
-/// Bytes that Python code holds. Work on them would park until it lets go, which it may never do while it waits.
-struct Loan {
-    /// `None` for all of the leaf.
-    part: Option<Arc<Part>>,
-    borrower: Borrower,
-    token: Weak<()>,
-}
-
-pub enum Borrower {
-    /// Another library's array.
-    Consumer,
-    /// An open launch. Other threads can wait for it.
-    Launch { thread: ThreadId, writes: bool },
-    /// An offer, whose ticket the writer may not even have sent yet.
-    Offer(Weak<Standing>),
 }
 
 impl Leaf {
@@ -134,14 +113,14 @@ impl Leaf {
         Ok(!is_apart && view(one)?.overlaps(&view(other)?))
     }
 
+    fn span(&self, part: Option<&Part>) -> Range<usize> {
+        part.map_or(0..self.array().element_count(), |part| part.span(self.array().dimensions()))
+    }
+
     /// Notes a loan, which lasts as long as `token`.
     pub fn lend(&self, part: Option<Arc<Part>>, borrower: Borrower, token: &Arc<()>) {
-        let mut loans = lock(&self.loans);
-        // Only when the list is full, so that many loans stay linear.
-        if loans.len() == loans.capacity() {
-            loans.retain(|loan| loan.token.strong_count() > 0);
-        }
-        loans.push(Loan { part, borrower, token: Arc::downgrade(token) });
+        let span = self.span(part.as_deref());
+        lock(&self.loans).add(span, Loan { part, borrower, token: Arc::downgrade(token) });
     }
 
     /// Refuses a use that would wait for the caller itself.
@@ -151,24 +130,10 @@ impl Leaf {
         part: Option<&Part>,
         is_write: bool,
     ) -> Result<()> {
-        for loan in lock(&self.loans).iter().filter(|loan| loan.token.strong_count() > 0) {
-            let refusal = match loan.borrower {
-                Borrower::Consumer if is_write => {
-                    "the array cannot be written while another library's array shares its memory; delete that one first"
-                }
-                Borrower::Launch { thread, writes }
-                    if (writes || is_write) && thread == thread::current().id() =>
-                {
-                    "the array is an operand of a launch that is still open; use it after the with block"
-                }
-                Borrower::Offer(ref offer)
-                    if is_write && offer.upgrade().is_some_and(|offer| offer.takes_pulls()) =>
-                {
-                    "the array cannot be written while it is on offer; call the offer's wait or withdraw first"
-                }
-                _ => continue,
-            };
-            if self.overlap(buffer, loan.part.as_deref(), part)? {
+        for loan in lock(&self.loans).near(self.span(part)) {
+            if let Some(refusal) = loan.refusal(is_write)
+                && self.overlap(buffer, loan.part.as_deref(), part)?
+            {
                 return Err(Failure::invalid_state(refusal));
             }
         }

@@ -1,6 +1,7 @@
 //! `to_device`.
 
 use bufferry::{ArrayShape, DefinitionEvent, Shape, ShapedBuffer, Source, TransferManager};
+use bufferry_ffi::wait::end_of_slice;
 use pyo3::prelude::*;
 
 use crate::array::Array;
@@ -138,9 +139,7 @@ pub fn try_borrowed<T: Send>(
     if value.bytes() > BORROWED_BYTES {
         return Ok(None);
     }
-    match py
-        .detach(|| upload(&manager.with_deadline(wait::end_of_slice()), value.literal()?.into()))
-    {
+    match py.detach(|| upload(&manager.with_deadline(end_of_slice()), value.literal()?.into())) {
         Err(failure) if failure.is_timeout() => Ok(None),
         result => result.map(Some),
     }

@@ -5,23 +5,17 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bufferry::{DefinitionEvent, Error, Transfer, TransferManager};
-use bufferry_ffi::block_on_until;
+use bufferry_ffi::wait::{self, block_on_until};
 use pyo3::prelude::*;
 
 use crate::error::{Failure, OutOfMemoryError, Result};
 
-/// How long a signal may go unanswered.
-const SLICE: Duration = Duration::from_millis(50);
 /// The library's own default, which would start anew with each slice.
 const ALLOCATION_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a call that takes locks stays away before it asks for memory again.
 const PAUSE: Duration = Duration::from_millis(5);
 /// How long a cancelled transfer may take to stop.
 const LAST_PIECES: Duration = Duration::from_secs(1);
-
-pub fn end_of_slice() -> Instant {
-    Instant::now() + SLICE
-}
 
 /// A deadline that allows no real wait. One that had passed would report a pool that is full for good as a timeout too.
 pub fn at_once() -> Instant {
@@ -46,18 +40,8 @@ pub fn in_slices<T: Send>(
     deadline: Option<Instant>,
     mut attempt: impl FnMut(Instant) -> Result<T> + Send,
 ) -> Result<T> {
-    loop {
-        let end = deadline.map_or_else(end_of_slice, |deadline| deadline.min(end_of_slice()));
-        match py.detach(|| attempt(end)) {
-            // One that comes early is the outcome of the work, and not of this wait.
-            Err(failure)
-                if failure.is_timeout() && Some(end) != deadline && Instant::now() >= end =>
-            {
-                py.check_signals()?;
-            }
-            result => return result,
-        }
-    }
+    let attempt = |end| py.detach(|| attempt(end));
+    wait::in_slices(deadline, attempt, Failure::is_timeout, || Ok(py.check_signals()?))
 }
 
 /// [`in_slices`] for a call that waits for memory. It is given a handle on the manager with the slice's deadline.

@@ -6,9 +6,7 @@ use std::slice;
 use std::time::{Duration, Instant};
 
 use super::error::{Failure, Result};
-
-/// Stands in for no deadline.
-pub(super) const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+use crate::wait;
 
 #[inline]
 pub(super) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
@@ -139,7 +137,7 @@ pub(super) fn deadline(timeout_ns: i64) -> Option<Instant> {
 
 /// [`deadline`], for a call that must be given one.
 pub(super) fn deadline_or_never(timeout_ns: i64) -> Instant {
-    deadline(timeout_ns).unwrap_or_else(|| Instant::now() + CENTURY)
+    deadline(timeout_ns).unwrap_or_else(wait::never)
 }
 
 /// Applies each setting that is not zero.

@@ -10,7 +10,7 @@ use bufferry::{
     Address, AddressSpace, Backend, Device, DeviceError, DeviceOptions, MemoryKind, Platform,
 };
 
-use super::arguments::{CENTURY, apply, required, text, unknown};
+use super::arguments::{apply, required, text, unknown};
 use super::call::{call, create, free};
 use super::claim::{Claim, give_up_when_leaked};
 use super::error::{Failure, Result};
@@ -116,7 +116,8 @@ impl BufferryDeviceOptions {
         );
         if self.allocation_patience_ns != 0 {
             let patience = self.allocation_patience_ns.try_into();
-            options = options.allocation_patience(patience.map_or(CENTURY, Duration::from_nanos));
+            options =
+                options.allocation_patience(patience.map_or(Duration::MAX, Duration::from_nanos));
         }
         // SAFETY: the caller's promise.
         if let Some(allocator) = unsafe { self.allocator.as_ref() } {

@@ -1,11 +1,10 @@
 //! Making and ending transfer managers.
 
 use std::ffi::c_char;
-use std::time::Instant;
 
 use bufferry::{DynamicForm, StreamPolicy, TransferManager, TransferOptions};
 
-use super::arguments::{CENTURY, apply, deadline, required, unknown};
+use super::arguments::{apply, deadline, required, unknown};
 use super::call::{call, create, create_boxed, free_with};
 use super::error::{Failure, Result};
 use super::feed_names::{free_handle, new_handle};
@@ -13,6 +12,7 @@ use super::stream::to_priority;
 use super::text::read_path;
 use super::versioned::Versioned;
 use super::{BufferryDevice, BufferryError, BufferryLayoutRule, BufferryShape, BufferryStream};
+use crate::wait;
 
 /// Moves trees of arrays between the host and one device, and keeps track of when each leaf may be used.
 #[derive(Debug)]
@@ -210,7 +210,7 @@ pub extern "C" fn bufferry_manager_shutdown(
     call(|| {
         let manager = required(manager, "manager")?;
         let earlier = deadline(timeout_ns).into_iter().chain(manager.0.deadline()).min();
-        Ok(manager.0.shutdown(earlier.unwrap_or_else(|| Instant::now() + CENTURY))?)
+        Ok(manager.0.shutdown(earlier.unwrap_or_else(wait::never))?)
     })
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bufferry_remote::{Offer, Terms};
 
-use super::arguments::{CENTURY, required};
+use super::arguments::required;
 use super::call::{call, create, free};
 use super::error::{Failure, Result};
 use super::group::{to_read, views};
@@ -53,7 +53,9 @@ impl BufferryTerms {
         };
         Ok(match self.lifetime_ns {
             0 => terms,
-            lifetime => terms.lifetime(lifetime.try_into().map_or(CENTURY, Duration::from_nanos)),
+            lifetime => {
+                terms.lifetime(lifetime.try_into().map_or(Duration::MAX, Duration::from_nanos))
+            }
         })
     }
 }

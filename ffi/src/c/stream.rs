@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bufferry::{
     Address, Device, Event, Frontier, MemoryKind, Priority, RawStream, Stream, StreamId,
@@ -15,6 +15,7 @@ use super::error::{self, BUFFERRY_UNSUPPORTED, Failure};
 use super::release::{Release, UserData};
 use super::{BUFFERRY_FOREVER, BufferryDevice, BufferryError, BufferryRelease};
 use crate::per_process::PerProcess;
+use crate::sync::lock;
 use crate::{callbacks, wait};
 
 /// The streams that C has created or borrowed and not freed, with the leases of the borrowed ones. Leak checkers would
@@ -242,7 +243,7 @@ impl Queued {
 
     /// On return the function has run, or never will.
     fn withdraw(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = false;
+        *lock(&self.0) = false;
     }
 }
 

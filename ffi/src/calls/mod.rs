@@ -39,13 +39,12 @@ use self::attached::Attached;
 pub use self::attached::{attach_feeds, discard_offloaded, offloaded};
 use self::cuda::ProgramStream;
 pub use self::error::CallError;
+use crate::wait;
 
 type Result<T, E = CallError> = std::result::Result<T, E>;
 
 /// A call may run on the very thread that would fill the queue next, so by default it does not wait for ever.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-/// How often a call that waits asks whether it has been interrupted.
-const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 /// Where a program runs, and so where its arrays are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -205,18 +204,9 @@ impl<'a> Call<'a> {
     /// Runs a queue's operation, which changes nothing if it times out, until the deadline or an interruption.
     fn wait(&self, mut attempt: impl FnMut(Option<Instant>) -> bufferry::Result<()>) -> Result<()> {
         let Some(is_interrupted) = self.is_interrupted else { return Ok(attempt(self.deadline)?) };
-        loop {
-            let (soon, own) = (Instant::now() + INTERRUPT_PERIOD, self.deadline);
-            match attempt(Some(own.map_or(soon, |deadline| deadline.min(soon)))) {
-                // An earlier timeout is that of the manager's own deadline, which another try would meet too.
-                Err(Error::TimedOut)
-                    if Instant::now() >= soon && own.is_none_or(|it| it > soon) => {}
-                outcome => return Ok(outcome?),
-            }
-            if is_interrupted() {
-                return Err(Error::Cancelled.into());
-            }
-        }
+        let is_timeout = |error: &Error| matches!(error, Error::TimedOut);
+        let go_on = || if is_interrupted() { Err(Error::Cancelled) } else { Ok(()) };
+        Ok(wait::in_slices(self.deadline, |end| attempt(Some(end)), is_timeout, go_on)?)
     }
 }
 

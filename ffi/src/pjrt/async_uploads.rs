@@ -1,6 +1,6 @@
 //! Buffers that are handed out at once, and filled piece by piece.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bufferry::{Producer, ShapedBuffer};
 
@@ -22,6 +22,7 @@ use super::sys::args::{
     Client_CreateBuffersForAsyncHostToDevice as Create,
 };
 use super::{Buffer, Event, shape};
+use crate::sync::lock;
 use crate::xla_abi::{Code, Given, Ref, Result, Status, unsigned};
 
 /// A `PJRT_AsyncHostToDeviceTransferManager`. Destroying it fails the buffers that it has not finished.
@@ -46,7 +47,7 @@ impl AsyncUploads {
             let count = self.entries.len();
             Status::invalid(format!("there is no buffer {index}; the transfer manager has {count}"))
         })?;
-        Ok(found.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(lock(found))
     }
 }
 

@@ -11,6 +11,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 use std::{fmt, thread};
 
+use crate::sync::lock;
 use crate::xla_abi::Status;
 
 /// How long an idle thread stays, so that steady work does not pay for a new one each time.
@@ -54,10 +55,6 @@ impl Callbacks {
         Arc::new(Task { due: Mutex::new(Some(Box::pin(due))), callbacks: Arc::clone(self) }).wake();
     }
 
-    fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// If no thread can be started the caller serves the queue, since its waiters would hang otherwise.
     fn ensure_served(self: &Arc<Self>, mut queue: MutexGuard<'_, Queue>) {
         let was_served = std::mem::replace(&mut queue.is_served, true);
@@ -86,8 +83,9 @@ impl Callbacks {
     }
 
     fn next(&self, linger: Duration) -> Option<Arc<Task>> {
-        let waited =
-            self.added.wait_timeout_while(self.lock(), linger, |queue| queue.woken.is_empty());
+        let waited = self
+            .added
+            .wait_timeout_while(lock(&self.queue), linger, |queue| queue.woken.is_empty());
         let mut queue = waited.unwrap_or_else(PoisonError::into_inner).0;
         queue.is_served = !queue.woken.is_empty();
         queue.woken.pop_front()
@@ -98,7 +96,7 @@ impl Callbacks {
 pub(super) fn step_aside() {
     if let Ok(Some(callbacks)) = SERVING.try_with(RefCell::take) {
         callbacks.ensure_served({
-            let mut queue = callbacks.lock();
+            let mut queue = lock(&callbacks.queue);
             queue.is_served = false;
             queue
         });
@@ -121,7 +119,7 @@ impl Task {
 impl Wake for Task {
     fn wake(self: Arc<Self>) {
         let callbacks = Arc::clone(&self.callbacks);
-        let mut queue = callbacks.lock();
+        let mut queue = lock(&callbacks.queue);
         queue.woken.push_back(self);
         callbacks.ensure_served(queue);
     }

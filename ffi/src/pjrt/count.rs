@@ -2,8 +2,10 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
+
+use crate::sync::lock;
 
 #[derive(Debug, Default)]
 pub(super) struct Count(Arc<Mutex<State>>);
@@ -19,18 +21,14 @@ struct State {
 pub(super) struct Hold(Count);
 
 impl Count {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn hold(&self) -> Hold {
-        self.lock().holds += 1;
+        lock(&self.0).holds += 1;
         Hold(Self(Arc::clone(&self.0)))
     }
 
     pub async fn zero(&self) {
         poll_fn(|cx| {
-            let mut state = self.lock();
+            let mut state = lock(&self.0);
             if state.holds == 0 {
                 return Poll::Ready(());
             }
@@ -45,7 +43,7 @@ impl Count {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let mut state = self.0.lock();
+        let mut state = lock(&self.0.0);
         state.holds -= 1;
         let waiting =
             if state.holds == 0 { std::mem::take(&mut state.waiting) } else { Vec::new() };

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bufferry::{Block, DeviceError, Fault, Released};
@@ -11,6 +11,7 @@ use super::call::Call;
 use super::callbacks::step_aside;
 use super::local_device::LocalDevice;
 use super::sys::args;
+use crate::sync::lock;
 use crate::xla_abi::{Code, Result, Status};
 
 /// How long `DmaUnmap` waits. Copies take far less, unless they are stuck behind a stream of the caller's.
@@ -78,20 +79,16 @@ impl Mapping {
 }
 
 impl Mappings {
-    fn lock(&self) -> MutexGuard<'_, HashMap<usize, Mapping>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn unmap(&self, start: usize, deadline: Instant) -> Result<()> {
         let unknown = || Status::new(Code::NOT_FOUND, format!("no mapping starts at {start:#x}"));
-        let mut mapping = self.lock().remove(&start).ok_or_else(unknown)?;
+        let mut mapping = lock(&self.0).remove(&start).ok_or_else(unknown)?;
         mapping
             .unmap(start, Some(deadline))
-            .inspect_err(|_| _ = self.lock().entry(start).or_insert(mapping))
+            .inspect_err(|_| _ = lock(&self.0).entry(start).or_insert(mapping))
     }
 
     pub fn unmap_all(&self) -> Result<()> {
-        let all = std::mem::take(&mut *self.lock());
+        let all = std::mem::take(&mut *lock(&self.0));
         all.into_iter()
             .map(|(start, mut mapping)| mapping.unmap(start, None))
             .fold(Ok(()), Result::and)
@@ -105,7 +102,7 @@ pub(super) fn map(args: &mut Call<args::Client_DmaMap>) -> Result<()> {
     }
     // SAFETY: the caller keeps the memory until it has unmapped it, or destroyed the client.
     let mapping = unsafe { Mapping::new(&client.local, args.data, args.size) }?;
-    client.mappings.lock().insert(args.data.addr(), mapping);
+    lock(&client.mappings.0).insert(args.data.addr(), mapping);
     Ok(())
 }
 
@@ -141,7 +138,7 @@ mod tests {
                 let mapping = Mapping::new(&devices, start, len).unwrap();
                 (mapping, Source::raw(Literal::array(bytes, [len]).unwrap(), drop))
             };
-            mappings.lock().insert(start.addr(), mapping);
+            lock(&mappings.0).insert(start.addr(), mapping);
 
             let hold = stand_in::hold();
             let _buffer = devices[0].manager.to_device(source).unwrap();

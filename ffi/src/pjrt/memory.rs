@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use bufferry::{MemoryKind, PINNED_HOST_SPACE, UNPINNED_HOST_SPACE};
 
@@ -10,6 +10,7 @@ use super::Device;
 use super::call::Call;
 use super::local_device::LocalDevice;
 use super::sys::{Destructor, Memory_FunctionTable, args};
+use crate::sync::lock;
 use crate::xla_abi::{Declared, Given, List, Ref, Result, Status};
 
 #[derive(Debug)]
@@ -117,7 +118,7 @@ static FUNCTIONS: Memory_FunctionTable = Memory_FunctionTable {
 unsafe extern "C" fn get_user_data(memory: Ref<Memory>, key: *const c_void) -> *mut c_void {
     // SAFETY: the caller's memory is live.
     let found = unsafe { Given::new(&memory) }.optional().and_then(|memory| {
-        let entries = memory.user_data.lock().unwrap_or_else(PoisonError::into_inner);
+        let entries = lock(&memory.user_data);
         entries.get(&key.addr()).map(|entry| entry.data)
     });
     found.unwrap_or(Ref::NULL).as_ptr().cast_mut()
@@ -133,9 +134,7 @@ unsafe extern "C" fn set_user_data(
     // SAFETY: the caller's memory is live.
     let memory = unsafe { Given::new(&memory) }.optional();
     // The entry that it replaces is dropped outside the lock.
-    let _replaced = memory.and_then(|memory| {
-        memory.user_data.lock().unwrap_or_else(PoisonError::into_inner).insert(key.addr(), entry)
-    });
+    let _replaced = memory.and_then(|memory| lock(&memory.user_data).insert(key.addr(), entry));
 }
 
 pub(super) fn id(args: &mut Call<args::Memory_Id>) -> Result<()> {

@@ -2,8 +2,9 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use bufferry_ffi::wait::never;
 use bufferry_remote::{self as remote, EndpointOptions, NIXL_VERSION, Terms};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -16,8 +17,6 @@ use crate::like::Framework;
 use crate::manager::{Manager, Shared};
 use crate::wait;
 
-/// What stands for no limit, since every pull has one.
-const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 /// How many seconds the end of a `with` block waits for NIXL's last reads.
 const LAST_READS: f64 = 2.0;
 
@@ -164,12 +163,11 @@ impl Endpoint {
         timeout: Option<f64>,
         non_blocking: bool,
     ) -> Result<Pull<'a, 'py>> {
-        let latest = Instant::now() + CENTURY;
         Ok(Pull {
             endpoint: self.usable()?,
             manager: self.manager.bind(ticket.py()),
             ticket: ticket.get(),
-            deadline: wait::deadline(timeout)?.map_or(latest, |deadline| deadline.min(latest)),
+            deadline: wait::deadline(timeout)?.unwrap_or_else(never),
             non_blocking,
         })
     }

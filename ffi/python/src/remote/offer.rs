@@ -11,8 +11,9 @@ use super::ticket::{self, Ticket};
 use crate::array::Array;
 use crate::dtype::Cast;
 use crate::error::Result;
+use crate::loans::Borrower;
 use crate::manager::Manager;
-use crate::storage::{Borrower, Locked};
+use crate::storage::Locked;
 use crate::tree::Tree;
 use crate::{upload, wait};
 
