@@ -39,7 +39,7 @@ def run_python(code, **environment):
 
 class Plugin(Case):
     def test_devices_say_what_they_are(self):
-        self.assertIn(FIRST.platform, os.environ.get("BUFFERRY_BACKEND") or ["host", "cuda"])
+        self.assertIn(FIRST.backend, os.environ.get("BUFFERRY_BACKEND") or ["host", "cuda"])
         self.assertEqual((FIRST.platform, str(FIRST)), ("bufferry", "bufferry:0"))
         self.assertEqual([memory.kind for memory in FIRST.addressable_memories()], KINDS)
 
