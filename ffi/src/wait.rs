@@ -51,7 +51,7 @@ pub(crate) fn finish<T>(transfer: Transfer<T>, deadline: Option<Instant>) -> Res
     transfer.wait()
 }
 
-/// Parking would give a C thread a handle that is never freed, which leak checkers report.
+/// Wakes a blocked thread. `thread::park` would give a C thread a handle that is never freed, which leak checkers report.
 #[derive(Default)]
 struct Signal {
     is_set: Mutex<bool>,

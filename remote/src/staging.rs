@@ -40,7 +40,7 @@ pub struct Staging {
     stream: OnceLock<Stream>,
 }
 
-/// One peer's right to a slot beyond the shared ones, so that peers that have stalled with those stop nobody else.
+/// One peer's right to a slot of its own. It can then go on even while stalled peers hold all the shared slots.
 #[derive(Debug)]
 pub struct Reserve(Arc<Semaphore>);
 

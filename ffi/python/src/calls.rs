@@ -47,7 +47,7 @@ impl From<CallError> for Failure {
     }
 }
 
-/// They are this module's own, since the C library beside it has names of its own.
+/// The handlers that are linked into this module. Those of the C library would not see the feeds that Python attaches.
 #[pyfunction]
 fn xla_handlers(py: Python<'_>) -> PyResult<Vec<(&'static str, &'static str, Bound<'_, PyAny>)>> {
     let handlers =

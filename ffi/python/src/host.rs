@@ -196,7 +196,7 @@ impl Kept {
         }
     }
 
-    /// Lets go at once, where the callback's references would last until the next call.
+    /// Releases the objects now. The release callback lacks Python's lock, so PyO3 would keep them until the next call.
     ///
     /// # Safety
     /// No transfer uses the memory any more.

@@ -151,7 +151,7 @@ impl Launch {
         name: impl Fn(&mut bufferry::Launch) -> Result<T> + Sync,
     ) -> Result<T> {
         loop {
-            // One that this launch writes already is `name`'s to judge, since a bound transfer may have it too.
+            // An array that this launch already writes has no turn to wait for. `name` refuses it, except for a replay.
             let is_free = array.event().is_ok();
             if is_free {
                 self.wait_for(py, array, role)?;

@@ -10,14 +10,15 @@ use pyo3::prelude::*;
 
 use crate::error::{Failure, OutOfMemoryError, Result};
 
-/// The library's own default, which would start anew with each slice.
+/// How long a call waits for memory in all. It is the library's default, whose own clock would restart with each slice.
 const ALLOCATION_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a call that takes locks stays away before it asks for memory again.
 const PAUSE: Duration = Duration::from_millis(5);
 /// How long a cancelled transfer may take to stop.
 const LAST_PIECES: Duration = Duration::from_secs(1);
 
-/// A deadline that allows no real wait. One that had passed would report a pool that is full for good as a timeout too.
+/// A deadline that allows no real wait. It is not yet past, or an allocation that can never succeed would be reported
+/// as a timeout and not as out of memory.
 pub fn at_once() -> Instant {
     Instant::now() + Duration::from_millis(1)
 }

@@ -28,7 +28,8 @@ pub(super) enum Consumer {
 impl Consumer {
     pub fn of(device: &Device, location: DLDevice, terms: Terms<'_>) -> Self {
         match terms.stream {
-            // An owner's streams are its own affair: PyTorch's `record_stream` does nothing for foreign memory.
+            // A consumer that owns the tensor may use it on any stream, and cannot tell us which: PyTorch's
+            // `record_stream` does nothing for foreign memory.
             _ if terms.access == Some(Access::Own) && uses_legacy_stream(device, location) => {
                 Self::Unknown
             }

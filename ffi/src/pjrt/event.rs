@@ -117,7 +117,7 @@ impl Following {
         }
     }
 
-    /// The sources that the event comes after.
+    /// The host arrays whose callbacks must run before this event fires. The event of such an array waits for none.
     fn earlier(&self) -> Option<&Sources> {
         self.sources.as_deref().filter(|_| !matches!(self.subject, Subject::Source(_)))
     }

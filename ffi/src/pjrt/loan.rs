@@ -33,7 +33,7 @@ impl Loan {
         // A forked child must not take the count's lock.
         device.manager.device().check()?;
         let end = Arc::<End>::default();
-        // The device's goes first, since a callback that the other one wakes may wait for it.
+        // The device's hold is dropped first: dropping the other starts a callback, which may wait for the device's loans.
         let (holds, theirs) = ([device.loans.hold(), end.unreleased.hold()], Arc::clone(&end));
         let transfer = start(Box::new(move |released| {
             if let Released::MayBeInUse(fault) = released {

@@ -76,7 +76,7 @@ pub struct Offered {
 /// Keeps an offer's memory from being written.
 #[derive(Clone, Debug)]
 pub struct Reader {
-    // Declared first, so that the offer's own handle on the memory is the last.
+    // Dropped before the token, so that no reader still holds the memory when the offer reports its end.
     pub offered: Arc<Offered>,
     _token: TaskTrackerToken,
 }

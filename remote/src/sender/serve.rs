@@ -179,6 +179,7 @@ impl Serving<'_> {
                 let len = plan.bytes(&chunks).len();
                 let is_staged = direct.is_none() && len > 0;
                 let needs_slot = is_staged || service.agent.is_tcp();
+                // A short piece counts as a longer one, so that the window also bounds the number of pieces.
                 let weight = len.max(WINDOW / if needs_slot { MOST_STAGED } else { MOST_PIECES });
                 let Some(left) = room.checked_sub(weight) else { break };
                 (room, rest.start) = (left, chunks.end);

@@ -151,7 +151,7 @@ impl Job {
         promises.map(Promise::completion)
     }
 
-    /// Runs `body` as a task, until it ends or the job is cancelled. An `async fn` would hold the job twice.
+    /// Runs `body` as a task, until it ends or the job is cancelled. An `async fn` would store the job twice in its future.
     pub fn run(mut self, body: Body) -> impl Future<Output = ()> {
         let (cancel, trace) = (self.cancel.clone(), self.trace.clone());
         self.hold.iter_mut().for_each(|hold| hold.accept(&self.engine.device));

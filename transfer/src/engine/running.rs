@@ -122,7 +122,8 @@ impl<'a> Search<'a> {
     }
 }
 
-/// The start of a block, which is cut so that others may have the rest. Halving that keeps the parts shallow.
+/// The first `len` bytes of a block, cut off so that others may have the rest. The rest is halved too, so that many such
+/// cuts make a shallow tree of parts and not a chain.
 fn front_of(block: &Arc<Block>, len: usize) -> &Arc<Block> {
     let end = len.max(1).next_multiple_of(block.alignment());
     let middle = block.size() / 2 / end * end;

@@ -64,8 +64,8 @@ fn add(list: &mut Vec<Weak<Download>>, download: Weak<Download>) {
 }
 
 impl Engine {
-    /// Gives the event of a download whose `copy` is on its stream, as far as it was `submitted`. One with no hold
-    /// is waited for here.
+    /// Gives the event of a download whose `copy` is on its stream. `submitted` says whether the stream took all of it.
+    /// With no hold the host side is borrowed, so this waits for the download.
     ///
     /// # Safety
     /// The slot is that of the copy. The plan's host side is valid and the download's alone, until the hold is released

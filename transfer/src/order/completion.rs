@@ -378,8 +378,8 @@ impl Completion {
             return;
         }
         drop(state);
-        // One walk at a time. Otherwise the user's could stop at work that has ended early, and return while that
-        // work's own walk has yet to reach the rest.
+        // Only one thread at a time walks the dependents. Otherwise this walk could stop at a node that another has
+        // reached first, and return while work beyond that node still counts as waiting for the user.
         let mut dropped = Vec::new();
         Process::current().exclusively(|| {
             let mut dependents = self.0.end_user_waits(count);

@@ -80,7 +80,8 @@ impl FileTransfer {
             };
             let mut dependencies = Dependencies::default();
             to.add_write_dependencies(&mut dependencies)?;
-            // What is only promised may take any time, or wait for this load. It must hold up no other leaf.
+            // Earlier work that is not on a stream yet may take any time, or even wait for this load. So the leaf gets a
+            // read of its own, and holds up no other leaf of its tensor.
             let apart = if dependencies.is_recorded() { 0 } else { self.tensors.len() + 1 };
             let mut buffers = Buffers::To(&mut to);
             let mut job = Job::new(engine, engine, &buffers, dependencies, trace.clone())?;

@@ -39,7 +39,7 @@ pub(super) struct Pipeline {
     after: Frontier,
     cancel: CancelToken,
     most_load: Load,
-    /// Its priority counts against that of other transfers.
+    /// It gives way to transfers of a higher priority, and those of a lower one give way to it.
     takes_turns: bool,
     /// How often a lane has stopped being busy. It changes only under the lock.
     changes: AtomicU64,
