@@ -1,4 +1,5 @@
-//! XLA FFI handlers through which a program on XLA's CPU or CUDA platform makes the [`calls`].
+//! XLA FFI handlers through which a program on XLA's CPU or CUDA platform makes the
+//! [`calls`](crate::calls).
 //!
 //! A program names a manager by the attribute `feed`. Its last operand and result are a token, which orders the calls.
 //! No handler claims to suit a command buffer, so XLA keeps them out of its CUDA graphs.
