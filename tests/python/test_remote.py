@@ -287,10 +287,20 @@ class Destinations(Case):
         source, cache = bufferry.to_device(np.ones(4)), bufferry.zeros((4, 4), np.float64)
         with held(source):
             ticket = self.endpoint.offer(source, pulls=None).ticket
-            for array in (self.endpoint.pull(ticket, non_blocking=True),
-                          self.endpoint.pull_into(ticket, cache[:, 1], non_blocking=True)):
-                bufferry.cancel(array)
-                self.assertRaises(bufferry.CancelledError, array.block_until_ready, 30)
+            array = self.endpoint.pull(ticket, non_blocking=True)
+            bufferry.cancel(array)
+            self.assertRaises(bufferry.CancelledError, array.block_until_ready, 30)
+            for key in 1, np.s_[:, 1]:
+                bufferry.cancel(self.endpoint.pull_into(ticket, cache[key], non_blocking=True))
+        self.assertSame(cache, np.zeros((4, 4)))
+
+    def test_cancel_stops_every_copy_behind_a_pull_that_has_landed(self):
+        ticket, cache = self.ticket_for([np.ones(4)] * 2), bufferry.zeros((4, 4), np.float64)
+        with held(cache):
+            columns = self.endpoint.pull_into(ticket, [cache[:, 0], cache[:, 2]], non_blocking=True)
+            self.assertEventually(lambda: self.endpoint.stats()["pulls"] == 0)
+            bufferry.cancel(columns[0])
+        self.assertSame(cache, np.zeros((4, 4)))
 
     def test_a_timeout_behind_earlier_work_leaves_no_old_values_to_read(self):
         for key in 1, np.s_[:, 1]:

@@ -106,10 +106,12 @@ impl<'py> Pull<'_, 'py> {
         let (py, pull, mut started) = (self.manager.py(), self.start(landings)?, Vec::new());
         let queued = copies.iter().try_for_each(|copy| copy.start(py, &mut started));
         // The copies come first, or they would fail with their sources.
-        let cancel = || started.iter().chain([&pull]).for_each(Transfer::cancel);
+        let steps = || started.iter().chain([&pull]);
+        let cancel = || steps().for_each(Transfer::cancel);
         queued.inspect_err(|_| cancel())?;
         if self.non_blocking {
-            cancel::note(landings.iter().chain(copies.iter().map(|copy| copy.to)), pull.event());
+            let written = landings.iter().chain(copies.iter().map(|copy| copy.to));
+            cancel::note_steps(written, || steps().map(|step| step.event().clone()).collect());
             return Ok(());
         }
         let outcome = wait::for_outcome(py, pull.event(), None).and_then(|()| self.wait(&started));
