@@ -89,6 +89,14 @@ class Launch(Case):
             self.assertSame(self.x[1], numbers((3, 4))[1])
         self.assertRaisesRegex(bufferry.InvalidStateError, "with block", launch.read, self.x)
 
+    def test_so_is_a_use_of_an_empty_array(self):
+        empty = bufferry.to_device(np.zeros((0, 3)), manager=self.manager)
+        with self.launch() as launch:
+            launch.update(empty)
+            for array in empty, empty[:, 1]:
+                self.assertRaises(bufferry.InvalidStateError, bufferry.from_device, array)
+        self.assertSame(empty, np.zeros((0, 3)))
+
     def test_among_many_operands_just_those_that_overlap_are_refused(self):
         draw, shape = random.Random(1), (12, 9, 7)
         array = bufferry.to_device(numbers(shape), manager=self.manager)

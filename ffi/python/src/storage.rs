@@ -101,20 +101,27 @@ impl Leaf {
         Ok(regions.iter().try_fold(whole, BufferViewMut::region)?)
     }
 
-    /// Whether two of its parts share a byte. `None` is all of it.
+    /// Whether work on one of two parts follows work on the other. `None` is all of the leaf.
     pub fn overlap(
         &self,
         buffer: &ShapedBuffer,
         one: Option<&Part>,
         other: Option<&Part>,
     ) -> Result<bool> {
+        // A leaf with no bytes is still ordered, as a whole.
+        if self.array().element_count() == 0 {
+            return Ok(true);
+        }
         let view = |part: Option<&Part>| self.view(buffer, part.map_or(&[], |part| &part.regions));
         let is_apart = one.zip(other).is_some_and(|(one, other)| one.is_apart_from(other));
         Ok(!is_apart && view(one)?.overlaps(&view(other)?))
     }
 
     fn span(&self, part: Option<&Part>) -> Range<usize> {
-        part.map_or(0..self.array().element_count(), |part| part.span(self.array().dimensions()))
+        match self.array().element_count() {
+            0 => 0..1,
+            count => part.map_or(0..count, |part| part.span(self.array().dimensions())),
+        }
     }
 
     /// Notes a loan, which lasts as long as `token`.
