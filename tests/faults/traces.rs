@@ -190,3 +190,19 @@ fn a_full_disk_ends_the_trace_whole_and_no_transfer() {
         assert_eq!(output.matches("stops here: File too large").count(), 1, "{output}");
     }
 }
+
+#[test]
+fn a_lock_that_is_kept_ends_the_trace_and_no_transfer() {
+    let body = || {
+        let (_folder, path) = new_path();
+        let manager = traced(&path).unwrap();
+        upload(&manager, 1);
+        let stopped_writer = fs::File::open(&path).unwrap();
+        stopped_writer.lock().unwrap();
+        (0..100).for_each(|_| upload(&manager, 2));
+        assert_eq!(sizes(&path), [1]);
+    };
+    if let Some(output) = rerun(|_| (), body) {
+        assert_eq!(output.matches("keeps it locked").count(), 1, "{output}");
+    }
+}

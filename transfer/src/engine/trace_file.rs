@@ -4,13 +4,13 @@
 //! A writer locks it, and puts its lines and a new `]` in place of the old one. So it is whole between any two
 //! writes, and any number of managers and processes can share it.
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::fs::{File, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
-use std::{env, process};
+use std::{env, process, thread};
 
 use bufferry_backend::runtime::{Mutex, Process};
 use bufferry_backend::{Device, DeviceError};
@@ -25,6 +25,9 @@ const FIRST_LINE: &[u8] =
 const LAST_LINE: &[u8] = b"]\n";
 /// JSON escapes a line feed within text, so this is found only after a whole event.
 const EVENT_END: &[u8] = b"}\n";
+/// A writer that is stopped while it has the lock, as by a debugger, must not stop the others' transfers.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_PAUSE: Duration = Duration::from_micros(50);
 
 /// One manager's handle on the file.
 #[derive(Debug)]
@@ -162,9 +165,14 @@ impl Writer {
     }
 
     fn append(&mut self, lines: &[u8]) -> io::Result<()> {
-        while let Err(error) = self.file.lock() {
-            if error.kind() != ErrorKind::Interrupted {
-                return Err(error);
+        let start = Instant::now();
+        while let Err(refusal) = self.file.try_lock() {
+            match refusal {
+                TryLockError::Error(error) => return Err(error),
+                TryLockError::WouldBlock if start.elapsed() > LOCK_PATIENCE => {
+                    return Err(io::Error::other("another process keeps it locked"));
+                }
+                TryLockError::WouldBlock => thread::sleep(LOCK_PAUSE),
             }
         }
         let appended = self.append_locked(lines);
