@@ -50,7 +50,7 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
     let built = cargo::build(project, Profile::NoLto, PROGRAMS)?;
     sh.write_file(marker, revision.unwrap_or("unknown".to_owned()) + "\n")?;
     // What an earlier bundle had would count towards the size, and unittest would find its tests.
-    for earlier in ["bin", "examples", "python"] {
+    for earlier in ["bin", "docs", "examples", "python"] {
         sh.remove_path(bundle.join(earlier))?;
     }
     let bin = sh.create_dir(bundle.join("bin"))?;
@@ -72,6 +72,8 @@ pub fn build(project: &Project, bundle: &Path) -> Result<()> {
         ("examples", project.files("ffi/python/examples", "py")?),
         ("python", project.files("tests/python", "py")?),
         ("python", vec!["tests/python/requirements.txt".into()]),
+        // A test runs the pages' Python examples, of which one needs a GPU.
+        ("docs", project.files("docs", "md")?),
         ("trees", project.files("benches/trees", "txt")?),
     ] {
         let folder = sh.create_dir(bundle.join(folder))?;
