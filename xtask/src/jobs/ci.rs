@@ -3,7 +3,7 @@ use xshell::cmd;
 
 use super::overhead::on_stand_in;
 use super::{Job, ffi, interchange, kernel, lint, no_arguments, python, remote};
-use crate::cargo::Program::{Bin, Example, Test};
+use crate::cargo::Program::Example;
 use crate::cargo::{self, Profile, Program};
 use crate::project::{Project, seconds, step, verified};
 
@@ -17,7 +17,7 @@ and `ffi`, and `python` on the host and the stand-in driver. The last three have
     run,
 };
 
-const EXAMPLES: [Program; 5] = [
+pub const EXAMPLES: [Program; 5] = [
     Example("arena"),
     Example("checkpoint"),
     Example("graph"),
@@ -41,8 +41,7 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     step(cmd!(sh, "cargo test --workspace").envs(vectors).env_remove("BUFFERRY_NIXL"))?;
 
     step(cmd!(sh, "cargo build --workspace --examples"))?;
-    let others = [Test("conformance"), Test("cuda"), Test("handlers"), Test("kernel"), Bin("soak")];
-    let built = cargo::build(project, Profile::Dev, &[&EXAMPLES[..], &others].concat())?;
+    let built = cargo::build(project, Profile::Dev, &EXAMPLES)?;
     for example in EXAMPLES {
         verified(sh.cmd(built.program(example)?))?;
     }
@@ -57,33 +56,13 @@ fn run(project: &Project, arguments: &[&str]) -> Result<()> {
     python::check_with_jax(project)?;
 
     let library = ffi::installed_library(project);
-    let strict = project.strict_cuda();
     if let Some(client) = project.shared("jax-client/run") {
         step(cmd!(sh, "env BUFFERRY_HOST_DEVICES=4 {client} {library}"))?;
-        if let Some(strict) = &strict {
+        if let Some(strict) = project.strict_cuda() {
             step(strict().arg(&client).arg(&library))?;
         }
     }
 
-    if let Some(strict) = &strict {
-        let conformance = built.program(Test("conformance"))?;
-        let conformance = || strict().arg(conformance).args(["cuda::", "--quiet"]);
-        step(conformance())?;
-        step(conformance().envs([
-            ("STRICT_CUDA_SEED", "2"),
-            ("STRICT_CUDA_PEER", "0"),
-            ("STRICT_CUDA_PAGEABLE", "staged"),
-            ("STRICT_CUDA_DRIVER_VERSION", "12000"),
-        ]))?;
-        step(strict().arg(built.program(Test("cuda"))?).arg("--quiet"))?;
-        step(strict().arg(built.program(Test("handlers"))?).args(["gpu::", "--quiet"]))?;
-        let kernel = strict().arg(built.program(Test("kernel"))?).args(["gpu::", "--quiet"]);
-        step(kernel.env("BUFFERRY_TEST_NO_KERNELS", "1"))?;
-        for example in EXAMPLES {
-            verified(strict().arg(built.program(example)?))?;
-        }
-        verified(strict().arg(built.program(Bin("soak"))?).args(["--seconds", "10"]))?;
-    }
     println!("all checks passed in {} s", seconds());
     Ok(())
 }

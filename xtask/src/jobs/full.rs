@@ -2,7 +2,7 @@ use anyhow::Result;
 use xshell::cmd;
 
 use super::{Job, arm, builds, bundle, choose, compatibility, fuzz, loom, mutate};
-use super::{interchange, namespaces, outside, python, sanitize, soak, xla_abi};
+use super::{interchange, namespaces, outside, python, sanitize, soak, strict, xla_abi};
 use crate::project::{Project, seconds, step};
 use crate::tools;
 
@@ -10,8 +10,8 @@ pub const JOB: Job = Job {
     name: "full",
     arguments: "[PART...]",
     about: "The checks that are too slow for `ci`
-The parts are slow, soak, loom, address, thread, mutants, fuzz, abi, models, torch, namespaces,
-bundle, builds, arm, outside and compatibility. By default it runs them all.",
+The parts are slow, strict, soak, loom, address, thread, mutants, fuzz, abi, models, torch,
+namespaces, bundle, builds, arm, outside and compatibility. By default it runs them all.",
     run,
 };
 
@@ -19,6 +19,7 @@ type Part = (&'static str, fn(&Project) -> Result<()>);
 
 const PARTS: &[Part] = &[
     ("slow", slow_tests),
+    ("strict", |project| (strict::JOB.run)(project, &[])),
     ("soak", |project| (soak::JOB.run)(project, &[])),
     ("loom", |project| (loom::JOB.run)(project, &[])),
     ("address", |project| (sanitize::JOB.run)(project, &["address"])),

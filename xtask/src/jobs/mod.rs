@@ -21,6 +21,7 @@ mod python;
 mod remote;
 mod sanitize;
 mod soak;
+mod strict;
 mod wheel;
 mod xla_abi;
 
@@ -42,6 +43,7 @@ pub const JOBS: &[Job] = &[
     remote::JOB,
     namespaces::JOB,
     xla_abi::JOB,
+    strict::JOB,
     soak::JOB,
     loom::JOB,
     sanitize::JOB,

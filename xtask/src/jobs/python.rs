@@ -79,7 +79,7 @@ pub fn given_or_built<'a>(
     }
 }
 
-/// The stubs, the JAX example, and the tests on the host and on the stand-in drivers.
+/// The stubs, the JAX example, and the tests on the host and on the stand-in driver.
 pub fn check_with_jax(project: &Project) -> Result<()> {
     let sh = &project.sh;
     let wheel = wheel::build(project, Profile::Dev)?;
@@ -101,12 +101,15 @@ pub fn check_with_jax(project: &Project) -> Result<()> {
     let _nixl = tools::nixl(project)?;
     let tests = || Venv::Jax.runner(project).arg("--wheel").arg(&wheel);
     step(tests())?;
-    step(tests().envs(on_stand_in(project, &cargo::build(project, Profile::Dev, &[])?)?))?;
-    if let Some(strict) = project.strict_cuda() {
-        let tests = std::process::Command::from(tests());
-        step(strict().arg(tests.get_program()).args(tests.get_args()))?;
-    }
-    Ok(())
+    step(tests().envs(on_stand_in(project, &cargo::build(project, Profile::Dev, &[])?)?))
+}
+
+/// The tests, started by `launcher`, which supplies the CUDA driver.
+pub fn test_under(project: &Project, launcher: Cmd) -> Result<()> {
+    let wheel = wheel::build(project, Profile::Dev)?;
+    let _nixl = tools::nixl(project)?;
+    let tests = std::process::Command::from(Venv::Jax.runner(project).arg("--wheel").arg(wheel));
+    step(launcher.env("JAX_PLATFORMS", "cpu").arg(tests.get_program()).args(tests.get_args()))
 }
 
 /// The types, the PyTorch example and the tests, with PyTorch installed.
