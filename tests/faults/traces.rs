@@ -85,7 +85,18 @@ fn a_span_is_there_from_its_call_and_ends_with_the_devices_work() {
 }
 
 #[test]
-fn threads_managers_and_processes_share_a_file() {
+fn threads_and_managers_share_a_file() {
+    share_a_file(|write| assert!(write()));
+}
+
+/// A test of its own, since ThreadSanitizer lets no forked child start a thread.
+#[test]
+fn a_forked_child_shares_the_file_with_its_parents_threads() {
+    share_a_file(|write| in_fork(write));
+}
+
+/// Several threads write spans while `run` runs one more writer.
+fn share_a_file(run: fn(&dyn Fn() -> bool)) {
     const EACH: usize = 50;
     let body = || {
         let path = PathBuf::from(env::var_os(VARIABLE).unwrap());
@@ -99,7 +110,7 @@ fn threads_managers_and_processes_share_a_file() {
             threads.spawn(|| work(&shared, 0));
             threads.spawn(|| work(&shared, 1));
             threads.spawn(|| work(&traced(&path).unwrap(), 2));
-            in_fork(|| work(&TransferManager::new(host()), 3));
+            run(&|| work(&TransferManager::new(host()), 3));
         });
         work(&traced(&path).unwrap(), 4);
 
